@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
+
+.PHONY: serve test test-install lint format bench constraints
+
+serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
+	$(BIN)/modelpool serve $(ARGS)
+
+test: .venv/dev
+	$(BIN)/pytest $(ARGS)
+
+test-install: .venv/dev
+	$(BIN)/pytest tests/install
+
+lint: .venv/dev build/typing
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+constraints:  ## Pin the newest releases of everything
+	rm -rf build/pins && $(PYTHON) -m venv build/pins
+	build/pins/bin/python -m pip install --quiet --editable '.[dev]'
+	build/pins/bin/python -m pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	touch $@ .venv/base
+
+# mypy finds packages by folder, so it needs the installed layout.
+build/typing:
+	mkdir -p $@/modelpool
+	ln -s ../../../runtime ../../../service $@/modelpool/

@@ -1,0 +1,40 @@
+"""Load a model once and run it from many threads, with no server."""
+
+from modelpool.runtime.errors import (
+    ClosedError,
+    ConflictError,
+    DeadlineExceededError,
+    EngineError,
+    InvalidInputError,
+    LoadError,
+    ModelpoolError,
+    NotFoundError,
+    NotReadyError,
+    OverloadedError,
+    TooLargeError,
+)
+from modelpool.runtime.handles import InputHandle, OutputHandle
+from modelpool.runtime.predictor import Predictor
+from modelpool.runtime.program import Program, load
+from modelpool.runtime.specs import MethodSpec, TensorSpec
+
+__all__ = [
+    "ClosedError",
+    "ConflictError",
+    "DeadlineExceededError",
+    "EngineError",
+    "InputHandle",
+    "InvalidInputError",
+    "LoadError",
+    "MethodSpec",
+    "ModelpoolError",
+    "NotFoundError",
+    "NotReadyError",
+    "OutputHandle",
+    "OverloadedError",
+    "Predictor",
+    "Program",
+    "TensorSpec",
+    "TooLargeError",
+    "load",
+]

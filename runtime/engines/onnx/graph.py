@@ -1,0 +1,101 @@
+"""Facts read from an ONNX file itself, with no runtime."""
+
+import importlib.machinery
+import importlib.util
+import mmap
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from modelpool.runtime.errors import LoadError
+
+_KNOWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc"}
+# Operators whose inputs' values, and not just their shapes, decide how much work follows.
+_SIZED_BY_VALUE = {
+    *("AffineGrid", "BlackmanWindow", "CenterCropPad", "Col2Im", "ConstantOfShape", "DFT", "Expand", "HammingWindow"),
+    *("HannWindow", "ImageDecoder", "MaxUnpool", "MelWeightMatrix", "NonMaxSuppression", "NonZero", "OneHot", "Pad"),
+    *("Range", "Resize", "RoiAlign", "STFT", "Tile", "Upsample", "ConvTransposeWithDynamicPads", "CropAndResize"),
+}
+
+
+@cache
+def _schema() -> Any:
+    """onnx's protobuf classes, without `import onnx`, which would add a second to every start."""
+    package = importlib.util.find_spec("onnx")
+    spec = package and importlib.machinery.PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations)
+    if spec is None or spec.loader is None:
+        raise LoadError("the onnx package is missing: pip install onnx")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def parse(source: Path | bytes) -> Any:
+    """The ModelProto, without its external data."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = _schema().ModelProto.FromString(source if isinstance(source, bytes) else source.read_bytes())
+    except DecodeError as error:
+        raise LoadError("not an ONNX model, or cut short: its protobuf can't be parsed") from error
+    if not model.HasField("graph"):
+        raise LoadError("not an ONNX model, or cut short: it has no graph")
+    return model
+
+
+def external_files(path: Path) -> list[Path]:
+    """The files that hold the model's external weights."""
+    if not path.stat().st_size:
+        return []
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(b"\x08location") < 0:  # far cheaper than parsing
+            return []
+    entries = (entry for tensor in _tensors(parse(path).graph) for entry in tensor.external_data)
+    locations = sorted({entry.value for entry in entries if entry.key == "location"})
+    for location in locations:
+        if Path(location).is_absolute() or ".." in Path(location).parts:
+            raise LoadError(f"its external weights, {location!r}, lie outside the model's folder")
+    return [path.parent / location for location in locations]
+
+
+def subgraphs(node: Any) -> Iterator[Any]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _tensors(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for body in subgraphs(node):
+            yield from _tensors(body)
+
+
+def has_bounded_cost(graph: Any) -> bool:
+    return not any(
+        node.domain not in _KNOWN_DOMAINS or node.op_type in _SIZED_BY_VALUE or any(subgraphs(node))
+        for node in graph.node
+    )
+
+
+def names_with_known_rank(graph: Any) -> set[str]:
+    def has_shape(kind: Any) -> bool:
+        inner = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+        return bool(inner.tensor_type.HasField("shape"))
+
+    return {value.name for value in (*graph.input, *graph.output) if has_shape(value.type)}
+
+
+def zipmap_classes(graph: Any) -> dict[str, tuple[int | str, ...]]:
+    """For each value that a ZipMap makes, its keys."""
+    classes: dict[str, tuple[int | str, ...]] = {}
+    for node in graph.node:
+        if node.op_type == "ZipMap":
+            for attribute in node.attribute:
+                classes[node.output[0]] = (*attribute.ints, *(label.decode() for label in attribute.strings))
+        elif node.op_type == "Identity" and node.input[0] in classes:
+            classes[node.output[0]] = classes[node.input[0]]
+    return classes

@@ -1,0 +1,104 @@
+"""One model's options, from the server's flags and the model's settings file."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from modelpool.runtime.engines.contract import Verification
+from modelpool.runtime.errors import LoadError, quote, unknown
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def _word(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+AnyCase = BeforeValidator(_word)
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Seconds = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_not_boolean)]
+
+
+class PoolOptions(BaseModel):
+    """What a flag sets for every model, and a settings file for one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    clones: Count | None = Field(None, description="Runs of one model at a time. Default: from its measured cost.")
+    threads: Count | None = Field(None, description="Threads for one run. Default: from the model's measured cost.")
+    batching: Annotated[Literal["auto", "on", "off"], AnyCase] = Field(
+        "auto", description="auto, on or off: whether waiting requests run together."
+    )
+    max_batch: Count = Field(64, description="The most rows in a batch of several requests.")
+    max_queue: Count = Field(1024, description="The most requests that may wait for one model.")
+    timeout: Seconds = Field(60, gt=0, description="Seconds that a request may wait and run.")
+    verification: Annotated[Verification, AnyCase] = Field(
+        "minimal", description="minimal or full: how thoroughly a model file is checked."
+    )
+
+
+class ModelOptions(PoolOptions):
+    """Everything that decides how one version is loaded and run."""
+
+    engine: Annotated[str, AnyCase] | None = None
+
+
+class ModelSettings(ModelOptions):
+    """A model's settings file."""
+
+    version: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] | None = None
+    keep_versions: Count = 1
+
+    def options(self) -> ModelOptions:
+        return narrow(self, ModelOptions)
+
+
+def narrow(options: BaseModel, kind: type[Options]) -> Options:
+    return kind.model_validate(options.model_dump(include=set(kind.model_fields)))
+
+
+def read_settings(path: Path | None, defaults: PoolOptions) -> ModelSettings:
+    """The file's settings over the defaults."""
+    if path is None:
+        return narrow(narrow(defaults, PoolOptions), ModelSettings)
+    try:
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return ModelSettings.model_validate(narrow(defaults, PoolOptions).model_dump() | _respell(written))
+    except ValidationError as error:
+        raise LoadError(f"{path.name}: {explain(error, ModelSettings)}") from error
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path.name}: not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise LoadError(f"{path.name}: not valid TOML: {error}") from error
+    except OSError as error:
+        raise LoadError(f"{path.name}: {error.strerror}") from error
+
+
+def _respell(written: dict[str, Any]) -> dict[str, Any]:
+    """Keys may be spelt as their flags are."""
+    settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
+    if len(settings) < len(written):
+        raise tomllib.TOMLDecodeError("a setting is given twice, in different spellings")
+    return settings
+
+
+def explain(error: ValidationError, kind: type[BaseModel], noun: str = "setting") -> str:
+    """The first problem, as one sentence."""
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return unknown(noun, name, kind.model_fields)
+    return f"{noun} {quote(name)}: {message[:1].lower()}{message[1:]}, got {quote(problem['input'])}"

@@ -1,0 +1,150 @@
+"""The queue and the clones of one model version."""
+
+import asyncio
+import math
+from time import perf_counter
+
+from modelpool.runtime.errors import DeadlineExceededError, OverloadedError
+from modelpool.runtime.pool.batcher import Outcome
+from modelpool.runtime.pool.queue import Job, JobQueue
+from modelpool.runtime.pool.scheduler import Scheduler
+from modelpool.runtime.pool.stats import PoolStats
+from modelpool.runtime.pool.warmup import WarmModel
+from modelpool.runtime.predictor import Predictor
+
+_LONGEST_INLINE_TURN = 2e-3
+
+
+class Pool:
+    """Runs jobs on a warm model. Only the event loop's thread calls it, so it needs no locks."""
+
+    def __init__(self, model: WarmModel, scheduler: Scheduler) -> None:
+        self.model = model
+        self.program = model.program
+        self.stats = PoolStats()
+        self.usage = 0.0
+        self._scheduler = scheduler
+        self._loop = asyncio.get_running_loop()
+        self._default_method = model.program.method().name
+        self._queue = JobQueue()
+        self._running: dict[Job, _Batch] = {}
+        self._busy_clones = 0
+        self._inline_queue = JobQueue()
+        self._inline_predictor = model.program.predictor() if model.inline_bytes >= 0 else None
+
+    @property
+    def depth(self) -> int:
+        return len(self._queue.jobs) + len(self._inline_queue.jobs)
+
+    def check_room(self) -> None:
+        if len(self._queue.jobs) + len(self._inline_queue.jobs) >= self.model.options.max_queue:
+            raise OverloadedError(f"the model's queue is full: max_queue is {self.model.options.max_queue} requests")
+
+    def submit(self, job: Job) -> bool:
+        """Queue a job, whose `answer` is then set. Returns False if it may take long enough to be worth cancelling."""
+        self.check_room()
+        default = job.method == self._default_method  # the only one that was measured
+        job.measure(default and self.model.batcher.enabled)
+        job.answer = self._loop.create_future()
+        job.queued_at = perf_counter()
+        if default and job.size <= self.model.inline_bytes:
+            if not self._inline_queue.jobs:
+                # By then, every request that arrived in this turn of the loop has joined.
+                self._loop.call_soon(self._run_inline)
+            self._inline_queue.add(job)
+            return True
+        self._enqueue(job)
+        return False
+
+    def _enqueue(self, job: Job) -> None:
+        timer = self._loop.call_later(job.deadline - perf_counter(), _expire, job)
+
+        def withdraw(_: object) -> None:
+            timer.cancel()
+            self._queue.discard(job)
+            if batch := self._running.get(job):
+                batch.stop_if_abandoned()
+
+        job.answer.add_done_callback(withdraw)
+        self._queue.add(job)
+        self._scheduler.wake(self)
+
+    def _run_inline(self) -> None:
+        queue, rows = self._inline_queue, self.model.options.max_batch
+        turn_ends = perf_counter() + _LONGEST_INLINE_TURN
+        while queue.jobs:
+            if perf_counter() > turn_ends:
+                self._loop.call_soon(self._run_inline)
+                return
+            batch = _Batch(self, queue.take(rows, rows, self.model.inline_bytes), self._inline_predictor)
+            batch.run()
+            batch.answer()
+
+    def cpus_wanted(self) -> int:
+        return self.program.threads if self._queue.jobs and self._busy_clones < self.model.clones else 0
+
+    def start(self) -> "_Batch":
+        model = self.model
+        # An even share of the work in hand, or one clone would take it all while the others ran single requests.
+        parallel = min(model.clones, max(1, self._scheduler.cpus // self.program.threads))
+        share = math.ceil((len(self._queue.jobs) + len(self._running)) / parallel)
+        jobs = self._queue.take(share, model.options.max_batch, model.batch_bytes)
+        batch = _Batch(self, jobs, model.predictors.pop() if model.predictors else None)
+        self._busy_clones += 1
+        self._running.update(dict.fromkeys(jobs, batch))
+        return batch
+
+    def _finish(self, batch: "_Batch") -> None:
+        self._busy_clones -= 1
+        if batch.predictor is not None:
+            self.model.predictors.append(batch.predictor)
+        for job in batch.jobs:
+            del self._running[job]
+        batch.answer()
+
+
+class _Batch:
+    """Jobs on their way through one predictor."""
+
+    def __init__(self, pool: Pool, jobs: list[Job], predictor: Predictor | None) -> None:
+        self.pool = pool
+        self.jobs = jobs
+        self.predictor = predictor
+        self.outcomes: list[Outcome] = []
+        self.started_at = self.ended_at = 0.0
+
+    def run(self) -> None:
+        self.started_at = perf_counter()
+        try:
+            self.predictor = self.predictor or self.pool.program.predictor()
+            self.outcomes = self.pool.model.batcher.run(self.predictor, self.jobs)
+        except Exception as error:  # noqa: BLE001 - handed to the callers
+            self.outcomes = [error] * len(self.jobs)
+        self.ended_at = perf_counter()
+
+    def stop_if_abandoned(self) -> None:
+        if self.predictor is not None and all(job.answer.done() for job in self.jobs):
+            self.predictor.interrupt()
+
+    def finish(self) -> None:
+        self.pool._finish(self)
+
+    def answer(self) -> None:
+        stats = self.pool.stats
+        stats.batch_size.observe(len(self.jobs))
+        stats.largest_batch = max(stats.largest_batch, len(self.jobs))
+        for job, outcome in zip(self.jobs, self.outcomes, strict=True):
+            job.started_at, job.ended_at = self.started_at, self.ended_at
+            if job.answer.done():
+                continue
+            if self.ended_at > job.deadline:
+                _expire(job)
+            elif isinstance(outcome, dict):
+                job.answer.set_result(outcome)
+            else:
+                job.answer.set_exception(outcome)
+
+
+def _expire(job: Job) -> None:
+    if not job.answer.done():
+        job.answer.set_exception(DeadlineExceededError())

@@ -1,0 +1,83 @@
+"""Waiting requests, and which of them run together. No threads and no clock of its own."""
+
+import asyncio
+from collections.abc import Hashable
+
+from modelpool.runtime.specs import Values
+
+
+class Job:
+    """One validated request. Times are `time.perf_counter()` seconds."""
+
+    __slots__ = (
+        "answer",
+        "deadline",
+        "ended_at",
+        "inputs",
+        "key",
+        "method",
+        "outputs",
+        "queued_at",
+        "rows",
+        "size",
+        "started_at",
+    )
+
+    answer: asyncio.Future[Values]
+    """Cancel it to withdraw the job."""
+
+    def __init__(self, method: str, inputs: Values, outputs: tuple[str, ...], deadline: float) -> None:
+        self.method = method
+        self.inputs = inputs
+        self.outputs = outputs
+        self.deadline = deadline
+        self.key: Hashable = None
+        """Jobs with equal keys can be stacked. None runs alone."""
+        self.rows = 1
+        self.size = 0
+        self.queued_at = self.started_at = self.ended_at = 0.0
+
+    def measure(self, batchable: bool) -> None:
+        """Work out the job's size in bytes and, if it can share a batch, its rows and key."""
+        key: list[Hashable] = [self.method, self.outputs]
+        rows = None
+        for name, value in self.inputs.items():
+            self.size += getattr(value, "nbytes", 0)
+            shape = getattr(value, "shape", None)
+            if not shape or not shape[0] or rows not in (None, shape[0]):
+                batchable = False
+            else:
+                rows = shape[0]
+                key += (name, shape[1:])
+        if batchable and rows:
+            self.rows, self.key = rows, tuple(key)
+
+
+class JobQueue:
+    """First in, first out, except that a batch takes later jobs that can be stacked with its first."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[Job, None] = {}  # an ordered set
+
+    def add(self, job: Job) -> None:
+        self.jobs[job] = None
+
+    def discard(self, job: Job) -> None:
+        self.jobs.pop(job, None)
+
+    def take(self, max_jobs: int, max_rows: int, max_bytes: float) -> list[Job]:
+        """The oldest job, however large, with as many others as fit."""
+        waiting = iter(self.jobs)
+        first = next(waiting)
+        batch, rows, size = [first], first.rows, first.size
+        if first.key is not None:
+            for job in waiting:
+                if len(batch) >= max_jobs or rows >= max_rows:
+                    break
+                if job.key == first.key and rows + job.rows <= max_rows and size + job.size <= max_bytes:
+                    batch.append(job)
+                    rows += job.rows
+                    size += job.size
+        for job in batch:
+            del self.jobs[job]
+        return batch

@@ -1,0 +1,145 @@
+"""One loaded, immutable model."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self, get_args
+
+from modelpool.runtime.engines import Engine, choose_engine
+from modelpool.runtime.engines.contract import LoadOptions, Model, Verification
+from modelpool.runtime.errors import ClosedError, LoadError, NotFoundError, unknown
+from modelpool.runtime.memory import trim_allocator
+from modelpool.runtime.phases import Phases
+from modelpool.runtime.predictor import Predictor
+from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def load(
+    source: str | os.PathLike[str] | bytes,
+    *,
+    verification: Verification = "minimal",
+    threads: int = 1,
+    engine: str | None = None,
+) -> "Program":
+    """Load a model from a path, or from its bytes. The caller closes the Program.
+
+    `minimal` verification is what the engine needs in order to load safely; `full` also checks the file against its
+    format's specification. `threads` is how many threads one run may use.
+    """
+    if verification not in get_args(Verification):
+        raise LoadError(unknown("verification", verification, get_args(Verification)))
+    if threads < 1:
+        raise LoadError(f"threads must be 1 or more, got {threads}")
+    content = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else Path(source)
+    return open_program(content, engine, LoadOptions(verification, threads))
+
+
+def open_program(source: Path | bytes, engine_name: str | None, options: LoadOptions) -> "Program":
+    label = source.name if isinstance(source, Path) else "the model's bytes"
+    phases = Phases()
+    try:
+        with phases("verify"):
+            engine = choose_engine(source, engine_name)
+            weight_bytes = _check_files(source, engine)
+        with phases("import"):
+            module = engine.import_module()
+        model = module.load(source, options, phases)
+    except LoadError as error:
+        raise LoadError(f"{label}: {error}") from error.__cause__
+    except OSError as error:
+        raise LoadError(f"{Path(error.filename).name if error.filename else label}: {error.strerror}") from error
+    with phases("release"):
+        trim_allocator()
+    return Program(model, engine.name, options, phases, weight_bytes)
+
+
+def _check_files(source: Path | bytes, engine: Engine) -> int:
+    """Name the common ways in which a file is not a model. Returns the model's size."""
+    if isinstance(source, bytes):
+        return _check_content("it", source, len(source))
+    size = _check_file("it", source)
+    return size + sum(_check_file(path.name, path) for path in engine.companions(source))
+
+
+def _check_file(subject: str, path: Path) -> int:
+    with path.open("rb") as file:
+        return _check_content(subject, file.read(len(_LFS_POINTER)), path.stat().st_size)
+
+
+def _check_content(subject: str, start: bytes, size: int) -> int:
+    if not size:
+        raise LoadError(f"{subject} is empty")
+    if start.startswith(_LFS_POINTER):
+        raise LoadError(f"{subject} is a Git LFS pointer, not the model: run `git lfs pull`")
+    return size
+
+
+class Program:
+    """A model's weights and methods. Any thread may call it. It owns its Predictors, and closes them when it closes."""
+
+    def __init__(self, model: Model, engine: str, options: LoadOptions, phases: Phases, weight_bytes: int) -> None:
+        self.engine = engine
+        self.verification = options.verification
+        self.threads = options.threads
+        self.phases_ms = phases.milliseconds
+        self.weight_bytes = weight_bytes
+        self.methods: Mapping[str, MethodSpec] = model.methods
+        self.properties: Mapping[str, str] = model.properties
+        self.shares_weights = model.shares_weights
+        self.bounded_cost = model.bounded_cost
+        self._default = model.methods.get(DEFAULT_METHOD) or next(iter(model.methods.values()))
+        self._model: Model | None = model
+        self._predictors: weakref.WeakSet[Predictor] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    @property
+    def method_names(self) -> list[str]:
+        return list(self.methods)
+
+    def method(self, name: str | None = None) -> MethodSpec:
+        """Describe a method without preparing or running it. The default is `forward`, or else the first."""
+        if self._model is None:
+            raise ClosedError("this Program is closed")
+        if name is None:
+            return self._default
+        if name not in self.methods:
+            raise NotFoundError(unknown("method", name, self.methods))
+        return self.methods[name]
+
+    def prepare(self, name: str | None = None) -> None:
+        """Prepare a method now, rather than on its first run."""
+        with self._lock:
+            self._open_model().prepare(self.method(name).name)
+
+    def predictor(self) -> Predictor:
+        with self._lock:
+            predictor = Predictor(self, self._open_model().runner())
+            self._predictors.add(predictor)
+            return predictor
+
+    def close(self) -> None:
+        """Wait for runs in progress, then free the weights. Closing twice does nothing."""
+        with self._lock:
+            model, self._model = self._model, None
+            predictors = list(self._predictors)
+        for predictor in predictors:
+            predictor.close()
+        if model is not None:
+            model.close()
+            del model
+            trim_allocator()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_model(self) -> Model:
+        if self._model is None:
+            raise ClosedError("this Program is closed")
+        return self._model

@@ -1,0 +1,93 @@
+"""Which models and versions a source holds, going by the names of its files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from modelpool.runtime.engines import engine_for
+from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.repository.sources import Source, normal_name
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    name: str
+    version: int
+    path: Path
+    home: Path
+    """The model's folder, or the file itself if it is a lone one."""
+    settings: Path | None
+    example: Path | None
+
+
+def model_files(source: Source) -> list[ModelFile]:
+    """Raises OSError if the source can't be read."""
+    if source.is_folder:
+        found = list(_in_source_folder(source.path))
+    else:
+        source.path.stat()
+        found = [lone_file(source.path)]
+    if source.name is None:
+        return found
+    if len(names := sorted({file.name for file in found})) > 1:
+        raise LoadError(f"{quote(source.name)} names a source that holds several models: {quote(names)}")
+    return [replace(file, name=source.name) for file in found]
+
+
+def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
+    siblings = siblings or _by_folded_name(_entries(path.parent))
+    stem = _fold(path.stem)
+    example = siblings.get(f"{stem}.example.npz") or (siblings.get("example.npz") if stem == "model" else None)
+    return ModelFile(normal_name(path.stem), 1, path, path, siblings.get(f"{stem}.toml"), example)
+
+
+def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
+    entries = _entries(folder)
+    siblings = _by_folded_name(entries)
+    found: list[ModelFile] = []
+    for entry in entries:
+        if entry.is_dir():
+            found += _in_model_folder(entry)
+        elif engine_for(entry):
+            found.append(lone_file(entry, siblings))
+    if found and all(file.home.is_dir() and _is_version(file.home) for file in found):
+        return _in_model_folder(folder)  # the source is itself one model's folder
+    return iter(found)
+
+
+def _in_model_folder(folder: Path) -> Iterator[ModelFile]:
+    entries = _entries_if_readable(folder)
+    siblings = _by_folded_name(entries)
+    versions = [(1, entries)]
+    versions += [(int(entry.name), _entries_if_readable(entry)) for entry in entries if _is_version(entry)]
+    for version, files in versions:
+        example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
+        for path in files:
+            if _fold(path.stem) == "model" and engine_for(path):
+                # Triton keeps a model that has external weights in a folder named like the file.
+                file = path / path.name if path.is_dir() else path
+                yield ModelFile(normal_name(folder.name), version, file, folder, siblings.get("model.toml"), example)
+
+
+def _is_version(path: Path) -> bool:
+    return path.name.isascii() and path.name.isdecimal()
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Hidden entries are partial copies, or the bookkeeping behind a Kubernetes volume's links."""
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.name.isprintable())
+
+
+def _entries_if_readable(folder: Path) -> list[Path]:
+    try:
+        return _entries(folder)
+    except OSError:  # such as lost+found
+        return []
+
+
+def _fold(name: str) -> str:
+    return normal_name(name).casefold()
+
+
+def _by_folded_name(entries: list[Path]) -> dict[str, Path]:
+    return {_fold(entry.name): entry for entry in entries}

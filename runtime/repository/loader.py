@@ -1,0 +1,40 @@
+"""Turns a version on disk into a running pool."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.errors import LoadError
+from modelpool.runtime.pool.pool import Pool
+from modelpool.runtime.pool.scheduler import Scheduler
+from modelpool.runtime.pool.warmup import WarmModel, warm_up
+from modelpool.runtime.repository.deployment import Deployment
+from modelpool.runtime.repository.scanner import Snapshot
+
+
+class Loader:
+    """Loads one model at a time, off the event loop, since a load briefly needs a few times the model's memory."""
+
+    def __init__(self, cpus: int, options: LoadOptions) -> None:
+        self.scheduler = Scheduler(cpus)
+        self._options = options
+        self._thread = ThreadPoolExecutor(1, "modelpool-load")
+
+    async def load(self, snapshot: Snapshot) -> Deployment:
+        model = await asyncio.get_running_loop().run_in_executor(self._thread, self._warm_up, snapshot)
+        return Deployment(snapshot, Pool(model, self.scheduler))
+
+    async def unload(self, deployment: Deployment) -> None:
+        await deployment.unload()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self.scheduler.close()
+
+    def _warm_up(self, snapshot: Snapshot) -> WarmModel:
+        file = snapshot.file
+        model = warm_up(file.path, file.example, snapshot.options, self.scheduler.cpus, self._options)
+        if not snapshot.is_current():
+            model.program.close()
+            raise LoadError(f"{file.path.name}: it changed while it was being loaded")
+        return model

@@ -1,0 +1,119 @@
+"""Takes stock of the sources: each model's settings, its versions, and whether their files have stopped changing."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from modelpool.runtime.engines import choose_engine
+from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.options import ModelOptions, ModelSettings, PoolOptions, read_settings
+from modelpool.runtime.repository.layout import ModelFile, model_files
+from modelpool.runtime.repository.sources import Source
+
+Stamp = tuple[int, int, int] | None
+"""A file's size, time and inode, or None if it is missing."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One version as it was on disk. Equal snapshots load the same model."""
+
+    file: ModelFile = field(compare=False)
+    options: ModelOptions
+    stamps: tuple[Stamp, ...]
+    size: int
+
+    def is_current(self) -> bool:
+        return _snapshot(self.file, self.options) == self
+
+
+@dataclass
+class Listing:
+    """One model as it was on disk."""
+
+    versions: dict[int, Snapshot] = field(default_factory=dict)
+    settled: set[int] = field(default_factory=set)
+    """The versions that have not changed since the scan before."""
+    settings: ModelSettings = field(default_factory=ModelSettings)
+    problem: str | None = None
+    required: bool = False
+    """Whether it was named directly, so that the server can't start without it."""
+
+
+class Scanner:
+    """Polls, because network mounts and swapped links send no events. `scan` blocks."""
+
+    def __init__(self, sources: Sequence[Source], defaults: PoolOptions) -> None:
+        self._sources = sources
+        self._defaults = defaults
+        self._previous: dict[str, Listing] | None = None
+
+    def scan(self) -> dict[str, Listing]:
+        """The first scan raises for a wrong source, setting or name, and takes every file as settled."""
+        files: defaultdict[str, list[ModelFile]] = defaultdict(list)
+        for source in self._sources:
+            try:
+                for file in model_files(source):
+                    files[file.name].append(file)
+            except (OSError, LoadError) as error:
+                if self._previous is None:
+                    raise LoadError(f"{source.path}: {getattr(error, 'strerror', error)}") from error
+        self._previous = {name: self._listing(name, found) for name, found in files.items()}
+        return self._previous
+
+    def _listing(self, name: str, files: list[ModelFile]) -> Listing:
+        listing = Listing(required=any(source.path == files[0].path for source in self._sources))
+        if clash := _clash(files):
+            # Once serving, this text reaches clients, who have no need of the server's paths.
+            shown = [
+                str(file.path if self._previous is None else file.path.relative_to(file.home.parent)) for file in clash
+            ]
+            listing.problem = f"two models are named {quote(name)}: {shown[0]} and {shown[1]}"
+            if self._previous is None:
+                raise LoadError(listing.problem)
+            return listing
+        try:
+            listing.settings = read_settings(files[0].settings, self._defaults)
+        except LoadError as error:
+            listing.problem = str(error)
+            return listing
+        options = listing.settings.options()
+        listing.versions = {file.version: _snapshot(file, options) for file in files}
+        before = listing if self._previous is None else self._previous.get(name, Listing())
+        if before.settings == listing.settings:
+            listing.settled = {number for number, now in listing.versions.items() if before.versions.get(number) == now}
+        return listing
+
+
+def _clash(files: list[ModelFile]) -> tuple[ModelFile, ModelFile] | None:
+    by_version: dict[int, ModelFile] = {}
+    for file in files:
+        if file.home != files[0].home:
+            return files[0], file
+        if (other := by_version.setdefault(file.version, file)) is not file:
+            return other, file
+    return None
+
+
+def _snapshot(file: ModelFile, options: ModelOptions) -> Snapshot:
+    main = _stamp(file.path)
+    weights = (main, *map(_stamp, _companions(file.path, main)))
+    size = sum(stamp[0] for stamp in weights if stamp)
+    return Snapshot(file, options, (*weights, _stamp(file.example) if file.example else None), size)
+
+
+def _stamp(path: Path) -> Stamp:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ino
+    return None
+
+
+@lru_cache(maxsize=16384)
+def _companions(path: Path, _stamp_as_key: Stamp) -> list[Path]:
+    with suppress(OSError, LoadError):  # loading it will say why
+        return choose_engine(path, None).companions(path)
+    return []

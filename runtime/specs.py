@@ -1,0 +1,133 @@
+"""What a model's methods take and give."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modelpool.runtime.errors import InvalidInputError, TooLargeError, quote, unknown
+
+Array: TypeAlias = NDArray[Any]
+Values: TypeAlias = dict[str, Any]
+"""Arrays by name. A sequence is a list of arrays, a map is a dict, and records are a list of dicts."""
+Kind: TypeAlias = Literal["tensor", "sequence", "map", "records"]
+
+DEFAULT_METHOD = "forward"
+MAX_RANK = 32
+# An empty tensor costs no bytes to send, yet its other axes still size the work and the reply.
+MAX_EMPTY_EXTENT = 2**20
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # takes most of a second, so only models that need it pay
+
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    return np.dtype(object if name == "string" else name)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. In `shape`, -1 is an axis of any size; None means that even the rank is unknown."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+    axes: tuple[str | None, ...] | None = None
+    kind: Kind = "tensor"
+    optional: bool = False
+    key_dtype: str | None = None
+    """For a map or records, the keys' type."""
+    classes: tuple[int | str, ...] | None = None
+    """For records from a classifier, the keys in the order of the tensor form's columns."""
+
+    @cached_property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.dtype)
+
+    def invalid(self, problem: str) -> InvalidInputError:
+        return InvalidInputError(f"input {quote(self.name)}: {problem}")
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if 0 in shape and math.prod(filter(None, shape)) > MAX_EMPTY_EXTENT:
+            raise TooLargeError(f"input {quote(self.name)}: an empty tensor's other axes are over {MAX_EMPTY_EXTENT}")
+        if self.shape is None:
+            return
+        if len(shape) == len(self.shape):
+            for expected, got in zip(self.shape, shape):  # noqa: B905 - lengths are equal, and this path is hot
+                if expected != got and expected != -1:
+                    break
+            else:
+                return
+        raise self.invalid(f"expected shape {list(self.shape)}, got {list(shape)}")
+
+    def as_tensor(self, value: Any) -> Array:
+        """An output as one array, for formats that hold nothing else. Records become [rows, classes]."""
+        if isinstance(value, np.ndarray):
+            return value
+        if self.kind == "records" and self.classes is not None:
+            rows = [[record[key] for key in self.classes] for record in value]
+            return np.array(rows, self.numpy_dtype).reshape(len(rows), len(self.classes))
+        what = "empty" if value is None else f"a {self.kind}"
+        raise InvalidInputError(f"output {quote(self.name)} is {what}, not a tensor; ask /predict for it as JSON")
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    """A named entry point of a model."""
+
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    planned_bytes: int | None = None
+
+    @cached_property
+    def inputs_by_name(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in self.inputs}
+
+    @cached_property
+    def outputs_by_name(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in self.outputs}
+
+    @cached_property
+    def required_inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in self.inputs if not spec.optional)
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(self.outputs_by_name)
+
+    def input(self, name: str) -> TensorSpec:
+        if spec := self.inputs_by_name.get(name):
+            return spec
+        raise InvalidInputError(unknown("input", name, self.inputs_by_name))
+
+    def output(self, name: str) -> TensorSpec:
+        if spec := self.outputs_by_name.get(name):
+            return spec
+        raise InvalidInputError(unknown("output", name, self.outputs_by_name))
+
+    def only_input(self) -> TensorSpec:
+        """The input that an unnamed array is meant for."""
+        candidates = self.required_inputs or self.inputs
+        if len(candidates) == 1:
+            return candidates[0]
+        names = quote([spec.name for spec in candidates])
+        raise InvalidInputError(f"got one unnamed array, but the model takes {len(candidates)} inputs by name: {names}")
+
+    def check_complete(self, given: Collection[str]) -> None:
+        for spec in self.required_inputs:
+            if spec.name not in given:
+                shape = "" if spec.shape is None else f" of shape {list(spec.shape)}"
+                raise spec.invalid(f"missing; expected {spec.dtype}{shape}")
+
+    def select_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
+        """The outputs to compute: those named, once each, or else all."""
+        if not names:
+            return self.output_names
+        return tuple({self.output(name).name: None for name in names})

@@ -1,0 +1,172 @@
+"""Turns what a caller gave into the exact arrays that a model takes, or says why it can't.
+
+The only change ever made to a value is rounding a number to the nearest one of the model's float type.
+"""
+
+import math
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_FIRST_INEXACT_INTEGER = 2**53
+
+
+def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
+    values = {name: conform(method.input(name), value) for name, value in inputs.items()}
+    method.check_complete(values)
+    return values
+
+
+def conform(spec: TensorSpec, value: Any) -> Any:
+    if spec.kind == "tensor":
+        return _tensor(spec, value)
+    if spec.kind == "sequence" and isinstance(value, list | tuple):
+        element = TensorSpec(spec.name, spec.dtype, None)
+        return [_tensor(element, item) for item in value]
+    if spec.kind == "map" and isinstance(value, Mapping):
+        items = _tensor(TensorSpec(spec.name, spec.dtype, (-1,)), list(value.values()))
+        return dict(zip((_map_key(spec, key) for key in value), items.tolist(), strict=True))
+    raise spec.invalid(f"expected a {spec.kind} of {spec.dtype}, got {quote(value)}")
+
+
+def _map_key(spec: TensorSpec, key: Any) -> str | int:
+    if spec.key_dtype == "string" and isinstance(key, str):
+        return key
+    # JSON has only strings for keys.
+    if spec.key_dtype != "string" and (digits := str(key).removeprefix("-")).isdecimal() and len(digits) < 19:
+        return int(key)
+    raise spec.invalid(f"expected {spec.key_dtype} keys, got {quote(key)}")
+
+
+def _tensor(spec: TensorSpec, value: Any) -> Array:
+    if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):
+        value = np.asarray(value)
+    if isinstance(value, np.ndarray | np.generic):
+        spec.check_shape(value.shape)
+        return np.asarray(convert(spec, np.asarray(value)), order="C")
+    shape, items = flatten(spec, value)
+    if not items and spec.shape:  # `[]` can't spell the axes that follow an empty one
+        shape += tuple(max(size, 0) for size in spec.shape[len(shape) :])
+    spec.check_shape(shape)
+    return _from_items(spec, items).reshape(shape)
+
+
+def flatten(spec: TensorSpec, value: Any) -> tuple[tuple[int, ...], list[Any]]:
+    """The shape and the elements of nested lists."""
+    shape: list[int] = []
+    level = [value]
+    while True:
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
+            level = [item.tolist() if isinstance(item, np.ndarray | np.generic) else item for item in level]
+            kinds = set(map(type, level))
+        if kinds.isdisjoint((list, tuple)):
+            return tuple(shape), level
+        if not kinds <= {list, tuple}:
+            raise spec.invalid(f"the array is ragged: axis {len(shape) - 1} mixes lists and single values")
+        if len(lengths := set(map(len, level))) > 1:
+            raise spec.invalid(f"the array is ragged: axis {len(shape)} has lengths {min(lengths)} and {max(lengths)}")
+        if len(shape) == MAX_RANK:
+            raise spec.invalid(f"the array is nested more than {MAX_RANK} deep")
+        shape.append(lengths.pop())
+        level = list(chain.from_iterable(level))
+
+
+def _from_items(spec: TensorSpec, items: list[Any]) -> Array:
+    dtype = spec.numpy_dtype
+    kinds = set(map(type, items))
+    if dtype.kind in "Ob":
+        expected = str if dtype.kind == "O" else bool
+        if kinds - {expected}:
+            raise _wrong_value(spec, next(item for item in items if type(item) is not expected))
+        if expected is str:
+            _check_unicode(spec, items)
+        return np.array(items, dtype)
+    if dtype.kind in "iu":
+        integers = items if kinds <= {int} else [_integer(spec, item) for item in items]
+        if integers:
+            _check_range(spec, min(integers), max(integers))
+        return np.array(integers, dtype)
+    try:
+        doubles = np.array(items if kinds <= {int, float} else [_float(spec, item) for item in items], np.float64)
+    except OverflowError:
+        raise spec.invalid(f"a number is out of range for {spec.dtype}") from None
+    return convert(spec, doubles)
+
+
+def _integer(spec: TensorSpec, item: Any) -> int:
+    if type(item) is int:
+        return item
+    if type(item) is not float or not item.is_integer():
+        raise _wrong_value(spec, item)
+    if abs(item) >= _FIRST_INEXACT_INTEGER:
+        raise spec.invalid(f"{item} may have lost digits as a float; write it as an integer")
+    return int(item)
+
+
+def _float(spec: TensorSpec, item: Any) -> float:
+    if type(item) is int or isinstance(item, float):
+        return float(item)
+    if isinstance(item, str) and item in NON_FINITE:
+        return NON_FINITE[item]
+    raise _wrong_value(spec, item)
+
+
+def convert(spec: TensorSpec, array: Array) -> Array:
+    """An array in the spec's element type, with its shape left alone."""
+    source, target = array.dtype, spec.numpy_dtype
+    if source.kind in "OUT":
+        shape, items = flatten(spec, array.ravel().tolist())
+        if len(shape) > 1:
+            raise spec.invalid(f"expected {spec.dtype} values, got lists")
+        return _from_items(spec, items).reshape(array.shape)
+    if source == target:
+        return array
+    if source.kind == "V" and source.name == "bfloat16":
+        return convert(spec, array.astype(np.float32))
+    if source.kind not in "fiu" or target.kind in "Ob":
+        raise spec.invalid(f"expected {spec.dtype} values, got {source.name}")
+    if target.kind not in "iu":
+        return _round(spec, array)
+    if source.kind == "f" and not (whole := np.isfinite(array) & (array == np.trunc(array))).all():
+        raise _wrong_value(spec, float(array[~whole].flat[0]))
+    if array.size:
+        _check_range(spec, int(array.min()), int(array.max()))
+    return array.astype(target)
+
+
+@np.errstate(over="raise", invalid="ignore", under="ignore")
+def _round(spec: TensorSpec, array: Array) -> Array:
+    try:
+        rounded = array.astype(spec.numpy_dtype)
+        # bfloat16's cast raises no overflow flag.
+        if spec.dtype != "bfloat16" or (np.isinf(rounded) == np.isinf(array)).all():
+            return rounded
+    except FloatingPointError:
+        pass
+    finite = array[np.isfinite(array)]
+    raise spec.invalid(f"{finite[np.abs(finite).argmax()]} is out of range for {spec.dtype}")
+
+
+def _check_range(spec: TensorSpec, lowest: int, highest: int) -> None:
+    limits = np.iinfo(spec.numpy_dtype)
+    if lowest < limits.min or highest > limits.max:
+        culprit = quote(lowest if lowest < limits.min else highest)
+        raise spec.invalid(f"{culprit} is out of range for {spec.dtype} ({limits.min} to {limits.max})")
+
+
+def _check_unicode(spec: TensorSpec, texts: list[str]) -> None:
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise spec.invalid("a string holds half of a surrogate pair, which is not valid Unicode") from None
+
+
+def _wrong_value(spec: TensorSpec, item: Any) -> InvalidInputError:
+    return spec.invalid(f"expected {spec.dtype} values, got {quote(item)}")

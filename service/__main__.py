@@ -1,0 +1,3 @@
+from modelpool.service.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""The FastAPI app."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from modelpool.runtime.errors import InvalidInputError, NotFoundError, quote, unknown
+from modelpool.service import gateway
+from modelpool.service.errors import MethodNotAllowedError
+from modelpool.service.routes import docs, health, models, predict
+from modelpool.service.schemas import Error
+from modelpool.service.settings import Settings, read_settings
+from modelpool.service.state import Service
+
+
+def create_app(*sources: str | os.PathLike[str], settings: Settings | None = None) -> FastAPI:
+    """An app that serves the sources, or the demo model if there are none. Settings default to the environment's.
+
+    It loads its models at start-up or, when mounted in another app, on its first request.
+    """
+    return App(Service([os.fspath(source) for source in sources], settings or read_settings()))
+
+
+class App(FastAPI):
+    def __init__(self, service: Service) -> None:
+        super().__init__(
+            title="modelpool",
+            version=version("modelpool"),
+            lifespan=_lifespan,
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
+            responses={status: {"model": Error, "description": "An error"} for status in ("4XX", "5XX")},
+            exception_handlers={HTTPException: _translate_routing, RequestValidationError: _translate_validation},
+        )
+        self.service = self.state.service = service
+        for routes in (predict, models, health, docs):
+            self.include_router(routes.router)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await gateway.handle(self.service, self._other_routes, scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
+
+    async def _other_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await super().__call__(scope, receive, send)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Without the outermost layer, so that errors reach the gateway, which answers them all alike."""
+        stack = super().build_middleware_stack()
+        return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.service.start()
+    yield
+    await app.state.service.close()
+
+
+async def _translate_routing(request: Request, error: HTTPException) -> NoReturn:
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    if error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow", "")
+        raise MethodNotAllowedError(f"{quote(path)} takes {allowed}, not {request.method}", allowed)
+    if error.status_code == 404:
+        raise NotFoundError(unknown("route", path, request.app.openapi()["paths"]))
+    raise InvalidInputError(error.detail)
+
+
+async def _translate_validation(_: Request, error: RequestValidationError) -> NoReturn:
+    problem = error.errors()[0]
+    raise InvalidInputError(f"{quote(problem['loc'][-1])}: {problem['msg']}, got {quote(problem.get('input'))}")

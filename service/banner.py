@@ -1,0 +1,32 @@
+"""What the server prints once its models are loaded."""
+
+import shlex
+from urllib.parse import quote as percent_encode
+
+from modelpool.runtime.errors import quote
+from modelpool.runtime.specs import TensorSpec
+from modelpool.service.state import Service
+
+_MOST_MODELS_SHOWN = 20
+
+
+def banner(service: Service, url: str) -> str:
+    lines = [f"modelpool is serving at {url} (API reference: {url}/docs)", ""]
+    models = sorted(service.repository.models.items())
+    for name, model in models[:_MOST_MODELS_SHOWN]:
+        status = model.status()[0]
+        lines.append(f"  {name}, version {status.version}: {status.error or status.state}")
+        if model.default:
+            lines += map(_input_line, model.default.pool.program.method().required_inputs)
+    if len(models) > _MOST_MODELS_SHOWN:
+        lines.append(f"  and {len(models) - _MOST_MODELS_SHOWN} more: see {url}/models")
+    if ready := next((name for name, model in models if model.default), None):
+        example = shlex.quote(f"{url}/models/{percent_encode(ready)}/example")
+        lines += ["", "Try it:", f"  curl -s {example} | curl -s {shlex.quote(url + '/predict')} -d @-"]
+    else:
+        lines.append("  No model has loaded yet.")
+    return "\n".join([*lines, ""])
+
+
+def _input_line(spec: TensorSpec) -> str:
+    return f"    input {quote(spec.name)}: {spec.dtype} {'of any shape' if spec.shape is None else list(spec.shape)}"

@@ -1,0 +1,40 @@
+"""`modelpool inspect`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from modelpool.runtime.errors import LoadError
+from modelpool.runtime.program import load
+from modelpool.runtime.repository.sources import resolve
+from modelpool.runtime.specs import TensorSpec
+from modelpool.service.cli.tables import print_table, printable
+
+
+def inspect(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A model file, or hf://ORG/REPO/PATH.")],
+    verification: Annotated[Literal["minimal", "full"], typer.Option(case_sensitive=False)] = "minimal",
+) -> None:
+    """Print a model's methods, inputs and outputs. It needs no server."""
+    source = resolve(file)
+    if source.is_folder:
+        raise LoadError(f"{file} is a folder; name a model file in it")
+    with load(source.path, verification=verification) as program:
+        print(printable(f"{source.path.name}: {program.engine}, {program.weight_bytes / 1e6:.2f} MB"))
+        for key, value in program.properties.items():
+            print(printable(f"  {key}: {value[:200]}"))
+        for method in program.methods.values():
+            rows = [
+                *(_row("input", spec) for spec in method.inputs),
+                *(_row("output", spec) for spec in method.outputs),
+            ]
+            print_table(f"Method {method.name}", ["", "Name", "Type", "Shape"], rows)
+
+
+def _row(role: str, spec: TensorSpec) -> list[str]:
+    kind = spec.dtype if spec.kind == "tensor" else f"{spec.kind} of {spec.dtype}"
+    shape = "any"
+    if spec.shape is not None:
+        axes = spec.axes or [None] * len(spec.shape)
+        shape = f"[{', '.join(axis or str(size) for size, axis in zip(spec.shape, axes, strict=True))}]"
+    return [f"optional {role}" if spec.optional else role, spec.name, kind, shape]

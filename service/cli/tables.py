@@ -1,0 +1,22 @@
+"""Tables for the terminal, in which a model's own text is never markup or an escape code."""
+
+from collections.abc import Iterable, Sequence
+
+
+def printable(value: object) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*("" if cell is None else printable(cell) for cell in row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(f"\n{printable(title)}", style="bold")
+    console.print(table)

@@ -1,0 +1,49 @@
+"""A request's tensors, given by column (`inputs`) or by row (`instances`)."""
+
+from collections import defaultdict
+from typing import Any
+
+from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
+from modelpool.service.codecs.json_reader import ARRAYS, OBJECTS, JsonDocument, plain
+
+
+def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: MethodSpec) -> Values:
+    if (inputs is None) == (instances is None):
+        raise InvalidInputError('the body must have either "inputs" or "instances"')
+    if instances is not None:
+        values = _rows(document, instances, method)
+    elif isinstance(inputs, OBJECTS):
+        nodes = document.fields(inputs, '"inputs"')
+        values = {name: document.tensor(node, method.input(name)) for name, node in nodes.items()}
+    else:
+        spec = method.only_input()
+        values = {spec.name: document.tensor(inputs, spec)}
+    document.finish()
+    method.check_complete(values)
+    return values
+
+
+def _rows(document: JsonDocument, instances: Any, method: MethodSpec) -> Values:
+    if not isinstance(instances, ARRAYS):
+        raise InvalidInputError(f'"instances" must be a list of rows, got {quote(plain(instances))}')
+    if not len(instances):
+        return {spec.name: document.tensor([], spec) for spec in method.required_inputs}
+    if not isinstance(instances[0], OBJECTS):
+        spec = method.only_input()
+        return {spec.name: document.tensor(instances, spec)}
+    columns: defaultdict[str, list[Any]] = defaultdict(list)
+    for index, row in enumerate(document.items(instances, '"instances"')):
+        fields = document.fields(row, f"instance {index}")
+        if index and fields.keys() != columns.keys():
+            raise InvalidInputError(f"instance {index} has {quote([*fields])}, but the first has {quote([*columns])}")
+        for name, node in fields.items():
+            columns[name].append(plain(node))
+    return {name: _column(document, column, method.input(name)) for name, column in columns.items()}
+
+
+def _column(document: JsonDocument, column: list[Any], spec: TensorSpec) -> Any:
+    # A data frame's column is exported as [rows, 1], and its records hold single values.
+    if spec.shape is not None and spec.shape[1:] == (1,) and not isinstance(column[0], list):
+        column = [[value] for value in column]
+    return document.tensor(column, spec)

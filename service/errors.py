@@ -1,0 +1,43 @@
+"""How errors appear over HTTP."""
+
+from modelpool.runtime.errors import (
+    ConflictError,
+    DeadlineExceededError,
+    EngineError,
+    InvalidInputError,
+    ModelpoolError,
+    NotFoundError,
+    NotReadyError,
+    OverloadedError,
+    TooLargeError,
+)
+
+
+class MethodNotAllowedError(ModelpoolError):
+    """The route exists, but not for this HTTP method."""
+
+    def __init__(self, message: str, allowed: str = "") -> None:
+        super().__init__(message)
+        self.allowed = allowed
+
+
+class CallerLeftError(Exception):
+    """The connection closed, so there is nobody to answer."""
+
+
+STATUSES: dict[type[ModelpoolError], tuple[int, str]] = {
+    InvalidInputError: (400, "invalid_input"),
+    NotFoundError: (404, "not_found"),
+    MethodNotAllowedError: (405, "method_not_allowed"),
+    ConflictError: (409, "conflict"),
+    TooLargeError: (413, "too_large"),
+    OverloadedError: (429, "overloaded"),
+    EngineError: (500, "internal"),
+    NotReadyError: (503, "not_ready"),
+    DeadlineExceededError: (504, "deadline_exceeded"),
+}
+
+
+def status_of(error: BaseException) -> tuple[int, str] | None:
+    """None for an error that nobody meant to raise, whose text is not for clients."""
+    return next((STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES), None)

@@ -1,0 +1,26 @@
+"""Parameters that many routes take."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from modelpool.runtime.repository.deployment import Deployment
+from modelpool.service.state import Service
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service)]
+
+
+async def _lease(service: TheService, name: str, version: str | None = None) -> AsyncIterator[Deployment]:
+    with service.repository.model(name).find(version) as deployment:
+        yield deployment
+
+
+Leased = Annotated[Deployment, Depends(_lease, scope="function")]
+"""The named model version, which stays loaded until the route returns."""

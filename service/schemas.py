@@ -1,0 +1,103 @@
+"""The JSON that the routes take and give. Tensor elements never pass through these models."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+State = Literal["loading", "ready", "unloading", "unloaded", "failed"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+
+class Error(Record):
+    error: str
+    code: str
+
+
+class Health(Record):
+    status: str
+
+
+class PredictRequest(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = Field(None, description="May be left out when one model is served, or one is the default.")
+    version: str | int | None = None
+    method: str | None = None
+    inputs: Any = Field(None, description="Nested arrays by input name, or the bare array of a model's only input.")
+    instances: list[Any] | None = Field(None, description="In place of `inputs`: rows, as arrays or as objects.")
+    outputs: list[str] | None = Field(None, description="The outputs to return. Default: all.")
+    timeout: float | None = Field(None, gt=0, description="Seconds, up to the model's own timeout.")
+
+
+class PredictReply(Record):
+    model: str
+    version: str
+    outputs: dict[str, Any]
+
+
+class ModelStatus(Record):
+    name: str
+    version: str | None
+    state: State
+    engine: str | None
+    error: str | None
+
+
+class ModelList(Record):
+    models: list[ModelStatus]
+
+
+class Tensor(Record):
+    name: str
+    dtype: str
+    shape: list[int] | None = Field(description="-1 is an axis of any size; null means that the rank is unknown.")
+    axes: list[str | None] | None
+    kind: str = Field(description="tensor, sequence, map, or records: a list of objects, one for each row.")
+    optional: bool
+    classes: list[int | str] | None = Field(description="For a classifier's records, the order of the columns.")
+
+
+class Method(Record):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    planned_bytes: int | None
+
+
+class PoolInfo(Record):
+    clones: int
+    threads: int
+    shared_weights: bool
+    batching: bool
+    batching_reason: str
+    inline: bool = Field(description="Whether small requests run on the event loop.")
+    cost_ms: float | None = Field(description="One run on the sample input.")
+    queued: int
+    runs: int
+    largest_batch: int = Field(description="The most requests that one run has served.")
+
+
+class LoadInfo(Record):
+    verification: str
+    phases_ms: dict[str, float]
+
+
+class MemoryInfo(Record):
+    weights_bytes: int = Field(description="The size of the model's files.")
+
+
+class Metadata(Record):
+    name: str
+    version: str
+    versions: list[str]
+    state: State
+    engine: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    methods: dict[str, Method]
+    pool: PoolInfo
+    load: LoadInfo
+    memory: MemoryInfo
+    properties: dict[str, str]

@@ -1,0 +1,40 @@
+"""The product as users get it. These download packages and models, so `make test` leaves them out."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+
+from support import models
+from support.server import serving
+
+ROOT = Path(__file__).parents[2]
+
+
+def wheel(folder):
+    # By way of the source archive, so that nothing comes from an earlier build.
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("package", [wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
+def test_an_install_serves(tmp_path, package):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    install = [tmp_path / "venv/bin/pip", "install", "--no-compile", "-qc", ROOT / "constraints.txt", package(tmp_path)]
+    subprocess.run(install, check=True)
+    with serving(command=[tmp_path / "venv/bin/modelpool"]) as server:
+        reply = server.post("/predict", content=server.get("/models/digits/example").content)
+        assert reply.json()["outputs"]["label"] == [2]
+        assert server.get("/docs/swagger-ui.css").is_success
+
+
+def test_a_model_from_the_hub():
+    ids = np.int64([[101, 7592, 102]])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    with serving("hf://Xenova/all-MiniLM-L6-v2@main/onnx/model.onnx") as server:
+        answer = server.outputs("all-MiniLM-L6-v2", {name: array.tolist() for name, array in inputs.items()})
+    expected = models.direct(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), inputs)
+    np.testing.assert_equal(np.float32(answer["last_hidden_state"]), expected["last_hidden_state"])

@@ -1,0 +1,195 @@
+import asyncio
+import threading
+from time import perf_counter
+
+import numpy as np
+import pytest
+
+from modelpool.runtime import DeadlineExceededError, InvalidInputError, OverloadedError
+from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.options import ModelOptions
+from modelpool.runtime.pool.pool import Pool
+from modelpool.runtime.pool.queue import Job
+from modelpool.runtime.pool.scheduler import Scheduler
+from modelpool.runtime.pool.warmup import choose_threads, warm_up
+from support import models
+
+FOREVER = 10**12
+
+
+@pytest.fixture
+def warm(tmp_path):
+    def warm(model, **options):
+        return warm_up(models.save(model, tmp_path / "m.onnx"), None, ModelOptions(**options), 2, LoadOptions())
+
+    return warm
+
+
+def submit(pool, inputs, timeout=60):
+    job = Job("forward", inputs, pool.program.method().output_names, perf_counter() + timeout)
+    pool.submit(job)
+    return job.answer
+
+
+def run_together(model, requests):
+    """Answers or errors for requests that all arrive in one turn of the loop, and the largest batch."""
+
+    async def main():
+        pool = Pool(model, Scheduler(1))
+        answers = await asyncio.gather(*(submit(pool, request) for request in requests), return_exceptions=True)
+        return answers, pool.stats.largest_batch
+
+    return asyncio.run(main())
+
+
+def rows(count, width=3):
+    return [{"x": row} for row in np.random.default_rng(1).random((count, 1, width), np.float32)]
+
+
+@pytest.mark.parametrize("mode", ["auto", "on"])
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (models.unary("Softmax", "<axis = 0>"), "changed when rows ran together"),
+        (models.unary("Transpose"), "one row for each input row"),
+        (models.identity(shape="[1, 3]"), "no free first axis"),
+    ],
+    ids=["softmax", "transpose", "fixed"],
+)
+def test_a_model_that_mixes_rows_is_not_batched(warm, model, reason, mode):
+    warmed = warm(model, batching=mode)
+    answers, largest = run_together(warmed, rows(3))
+    assert (warmed.batcher.enabled, largest) == (False, 1)
+    assert reason in warmed.batcher.reason
+    np.testing.assert_equal(answers, [models.direct(model, request) for request in rows(3)])
+
+
+def test_a_probe_that_proves_nothing_means_off(warm):
+    constant = warm(models.build("(float[N, 3] x) => (float[N, 3] y) { y = Sub(x, x) }")).batcher
+    assert not constant.enabled
+    assert "don't vary" in constant.reason
+    picky = models.build("(float[N, M] x) => (float[N, 1] y) { y = MatMul(x, w) }", w=np.ones((7, 1), np.float32))
+    assert "no made-up input ran" in warm(picky).batcher.reason
+
+
+def test_a_live_batch_catches_what_the_probe_missed(warm):
+    sly = models.build(
+        "(float[N, 3] x) => (float[N, 3] y) { m = ReduceMax(x) over = Sub(m, k) r = Relu(over) y = Add(x, r) }",
+        k=np.float32(1000),
+    )
+    warmed, requests = warm(sly, batching="on"), [*rows(3), {"x": np.float32([[5000, 0, 0]])}]
+    assert warmed.batcher.enabled
+    np.testing.assert_equal(run_together(warmed, requests)[0], [models.direct(sly, request) for request in requests])
+    assert not warmed.batcher.enabled
+    assert "live batch" in warmed.batcher.reason
+
+
+def test_only_the_bad_member_of_a_batch_fails(warm):
+    requests = [{"index": np.int64([index])} for index in (0, 1, 2, 99, 3, 4, 5, 6)]
+    answers, largest = run_together(warm(models.lookup(), batching="on"), requests)
+    assert largest > 1
+    assert isinstance(answers.pop(3), InvalidInputError)
+    assert [answer["y"][0, 0] for answer in answers] == [0, 4, 8, 12, 16, 20, 24]
+
+
+def test_unequal_lengths_are_never_padded(warm):
+    model = models.build("(float[N, M] x) => (float[N, M] y) { y = Softmax(x) }")
+    warmed, requests = warm(model, batching="on"), [*rows(3, 3), *rows(3, 18), *rows(2, 3)]
+    warmed.batcher.batches = 10  # past the rechecks, which would hide a wrong split
+    answers, largest = run_together(warmed, requests)
+    assert largest > 1
+    for answer, request in zip(answers, requests, strict=True):
+        np.testing.assert_allclose(answer["y"], models.direct(model, request)["y"], rtol=1e-6)
+
+
+def test_a_slow_model_answers_with_batching_on(warm):
+    answers, largest = run_together(warm(models.slow(), batching="on"), [{"steps": np.int64([50_000])}] * 4)
+    assert ([answer["y"][0] for answer in answers], largest) == ([50_000] * 4, 3)
+
+
+def test_only_cheap_bounded_models_run_on_the_loop(warm):
+    assert warm(models.scale(2)).inline_bytes > 0
+    assert warm(models.slow()).inline_bytes < 0
+
+
+def test_the_queue_is_bounded_and_deadlines_stop_runs(warm):
+    async def main():
+        pool = Pool(warm(models.slow(), clones=1, max_queue=2, batching="off"), Scheduler(1))
+        running = submit(pool, {"steps": np.int64([FOREVER])}, timeout=0.3)
+        expired = submit(pool, {"steps": np.int64([FOREVER])}, timeout=0.01)
+        withdrawn = submit(pool, {"steps": np.int64([FOREVER])})
+        with pytest.raises(OverloadedError, match="max_queue is 2"):
+            submit(pool, {"steps": np.int64([1])})
+        withdrawn.cancel()
+        for answer in (expired, running):
+            with pytest.raises(DeadlineExceededError):
+                await answer
+        assert (await submit(pool, {"steps": np.int64([5])}))["y"] == [5]
+        assert pool.stats.batch_size.count == 2
+
+    asyncio.run(main())
+
+
+class Claimant:
+    """Work whose duration is a step of a fake clock."""
+
+    def __init__(self, name, jobs, seconds, world, cpus=1):
+        self.name, self.jobs, self.seconds, self.world, self.cpus, self.usage = name, jobs, seconds, world, cpus, 0
+
+    def cpus_wanted(self):
+        return self.cpus if self.jobs else 0
+
+    def start(self):
+        self.jobs -= 1
+        self.world.order += self.name
+        self.world.busy += self.cpus
+        self.world.peak = max(self.world.peak, self.world.busy)
+        return self
+
+    def run(self):
+        self.world.time.now = self.world.clock() + self.seconds
+
+    def finish(self):
+        self.world.busy -= self.cpus
+
+
+class World:
+    order, busy, peak, time = "", 0, 0, threading.local()
+
+    def clock(self):
+        return getattr(self.time, "now", 0)
+
+    def play(self, cpus, *claims):
+        async def main():
+            scheduler = Scheduler(cpus, self.clock)
+            for name, jobs, seconds, *width in claims:
+                scheduler.wake(Claimant(name, jobs, seconds, self, *width))
+            while self.busy:
+                await asyncio.sleep(0)
+
+        asyncio.run(main())
+        return self
+
+
+def test_a_busy_model_does_not_starve_a_quiet_one():
+    assert World().play(1, ("B", 4, 10), ("q", 3, 1)).order == "BqqqBBB"
+
+
+def test_threads_stay_inside_the_budget_over_all_models():
+    world = World().play(4, ("a", 9, 1), ("W", 3, 1, 3), ("b", 9, 1, 2))
+    assert (world.peak, len(world.order)) == (4, 21)
+
+
+@pytest.mark.parametrize(
+    ("cost", "cpus", "clones", "threads"),
+    [
+        (1e-5, 16, None, 1),
+        (None, 16, None, 1),
+        (0.08, 2, None, 1),
+        (0.08, 2, 1, 2),
+        (0.045, 16, None, 4),
+        (1, 64, None, 8),
+    ],
+)
+def test_threads_follow_the_measured_cost(cost, cpus, clones, threads):
+    assert choose_threads(cost, cpus, clones) == threads

@@ -1,0 +1,100 @@
+"""A real `modelpool serve` process on loopback."""
+
+import io
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+COMMAND = [sys.executable, "-m", "modelpool.service"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(check, seconds=30):
+    """The first true result of `check`."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if result := check():
+                return result
+        time.sleep(0.02)
+    raise AssertionError(f"still not true after {seconds} seconds")
+
+
+def run_cli(*arguments, env=None):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | (env or {}))
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+def npz(**arrays):
+    stream = io.BytesIO()
+    np.savez_compressed(stream, **arrays)
+    return stream.getvalue()
+
+
+class Server(httpx.Client):
+    def __init__(self, process, log, port, scheme="http", **options):
+        self.process, self._log, self.port, self.url = process, log, port, f"{scheme}://127.0.0.1:{port}"
+        super().__init__(base_url=self.url, timeout=60, trust_env=False, **options)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def predict(self, model, inputs, **options):
+        return self.post("/predict", json={"model": model, "inputs": inputs, **options})
+
+    def outputs(self, model, inputs, **options):
+        reply = self.predict(model, inputs, **options)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["outputs"]
+
+    def meta(self, model):
+        return self.get(f"/models/{model}/meta").raise_for_status().json()
+
+    def states(self, model):
+        return {row["version"]: row["state"] for row in self.get("/models").json()["models"] if row["name"] == model}
+
+    def has_started(self):
+        assert self.process.poll() is None, self.log
+        return "modelpool is serving at" in self.log and self.get("/healthz").is_success
+
+
+@contextmanager
+def serving(*arguments, env=None, command=COMMAND, port=None, wait=True, **client_options):
+    port = port or free_port()
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
+        line = [*command, "serve", "--port", str(port), *map(str, arguments)]
+        process = subprocess.Popen(line, stdout=output, stderr=output, cwd=folder, env=os.environ | (env or {}))
+        try:
+            with Server(process, log, port, **client_options) as server:
+                if wait:
+                    eventually(server.has_started, 180)
+                yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+def assert_error(reply, status, *fragments):
+    assert reply.status_code == status, reply.text
+    assert set(reply.json()) == {"error", "code"}
+    for fragment in fragments:
+        assert fragment in reply.json()["error"]
