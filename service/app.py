@@ -13,8 +13,8 @@ from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from modelpool.runtime.errors import InvalidInputError, NotFoundError, quote, unknown
-from modelpool.service import gateway
 from modelpool.service.errors import MethodNotAllowedError
+from modelpool.service.gateway import Gateway
 from modelpool.service.routes import docs, health, models, predict
 from modelpool.service.schemas import Error
 from modelpool.service.settings import Settings, read_settings
@@ -41,18 +41,13 @@ class App(FastAPI):
             responses={status: {"model": Error, "description": "An error"} for status in ("4XX", "5XX")},
             exception_handlers={HTTPException: _translate_routing, RequestValidationError: _translate_validation},
         )
-        self.service = self.state.service = service
+        self.state.service = service
+        self.gateway = Gateway(service, super().__call__)
         for routes in (predict, models, health, docs):
             self.include_router(routes.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            await gateway.handle(self.service, self._other_routes, scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
-
-    async def _other_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await super().__call__(scope, receive, send)
+        await self.gateway.handle(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         """Without the outermost layer, so that errors reach the gateway, which answers them all alike."""

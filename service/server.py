@@ -12,8 +12,12 @@ import uvloop
 from modelpool.runtime.errors import LoadError
 from modelpool.service.app import App
 from modelpool.service.banner import banner
+from modelpool.service.http.connection import Connection
 from modelpool.service.settings import Settings
 from modelpool.service.state import Service
+
+# At Python's usual 700, the collector runs while every batch's requests are alive, and frees nothing.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 
 def serve(sources: Sequence[str], settings: Settings) -> None:
@@ -22,8 +26,9 @@ def serve(sources: Sequence[str], settings: Settings) -> None:
     logging.getLogger("modelpool").setLevel(logging.INFO)
     service = Service(sources, settings)
     config = uvicorn.Config(
-        App(service),
-        http="httptools",
+        App(service).gateway.handle,
+        interface="asgi3",
+        http=Connection,
         ws="none",
         lifespan="on",
         log_config=None,
@@ -54,6 +59,7 @@ async def _run(server: uvicorn.Server, service: Service, listener: socket.socket
             return
         # What exists now lives as long as the server, so the collector needn't walk it again.
         gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         print(banner(service, url), flush=True)
 
     loading = service.start()

@@ -30,6 +30,9 @@ class Pool:
         self._running: dict[Job, _Batch] = {}
         self._busy_clones = 0
         self._inline_queue = JobQueue()
+        self._inline_turn_due = False
+        self._expects_company = False
+        """Whether the last turn of the loop brought several requests. If not, a request need not wait for others."""
         self._inline_predictor = model.program.predictor() if model.inline_bytes >= 0 else None
 
     @property
@@ -48,13 +51,27 @@ class Pool:
         job.answer = self._loop.create_future()
         job.queued_at = perf_counter()
         if default and job.size <= self.model.inline_bytes:
-            if not self._inline_queue.jobs:
-                # By then, every request that arrived in this turn of the loop has joined.
-                self._loop.call_soon(self._run_inline)
-            self._inline_queue.add(job)
+            self._submit_inline(job)
             return True
         self._enqueue(job)
         return False
+
+    def _submit_inline(self, job: Job) -> None:
+        if self._inline_turn_due:
+            self._inline_queue.add(job)
+            return
+        # By then, every request that arrived in this turn of the loop has joined.
+        self._inline_turn_due = True
+        self._loop.call_soon(self._run_inline)
+        if self._expects_company:
+            self._inline_queue.add(job)
+        else:
+            self._run_here([job])
+
+    def _run_here(self, jobs: list[Job]) -> None:
+        batch = _Batch(self, jobs, self._inline_predictor)
+        batch.run()
+        batch.answer()
 
     def _enqueue(self, job: Job) -> None:
         timer = self._loop.call_later(job.deadline - perf_counter(), _expire, job)
@@ -72,13 +89,13 @@ class Pool:
     def _run_inline(self) -> None:
         queue, rows = self._inline_queue, self.model.options.max_batch
         turn_ends = perf_counter() + _LONGEST_INLINE_TURN
+        self._expects_company = len(queue.jobs) > self._expects_company
         while queue.jobs:
             if perf_counter() > turn_ends:
                 self._loop.call_soon(self._run_inline)
                 return
-            batch = _Batch(self, queue.take(rows, rows, self.model.inline_bytes), self._inline_predictor)
-            batch.run()
-            batch.answer()
+            self._run_here(queue.take(rows, rows, self.model.inline_bytes))
+        self._inline_turn_due = False
 
     def cpus_wanted(self) -> int:
         return self.program.threads if self._queue.jobs and self._busy_clones < self.model.clones else 0
