@@ -17,6 +17,7 @@ from modelpool.runtime.handles import InputHandle, OutputHandle
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.program import Program, load
 from modelpool.runtime.specs import MethodSpec, TensorSpec
+from modelpool.runtime.tracing import Operator, Stage, Trace, Tracer
 
 __all__ = [
     "ClosedError",
@@ -30,11 +31,15 @@ __all__ = [
     "ModelpoolError",
     "NotFoundError",
     "NotReadyError",
+    "Operator",
     "OutputHandle",
     "OverloadedError",
     "Predictor",
     "Program",
+    "Stage",
     "TensorSpec",
     "TooLargeError",
+    "Trace",
+    "Tracer",
     "load",
 ]

@@ -1,13 +1,16 @@
 """A clone: scratch memory over a shared Program."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from time import perf_counter
 from typing import Any, Protocol, Self
 
 from modelpool.runtime.engines.contract import Runner
 from modelpool.runtime.errors import ClosedError, InvalidInputError
 from modelpool.runtime.handles import InputHandle, OutputHandle
+from modelpool.runtime.memory import measure_release
 from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.tracing import Profile, Tracer, assemble, new_trace_id
 from modelpool.runtime.values import conform_all
 
 Inputs = Mapping[str, Any] | Sequence[Any]
@@ -16,6 +19,7 @@ Inputs = Mapping[str, Any] | Sequence[Any]
 class _Owner(Protocol):
     def method(self, name: str | None = None) -> MethodSpec: ...
     def predictor(self) -> "Predictor": ...
+    def release_scratch(self, predictors: Iterable["Predictor"]) -> None: ...
 
 
 class Predictor:
@@ -45,13 +49,26 @@ class Predictor:
         return self._program.predictor()
 
     def run(
-        self, inputs: Inputs | None = None, *, method: str | None = None, outputs: Sequence[str] | None = None
+        self,
+        inputs: Inputs | None = None,
+        *,
+        method: str | None = None,
+        outputs: Sequence[str] | None = None,
+        tracer: Tracer | None = None,
     ) -> Values:
         """Outputs by name, for inputs in a dict by name, in a list by position, or already set through handles."""
         with self._turn:
             spec = self._method(method)
             self._forget_outputs()
-            results = self.run_validated(spec.name, self._gather(spec, inputs), spec.select_outputs(outputs))
+            started = perf_counter()
+            job = spec.name, self._gather(spec, inputs), spec.select_outputs(outputs)
+            if tracer is None:
+                results = self.run_validated(*job)
+            else:
+                decoded = perf_counter()
+                results, profile = self.trace_validated(*job)
+                stages = [("decode", decoded - started), ("run", perf_counter() - decoded)]
+                tracer.record(assemble(new_trace_id(), (None, None, spec.name), stages, profile))
             if inputs is None:
                 for name in results:
                     self.output(name, method=method)
@@ -72,6 +89,10 @@ class Predictor:
         with self._turn:
             return self._open_runner().run(method, inputs, outputs)
 
+    def trace_validated(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
+        with self._turn:
+            return self._open_runner().trace(method, inputs, outputs)
+
     def input(self, name: str | int, *, method: str | None = None) -> InputHandle:
         spec = self._method(method)
         tensor = spec.input(_name_of(name, list(spec.inputs_by_name)))
@@ -81,6 +102,26 @@ class Predictor:
         spec = self._method(method)
         tensor = spec.output(_name_of(name, spec.output_names))
         return self._outputs.setdefault((spec.name, tensor.name), OutputHandle(tensor, self._open_runner))
+
+    def clear_intermediates(self) -> None:
+        """Let go of what the last run left behind, in the engine and in the output handles."""
+        with self._turn:
+            self._open_runner().clear_intermediates()
+            self._forget_outputs()
+
+    def shrink(self) -> int:
+        """Free this clone's scratch memory and what clones share. Returns the bytes that the system got back."""
+        self._open_runner()
+        return measure_release(lambda: self._program.release_scratch([self])).released_bytes
+
+    def release_scratch(self) -> None:
+        """This clone's part of a shrink. A clone that is running needs its memory, and is passed over."""
+        if self._turn.acquire(blocking=False):
+            try:
+                if self._runner is not None:
+                    self._runner.shrink()
+            finally:
+                self._turn.release()
 
     def interrupt(self) -> None:
         """From another thread, make the run in progress fail early, where the engine can."""

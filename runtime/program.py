@@ -3,17 +3,20 @@
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self, get_args
 
+from modelpool.runtime.cache import Cache
 from modelpool.runtime.engines import Engine, choose_engine
 from modelpool.runtime.engines.contract import LoadOptions, Model, Verification
 from modelpool.runtime.errors import ClosedError, LoadError, NotFoundError, unknown
-from modelpool.runtime.memory import trim_allocator
+from modelpool.runtime.memory import measure_release, trim_allocator
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.predictor import Predictor
+from modelpool.runtime.samples import find_sample
 from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec
+from modelpool.runtime.tracing import Operator
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -24,18 +27,22 @@ def load(
     verification: Verification = "minimal",
     threads: int = 1,
     engine: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    max_scratch: int | None = None,
 ) -> "Program":
     """Load a model from a path, or from its bytes. The caller closes the Program.
 
     `minimal` verification is what the engine needs in order to load safely; `full` also checks the file against its
-    format's specification. `threads` is how many threads one run may use.
+    format's specification. `threads` is how many threads one run may use. `cache_dir` keeps the optimised model for
+    later loads. `max_scratch` caps, in bytes, the scratch memory of all runs in the process together.
     """
     if verification not in get_args(Verification):
         raise LoadError(unknown("verification", verification, get_args(Verification)))
     if threads < 1:
         raise LoadError(f"threads must be 1 or more, got {threads}")
     content = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else Path(source)
-    return open_program(content, engine, LoadOptions(verification, threads))
+    cache = None if cache_dir is None else Cache(Path(cache_dir))
+    return open_program(content, engine, LoadOptions(verification, threads, cache, max_scratch))
 
 
 def open_program(source: Path | bytes, engine_name: str | None, options: LoadOptions) -> "Program":
@@ -120,6 +127,34 @@ class Program:
             predictor = Predictor(self, self._open_model().runner())
             self._predictors.add(predictor)
             return predictor
+
+    def plan(self, method: str | None = None, *, example: Path | None = None) -> list[Operator]:
+        """The operators that will run, in order. Costs come from a run on an .npz example or on made-up inputs."""
+        spec = self.method(method)
+        with self.predictor() as predictor:
+            if (sample := find_sample(predictor, spec, example)) is not None:
+                return predictor.trace_validated(spec.name, sample, spec.output_names)[1].plan()
+        return self.uncosted_plan(spec.name)
+
+    def uncosted_plan(self, method: str | None = None) -> list[Operator]:
+        """The plan as far as it is known without a run."""
+        return self._open_model().plan(self.method(method).name)
+
+    def scratch_bytes(self) -> int | None:
+        """The scratch memory that the engine holds between runs, if it says."""
+        return self._open_model().scratch_bytes()
+
+    def shrink(self) -> int:
+        """Free the scratch memory that no run is using. Returns the bytes that the system got back."""
+        with self._lock:
+            predictors = list(self._predictors)
+        return measure_release(lambda: self.release_scratch(predictors)).released_bytes
+
+    def release_scratch(self, predictors: Iterable[Predictor] = ()) -> None:
+        """Free what the clones share, and what the given ones hold."""
+        for predictor in predictors:
+            predictor.release_scratch()
+        self._open_model().shrink()
 
     def close(self) -> None:
         """Wait for runs in progress, then free the weights. Closing twice does nothing."""

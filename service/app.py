@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from modelpool.runtime.errors import InvalidInputError, NotFoundError, quote, unknown
 from modelpool.service.errors import MethodNotAllowedError
 from modelpool.service.gateway import Gateway
-from modelpool.service.routes import docs, health, models, predict
+from modelpool.service.routes import docs, health, memory, models, predict, traces
 from modelpool.service.schemas import Error
 from modelpool.service.settings import Settings, read_settings
 from modelpool.service.state import Service
@@ -43,7 +43,7 @@ class App(FastAPI):
         )
         self.state.service = service
         self.gateway = Gateway(service, super().__call__)
-        for routes in (predict, models, health, docs):
+        for routes in (predict, models, traces, memory, health, docs):
             self.include_router(routes.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,18 +1,23 @@
 """The one inference path: bytes, decode, validate, queue, run, encode, bytes."""
 
 import asyncio
+from itertools import pairwise
 from time import perf_counter
 
-from modelpool.runtime.errors import DeadlineExceededError
+from modelpool.runtime.errors import ConflictError, DeadlineExceededError, TooLargeError
+from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.queue import Job
 from modelpool.runtime.specs import Values
+from modelpool.runtime.tracing import assemble, new_trace_id
 from modelpool.service.codecs.call import Call, Message, Target
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.exchange import Exchange
 from modelpool.service.state import Service
+from modelpool.service.traces import Sampler, StoredTrace
 
 # Past this many bytes, decoding or encoding could hold up the event loop.
 _LARGE = 256 * 1024
+_STAGES = ("decode", "queue", "run", "encode")
 
 
 async def infer(service: Service, exchange: Exchange, dialect: type[Call], target: Target) -> None:
@@ -28,17 +33,43 @@ async def infer(service: Service, exchange: Exchange, dialect: type[Call], targe
         timeout = pool.model.options.timeout
         if call.timeout is not None and call.timeout < timeout:
             timeout = call.timeout
-        job = Job(method.name, inputs, method.select_outputs(call.outputs), arrived + timeout)
+        job = Job(method.name, inputs, method.select_outputs(call.outputs), arrived + timeout, bool(call.trace))
         try:
-            outputs = await (job.answer if pool.submit(job) else _answer_unless_caller_leaves(job, exchange))
+            if service.sampler.rate and call.trace is None and service.sampler.picks():
+                outputs = await _answer_sampled(service.sampler, pool, job, exchange)
+            else:
+                outputs = await (job.answer if pool.submit(job) else _answer_unless_caller_leaves(job, exchange))
         except DeadlineExceededError:
             whose = "the request's timeout" if timeout == call.timeout else "the model's timeout (--timeout)"
             raise DeadlineExceededError(f"no answer within {whose} of {timeout:g} seconds") from None
+    if call.trace:
+        call.trace_id = new_trace_id()
     if _is_large(outputs):
         headers, body = await asyncio.to_thread(call.write_reply, deployment.name, deployment.version, method, outputs)
     else:
         headers, body = call.write_reply(deployment.name, deployment.version, method, outputs)
+    if job.profile is not None:
+        marks = (arrived, job.queued_at, job.started_at, job.ended_at, perf_counter())
+        stages = [(name, end - start) for name, (start, end) in zip(_STAGES, pairwise(marks), strict=True)]
+        facts = call.trace_id or new_trace_id(), (deployment.name, deployment.version, method.name), stages, job.profile
+        service.traces.add(await asyncio.to_thread(lambda: StoredTrace.of(assemble(*facts))))
+        if call.trace_id:
+            headers.append((b"x-trace-id", call.trace_id.encode()))
     await exchange.reply(200, headers, body)
+
+
+async def _answer_sampled(sampler: Sampler, pool: Pool, job: Job, exchange: Exchange) -> Values:
+    """The caller asked for no trace, so one that can't be made is no reason to fail."""
+    sampler.busy = job.traced = True
+    try:
+        pool.submit(job)
+        return await _answer_unless_caller_leaves(job, exchange)
+    except (ConflictError, TooLargeError):
+        job.traced, job.size = False, 0
+        pool.submit(job)
+        return await _answer_unless_caller_leaves(job, exchange)
+    finally:
+        sampler.busy = False
 
 
 async def _answer_unless_caller_leaves(job: Job, exchange: Exchange) -> Values:

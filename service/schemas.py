@@ -1,8 +1,11 @@
 """The JSON that the routes take and give. Tensor elements never pass through these models."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from modelpool.runtime.tracing import Operator
 
 State = Literal["loading", "ready", "unloading", "unloaded", "failed"]
 
@@ -30,12 +33,14 @@ class PredictRequest(Record):
     instances: list[Any] | None = Field(None, description="In place of `inputs`: rows, as arrays or as objects.")
     outputs: list[str] | None = Field(None, description="The outputs to return. Default: all.")
     timeout: float | None = Field(None, gt=0, description="Seconds, up to the model's own timeout.")
+    trace: bool = Field(False, description="Time each operator, and add `trace_id` to the reply.")
 
 
 class PredictReply(Record):
     model: str
     version: str
     outputs: dict[str, Any]
+    trace_id: str | None = None
 
 
 class ModelStatus(Record):
@@ -86,6 +91,8 @@ class LoadInfo(Record):
 
 class MemoryInfo(Record):
     weights_bytes: int = Field(description="The size of the model's files.")
+    scratch_bytes: int | None = Field(description="What the engine holds between runs. ONNX models share theirs.")
+    resident_bytes: int = Field(description="The whole server's memory, as PSS.")
 
 
 class Metadata(Record):
@@ -101,3 +108,22 @@ class Metadata(Record):
     load: LoadInfo
     memory: MemoryInfo
     properties: dict[str, str]
+
+
+class Plan(Record):
+    operators: list[Operator]
+
+
+class TraceSummary(Record):
+    id: str
+    model: str
+    version: str
+    method: str
+    started_at: datetime
+    duration_us: float
+    operator_count: int
+    costliest_operator: str | None
+
+
+class TraceList(Record):
+    traces: list[TraceSummary]

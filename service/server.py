@@ -10,6 +10,7 @@ import uvicorn
 import uvloop
 
 from modelpool.runtime.errors import LoadError
+from modelpool.runtime.memory import use_one_heap
 from modelpool.service.app import App
 from modelpool.service.banner import banner
 from modelpool.service.http.connection import Connection
@@ -24,6 +25,7 @@ def serve(sources: Sequence[str], settings: Settings) -> None:
     """Serve until a signal comes. Raises LoadError if the server can't start."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("modelpool").setLevel(logging.INFO)
+    use_one_heap()
     service = Service(sources, settings)
     config = uvicorn.Config(
         App(service).gateway.handle,

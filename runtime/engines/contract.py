@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
+from modelpool.runtime.cache import Cache
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.tracing import Operator, Profile
 
 Verification: TypeAlias = Literal["minimal", "full"]
 
@@ -20,6 +22,9 @@ Verification: TypeAlias = Literal["minimal", "full"]
 class LoadOptions:
     verification: Verification = "minimal"
     threads: int = 1
+    cache: Cache | None = None
+    max_scratch: int | None = None
+    """A cap on the scratch memory of all the engine's runs together, if it can have one."""
 
 
 class Runner(ABC):
@@ -29,10 +34,20 @@ class Runner(ABC):
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         """The named outputs, in memory that the caller owns."""
 
-    def interrupt(self) -> None:  # noqa: B027 - optional
+    @abstractmethod
+    def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
+        """The same outputs, from a run that is timed once it is warm."""
+
+    def clear_intermediates(self) -> None:
+        """Let go of the tensors that the last run left behind."""
+
+    def shrink(self) -> None:
+        """Free this clone's own scratch memory."""
+
+    def interrupt(self) -> None:
         """Stop the run in progress, if the runtime can."""
 
-    def close(self) -> None:  # noqa: B027 - optional
+    def close(self) -> None:
         """Free what dropping the last reference would not."""
 
 
@@ -48,10 +63,21 @@ class Model(ABC):
     @abstractmethod
     def runner(self) -> Runner: ...
 
-    def prepare(self, method: str) -> None:  # noqa: B027 - optional
+    @abstractmethod
+    def plan(self, method: str) -> list[Operator]:
+        """The operators that will run, as far as that is known without running them."""
+
+    def scratch_bytes(self) -> int | None:
+        """The scratch memory that the runtime holds between runs, if it says."""
+        return None
+
+    def shrink(self) -> None:
+        """Free the scratch memory that clones share. Runs may be in progress."""
+
+    def prepare(self, method: str) -> None:
         """Do now what the method's first run would otherwise have to."""
 
-    def close(self) -> None:  # noqa: B027 - optional
+    def close(self) -> None:
         """Free what dropping the last reference would not."""
 
 

@@ -62,7 +62,11 @@ def _run_singly(predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:
             outcomes.append(DeadlineExceededError("the caller has left"))
             continue
         try:
-            outcomes.append(predictor.run_validated(job.method, job.inputs, job.outputs))
+            if job.traced:
+                outputs, job.profile = predictor.trace_validated(job.method, job.inputs, job.outputs)
+            else:
+                outputs = predictor.run_validated(job.method, job.inputs, job.outputs)
+            outcomes.append(outputs)
         except ModelpoolError as error:
             outcomes.append(error.with_traceback(None))
     return outcomes

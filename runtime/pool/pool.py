@@ -2,15 +2,20 @@
 
 import asyncio
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 
-from modelpool.runtime.errors import DeadlineExceededError, OverloadedError
+from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, OverloadedError, TooLargeError
 from modelpool.runtime.pool.batcher import Outcome
 from modelpool.runtime.pool.queue import Job, JobQueue
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.stats import PoolStats
 from modelpool.runtime.pool.warmup import WarmModel
 from modelpool.runtime.predictor import Predictor
+from modelpool.runtime.samples import guesses
+from modelpool.runtime.specs import MethodSpec
+from modelpool.runtime.tracing import Operator
 
 _LONGEST_INLINE_TURN = 2e-3
 
@@ -23,12 +28,15 @@ class Pool:
         self.program = model.program
         self.stats = PoolStats()
         self.usage = 0.0
+        self.last_run: float | None = None
+        """When a run last ended, unless there has been none since the last shrink."""
         self._scheduler = scheduler
         self._loop = asyncio.get_running_loop()
         self._default_method = model.program.method().name
         self._queue = JobQueue()
         self._running: dict[Job, _Batch] = {}
         self._busy_clones = 0
+        self._plans: dict[str, list[Operator]] = {}
         self._inline_queue = JobQueue()
         self._inline_turn_due = False
         self._expects_company = False
@@ -46,7 +54,7 @@ class Pool:
     def submit(self, job: Job) -> bool:
         """Queue a job, whose `answer` is then set. Returns False if it may take long enough to be worth cancelling."""
         self.check_room()
-        default = job.method == self._default_method  # the only one that was measured
+        default = job.method == self._default_method and not job.traced  # the only kind that was measured
         job.measure(default and self.model.batcher.enabled)
         job.answer = self._loop.create_future()
         job.queued_at = perf_counter()
@@ -55,6 +63,34 @@ class Pool:
             return True
         self._enqueue(job)
         return False
+
+    async def plan(self, method: MethodSpec) -> list[Operator]:
+        """Costed by a traced run of the sample, which waits its turn like any other."""
+        if method.name not in self._plans:
+            default = method.name == self._default_method
+            sample = self.model.sample if default else await asyncio.to_thread(next, guesses(method), None)
+            job = Job(method.name, sample or {}, method.output_names, perf_counter() + self.model.options.timeout, True)
+            if sample is not None:
+                self.submit(job)
+                with suppress(InvalidInputError, TooLargeError):
+                    await job.answer
+            if job.profile is None:
+                return await asyncio.to_thread(self.program.uncosted_plan, method.name)
+            self._plans[method.name] = job.profile.plan()
+        return self._plans[method.name]
+
+    def shrinker(self) -> Callable[[], None]:
+        """Gives up all idle clones but one, and returns the blocking rest of a shrink, for another thread to call."""
+        kept, spare = self.model.predictors[:1], self.model.predictors[1:]
+        del self.model.predictors[1:]
+        self.last_run = None
+
+        def release() -> None:
+            for predictor in spare:
+                predictor.close()
+            self.program.release_scratch(kept)
+
+        return release
 
     def _submit_inline(self, job: Job) -> None:
         if self._inline_turn_due:
@@ -147,7 +183,7 @@ class _Batch:
         self.pool._finish(self)
 
     def answer(self) -> None:
-        stats = self.pool.stats
+        stats, self.pool.last_run = self.pool.stats, self.ended_at
         stats.batch_size.observe(len(self.jobs))
         stats.largest_batch = max(stats.largest_batch, len(self.jobs))
         for job, outcome in zip(self.jobs, self.outcomes, strict=True):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Hashable
 
 from modelpool.runtime.specs import Values
+from modelpool.runtime.tracing import Profile
 
 
 class Job:
@@ -17,20 +18,26 @@ class Job:
         "key",
         "method",
         "outputs",
+        "profile",
         "queued_at",
         "rows",
         "size",
         "started_at",
+        "traced",
     )
 
     answer: asyncio.Future[Values]
     """Cancel it to withdraw the job."""
 
-    def __init__(self, method: str, inputs: Values, outputs: tuple[str, ...], deadline: float) -> None:
+    def __init__(
+        self, method: str, inputs: Values, outputs: tuple[str, ...], deadline: float, traced: bool = False
+    ) -> None:
         self.method = method
         self.inputs = inputs
         self.outputs = outputs
         self.deadline = deadline
+        self.traced = traced
+        self.profile: Profile | None = None
         self.key: Hashable = None
         """Jobs with equal keys can be stacked. None runs alone."""
         self.rows = 1

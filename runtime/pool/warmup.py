@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.memory import trim_allocator
 from modelpool.runtime.options import ModelOptions
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.pool.batcher import Batcher
@@ -64,6 +65,8 @@ def warm_up(path: Path, example: Path | None, options: ModelOptions, cpus: int, 
             batcher = probe_batching(predictor, method, options.batching, sample, cost)
             clones = options.clones or cpus // threads
             predictors = [predictor, *(program.predictor() for _ in range(clones - 1))]
+            program.release_scratch(predictors)
+            trim_allocator()
         program.phases_ms |= phases.milliseconds
     except BaseException:
         program.close()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from modelpool.runtime.errors import InvalidInputError, LoadError, NotFoundError, NotReadyError, quote, unknown
 from modelpool.runtime.options import PoolOptions
+from modelpool.runtime.repository.deployment import Deployment
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.model import ServedModel, VersionStatus
 from modelpool.runtime.repository.scanner import Scanner
@@ -41,6 +42,9 @@ class Repository:
         if model := self.models.get(name) or self.models.get(normal_name(name)):
             return model
         raise NotFoundError(unknown("model", name, self.models))
+
+    def deployments(self) -> list[Deployment]:
+        return [deployment for model in self.models.values() for deployment in model.serving.values()]
 
     def status(self) -> list[VersionStatus]:
         return [row for name in sorted(self.models) for row in self.models[name].status()]

@@ -6,8 +6,10 @@ import typer
 
 from modelpool.runtime.errors import LoadError
 from modelpool.runtime.program import load
+from modelpool.runtime.repository.layout import lone_file
 from modelpool.runtime.repository.sources import resolve
 from modelpool.runtime.specs import TensorSpec
+from modelpool.service.cli.operators import print_plan
 from modelpool.service.cli.tables import print_table, printable
 
 
@@ -15,10 +17,11 @@ def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A model file, or hf://ORG/REPO/PATH.")],
     verification: Annotated[Literal["minimal", "full"], typer.Option(case_sensitive=False)] = "minimal",
 ) -> None:
-    """Print a model's methods, inputs and outputs. It needs no server."""
+    """Print a model's methods, inputs, outputs and plan. It needs no server."""
     source = resolve(file)
     if source.is_folder:
         raise LoadError(f"{file} is a folder; name a model file in it")
+    example = lone_file(source.path).example
     with load(source.path, verification=verification) as program:
         print(printable(f"{source.path.name}: {program.engine}, {program.weight_bytes / 1e6:.2f} MB"))
         for key, value in program.properties.items():
@@ -29,6 +32,8 @@ def inspect(
                 *(_row("output", spec) for spec in method.outputs),
             ]
             print_table(f"Method {method.name}", ["", "Name", "Type", "Shape"], rows)
+            plan = program.plan(method.name, example=example if method is program.method() else None)
+            print_plan(f"Plan of {method.name}", plan)
 
 
 def _row(role: str, spec: TensorSpec) -> list[str]:

@@ -5,8 +5,11 @@ from typing import Annotated
 from urllib.parse import quote as percent_encode
 
 import typer
+from pydantic import TypeAdapter
 
 from modelpool.runtime.errors import ModelpoolError
+from modelpool.runtime.tracing import Trace
+from modelpool.service.cli.operators import print_trace
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz"}
 
@@ -19,11 +22,12 @@ def predict(
     url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
     version: Annotated[str | None, typer.Option(help="The model's version.")] = None,
     method: Annotated[str | None, typer.Option(help="The model's method.")] = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Print the costliest operators, not the answer.")] = False,
 ) -> None:
     """Send a file to a running server, and print the answer as JSON."""
     import httpx
 
-    query = {key: value for key, value in {"version": version, "method": method}.items() if value}
+    query = {key: value for key, value in {"version": version, "method": method, "trace": trace}.items() if value}
     try:
         reply = httpx.post(
             f"{url.rstrip('/')}/models/{percent_encode(name)}/predict",
@@ -36,4 +40,7 @@ def predict(
         raise ModelpoolError(f"no answer from {url}: {error}") from error
     if reply.is_error:
         raise ModelpoolError(reply.json()["error"])
-    print(reply.text)
+    if trace:
+        print_trace(TypeAdapter(Trace).validate_json(httpx.get(f"{url}/traces/{reply.json()['trace_id']}").content))
+    else:
+        print(reply.text)

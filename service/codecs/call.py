@@ -37,6 +37,9 @@ class Call(ABC):
     method: str | None = None
     outputs: list[str] | None = None
     timeout: float | None = None
+    trace: bool | None = None
+    trace_id: str | None = None
+    """Set before the reply is written, if the caller asked for a trace."""
 
     @abstractmethod
     def __init__(self, message: Message) -> None: ...

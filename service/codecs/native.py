@@ -55,4 +55,7 @@ class NativeCall(Call):
             arrays = {name: method.output(name).as_tensor(value) for name, value in outputs.items()}
             names = [(b"x-model", percent_encode(model).encode()), (b"x-model-version", version.encode())]
             return [(b"content-type", NPZ), *names], write_npz(arrays)
-        return [JSON_TYPE], dumps({"model": model, "version": version, "outputs": outputs})
+        reply = {"model": model, "version": version, "outputs": outputs}
+        if self.trace_id:
+            reply["trace_id"] = self.trace_id
+        return [JSON_TYPE], dumps(reply)

@@ -25,6 +25,10 @@ def _seconds(value: Any) -> float | None:
     return float(min(value, 1e9)) if type(value) in (int, float) and value > 0 else None
 
 
+def _boolean(value: Any) -> bool | None:
+    return value if isinstance(value, bool) else None
+
+
 # For each option: a function that gives its value, or None for a wrong one, and what was expected.
 _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "model": (_text, "a string"),
@@ -32,6 +36,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "method": (_text, "a string"),
     "outputs": (_names, "a list of names"),
     "timeout": (_seconds, "a number of seconds above 0"),
+    "trace": (_boolean, "true or false"),
 }
 
 
@@ -64,4 +69,4 @@ def _typed(name: str, text: str) -> Any:
     if name == "timeout":
         with suppress(ValueError):
             return float(text)
-    return text
+    return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text) if name == "trace" else text

@@ -4,6 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
+from modelpool.runtime.memory import resident_bytes
 from modelpool.runtime.samples import guesses
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.routes.common import Leased, TheService
@@ -32,6 +33,7 @@ async def metadata(service: TheService, deployment: Leased, method: str | None =
     """A model's inputs and outputs, and how it is run."""
     pool, program = deployment.pool, deployment.pool.program
     model, main = pool.model, Method.model_validate(program.method(method))
+    scratch, resident = await asyncio.to_thread(lambda: (program.scratch_bytes(), resident_bytes()))
     return Metadata(
         name=deployment.name,
         version=deployment.version,
@@ -54,7 +56,7 @@ async def metadata(service: TheService, deployment: Leased, method: str | None =
             largest_batch=pool.stats.largest_batch,
         ),
         load=LoadInfo(verification=program.verification, phases_ms=program.phases_ms),
-        memory=MemoryInfo(weights_bytes=program.weight_bytes),
+        memory=MemoryInfo(weights_bytes=program.weight_bytes, scratch_bytes=scratch, resident_bytes=resident),
         properties=dict(program.properties),
     )
 

@@ -24,6 +24,7 @@ async def predict(
     method: str | None = None,
     outputs: Outputs = None,
     timeout: float | None = None,
+    trace: bool = False,
 ) -> None:
     """Run a model. `GET /models/{name}/example` gives a body to start from."""
 
@@ -36,5 +37,6 @@ async def predict_with_model(
     method: str | None = None,
     outputs: Outputs = None,
     timeout: float | None = None,
+    trace: bool = False,
 ) -> None:
     """Run the named model."""

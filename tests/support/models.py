@@ -102,3 +102,21 @@ def iris():
     data = load_iris()
     classifier = LogisticRegression(max_iter=500).fit(data.data, data.target_names[data.target])
     return to_onnx(classifier, data.data[:1].astype(np.float32))
+
+
+def lopsided():
+    """One heavy operator between light ones."""
+    weights = np.random.default_rng(0).standard_normal((512, 512), np.float32)
+    return build("(float[N, 512] x) => (float[N, 512] y) { a = Neg(x) heavy = MatMul(a, w) y = Abs(heavy) }", w=weights)
+
+
+def hungry():
+    """Its input says how many megabytes of scratch memory to use."""
+    return build(
+        """(int64[1] megabytes) => (float y) {
+            size = Mul(megabytes, floats)
+            ones = ConstantOfShape<value = float[1] {1}>(size)
+            y = ReduceMax<keepdims = 0>(ones)
+        }""",
+        floats=np.int64([250_000]),
+    )

@@ -1,42 +1,67 @@
 """Runs ONNX models. One session serves every clone, so the weights are in memory once."""
 
-import ctypes
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
-from modelpool.runtime.engines.onnx import graph
-from modelpool.runtime.engines.onnx.faults import load_error, run_error
+from modelpool.runtime.engines.onnx import graph, profile
+from modelpool.runtime.engines.onnx.arena import Arena, shared_arena
+from modelpool.runtime.engines.onnx.faults import load_error, plain, run_error
+from modelpool.runtime.engines.onnx.optimised import OptimisedCopy
+from modelpool.runtime.engines.onnx.runs import run_plainly, run_with_bfloat16
 from modelpool.runtime.engines.onnx.sessions import open_session
 from modelpool.runtime.engines.onnx.signature import describe
-from modelpool.runtime.errors import LoadError
+from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError
 from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import MethodSpec, Values, numpy_dtype
+from modelpool.runtime.specs import Values
+from modelpool.runtime.tracing import Operator, Profile
 
-_ONNX_BFLOAT16 = 16
+logger = logging.getLogger(__name__)
 
 
 def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
     with phases("verify"):
-        parsed = graph.parse(source)
         if options.verification == "full":
             _check_fully(source)
+        copy = OptimisedCopy(source)
+    arena, cache_fault = shared_arena(options.max_scratch), None
+
+    def open_model(content: Path | bytes) -> Model:
+        with phases("verify"):
+            parsed = graph.parse(content)
+        with phases("optimise" if content is source else "map_weights"):
+            session = arena.within_cap(partial(open_session, content, options, optimised=content is not source))
+        with phases("prepare"):
+            return OnnxModel(session, parsed.graph, copy, arena, options)
+
+    if options.cache is not None:
+        try:
+            with phases("optimise"):
+                cached = copy.keep_in(options.cache)
+            return open_model(cached)
+        except Exception as error:  # noqa: BLE001 - if the model is at fault, the next try says so
+            copy.discard()
+            cache_fault = plain(error)
     try:
-        with phases("optimise"):
-            session = open_session(source, options)
+        # Weights that are not mapped would count against the cap, and past it ONNX Runtime stops enforcing it.
+        model = open_model(source if arena.cap is None else copy.path())
     except Exception as error:
         raise load_error(error) from error
-    with phases("prepare"):
-        return OnnxModel(session, parsed.graph)
+    if cache_fault:
+        logger.warning("the load cache can't be used, so loading is slower: %s", cache_fault)
+    return model
 
 
 def _check_fully(source: Path | bytes) -> None:
     import onnx
 
+    graph.parse(source)
     try:
         onnx.checker.check_model(source, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -44,16 +69,39 @@ def _check_fully(source: Path | bytes) -> None:
 
 
 class OnnxModel(Model):
-    def __init__(self, session: Any, parsed_graph: Any) -> None:
-        self.session = session
-        self.method = describe(session, parsed_graph)
-        self.methods = {self.method.name: self.method}
+    def __init__(self, session: Any, parsed: Any, copy: OptimisedCopy, arena: Arena, options: LoadOptions) -> None:
+        self.session, self.copy, self.arena, self.options = session, copy, arena, options
+        method = describe(session, parsed)
+        self.methods = {method.name: method}
         self.properties = _properties(session.get_modelmeta())
-        takes_text = any(spec.dtype == "string" or spec.kind != "tensor" for spec in self.method.inputs)
-        self.bounded_cost = graph.has_bounded_cost(parsed_graph) and not takes_text
+        takes_text = any(spec.dtype == "string" or spec.kind != "tensor" for spec in method.inputs)
+        # Under a cap, any run may have to wait for another.
+        self.bounded_cost = graph.has_bounded_cost(parsed) and not takes_text and arena.cap is None
+        uses_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*method.inputs, *method.outputs))
+        self.execute = run_with_bfloat16 if uses_bfloat16 else run_plainly
+        self._plan: list[Operator] | None = None
 
     def runner(self) -> Runner:
         return OnnxRunner(self)
+
+    def plan(self, method: str) -> list[Operator]:
+        with _inspecting():
+            self._plan = self._plan or profile.planned(graph.parse(self.copy.path()).graph)
+        return self._plan
+
+    def scratch_bytes(self) -> int | None:
+        try:
+            return self.arena.idle_bytes()
+        except OSError:  # there is no temporary folder
+            return None
+
+    def shrink(self) -> None:
+        self.arena.shrink()
+
+    def close(self) -> None:
+        self.session = None
+        self.copy.close()
+        self.arena.shrink()
 
 
 def _properties(meta: Any) -> dict[str, str]:
@@ -61,55 +109,45 @@ def _properties(meta: Any) -> dict[str, str]:
     return {key: value for key, value in standard.items() if value} | dict(meta.custom_metadata_map)
 
 
+@contextmanager
+def _inspecting() -> Iterator[None]:
+    try:
+        yield
+    except ModelpoolError:
+        raise
+    except Exception as error:
+        why = error.strerror if isinstance(error, OSError) else plain(error)
+        raise ConflictError(f"plans and traces need the optimised model and a temporary folder: {why}") from error
+
+
 class OnnxRunner(Runner):
     def __init__(self, model: OnnxModel) -> None:
         self._model = model
         self._options = ort.RunOptions()
-        specs = (*model.method.inputs, *model.method.outputs)
-        self._uses_bfloat16 = any(spec.dtype == "bfloat16" for spec in specs)
+        self._execute = model.execute if model.arena.cap is None else partial(model.arena.within_cap, model.execute)
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
-        return self._run(self._model.session, inputs, outputs)
-
-    def _run(self, session: Any, inputs: Values, outputs: Sequence[str]) -> Values:
         self._options.terminate = False  # it stays set after an interrupt
         try:
-            if self._uses_bfloat16:
-                return _run_with_bfloat16(session, self._model.method, inputs, outputs, self._options)
-            results = session.run(outputs, inputs, self._options)
+            return self._execute(self._model.session, inputs, outputs, self._options)
         except Exception as error:
             raise run_error(error) from error
-        return {name: _detach(result) for name, result in zip(outputs, results, strict=True)}
+
+    def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
+        self._options.terminate = False
+        with _inspecting():
+            plan = self._model.plan(method)
+            return self._model.arena.within_cap(self._trace, plan, inputs, outputs)
+
+    def _trace(self, plan: list[Operator], inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
+        model = self._model
+        with profile.recording(model.copy.path(), model.options) as recording:
+            try:
+                model.execute(recording.session, inputs, outputs, self._options)
+                results = model.execute(recording.session, inputs, outputs, self._options)
+            except Exception as error:
+                raise run_error(error) from error
+            return results, profile.measured(plan, *recording.last_run())
 
     def interrupt(self) -> None:
         self._options.terminate = True
-
-
-def _detach(result: Any) -> Any:
-    """A result left in the engine's arena would keep its whole region from being freed."""
-    if isinstance(result, np.ndarray):
-        return result.copy()
-    if isinstance(result, list) and result and isinstance(result[0], np.ndarray):
-        return [item.copy() for item in result]
-    return result
-
-
-def _run_with_bfloat16(
-    session: Any, method: MethodSpec, inputs: Values, outputs: Sequence[str], options: Any
-) -> Values:
-    """The Python binding converts no bfloat16 arrays, so they cross as raw bits."""
-    bfloat16 = numpy_dtype("bfloat16")
-    feed = {
-        name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
-        if array.dtype == bfloat16
-        else ort.OrtValue.ortvalue_from_numpy(array)
-        for name, array in inputs.items()
-    }
-    results = {}
-    for name, value in zip(outputs, session.run_with_ort_values(outputs, feed, options), strict=True):
-        if method.output(name).dtype == "bfloat16":
-            results[name] = np.empty(value.shape(), bfloat16)
-            ctypes.memmove(results[name].ctypes.data, value.data_ptr(), results[name].nbytes)
-        else:
-            results[name] = _detach(value.numpy())
-    return results

@@ -11,12 +11,14 @@ _NOISE = re.compile(
 _LOAD_PREFIX = re.compile(r"Load model from .*? failed: ?")
 
 
-def _plain(error: Exception) -> str:
+def plain(error: Exception) -> str:
     return " ".join(_NOISE.sub("", _LOAD_PREFIX.sub("", str(error))).split())
 
 
 def load_error(error: Exception) -> LoadError:
-    message = f"ONNX Runtime can't load it: {_plain(error)}"
+    if isinstance(error, ModelpoolError):
+        return LoadError(str(error))
+    message = f"ONNX Runtime can't load it: {plain(error)}"
     if "locale" in message:
         message += " (the model's text operators need the en_US.UTF-8 locale: install it on this system)"
     return LoadError(message)
@@ -24,7 +26,9 @@ def load_error(error: Exception) -> LoadError:
 
 def run_error(error: Exception) -> ModelpoolError:
     """Kernels use the same status for bad values as for anything else, so a failed run is the input's fault."""
-    message = _plain(error)
+    if isinstance(error, ModelpoolError):
+        return error
+    message = plain(error)
     if isinstance(error, MemoryError) or "Failed to allocate" in message or "bad_alloc" in message:
         return TooLargeError(f"the run needs more memory than there is: {message}")
     return InvalidInputError(f"the model rejected the input: {message}")

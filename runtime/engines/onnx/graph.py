@@ -99,3 +99,10 @@ def zipmap_classes(graph: Any) -> dict[str, tuple[int | str, ...]]:
         elif node.op_type == "Identity" and node.input[0] in classes:
             classes[node.output[0]] = classes[node.input[0]]
     return classes
+
+
+def one_operator_model() -> bytes:
+    """`y = -x`, for a float vector."""
+    x, y = ({"name": name, "type": {"tensor_type": {"elem_type": 1}}} for name in "xy")
+    graph = {"name": "g", "input": [x], "output": [y], "node": [{"op_type": "Neg", "input": ["x"], "output": ["y"]}]}
+    return bytes(_schema().ModelProto(ir_version=8, opset_import=[{"version": 17}], graph=graph).SerializeToString())

@@ -8,16 +8,40 @@ import onnxruntime as ort
 from modelpool.runtime.engines.contract import LoadOptions
 
 _FATAL_ONLY = 4  # failures reach the caller as exceptions; logging them too would let bad requests flood the log
+_CPU = ["CPUExecutionProvider"]
 
 
-def open_session(source: Path | bytes, options: LoadOptions) -> Any:
+def open_session(source: Path | bytes, options: LoadOptions, *, optimised: bool, profile_in: Path | None = None) -> Any:
+    """A session on the shared arena."""
+    settings = _settings(options.threads)
+    settings.add_session_config_entry("session.use_env_allocators", "1")
+    # Weights get blocks of their own, or they would keep the arena's regions from being freed.
+    settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    if optimised:
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if profile_in is not None:
+        settings.enable_profiling = True
+        settings.profile_file_prefix = str(profile_in / "profile")
+    return ort.InferenceSession(source, settings, providers=_CPU, enable_fallback=False)
+
+
+def save_optimised(source: Path | bytes, target: Path) -> None:
+    """The weights go beside the graph, already packed for this CPU, so that sessions map them and copy nothing."""
+    settings = _settings(1)
+    settings.optimized_model_filepath = str(target)
+    settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    settings.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+    ort.InferenceSession(source, settings, providers=_CPU, enable_fallback=False)
+
+
+def _settings(threads: int) -> Any:
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
     # Left to itself it sizes its pools from the host's cores, not the container's.
-    settings.intra_op_num_threads = options.threads
+    settings.intra_op_num_threads = threads
     settings.inter_op_num_threads = 1
     # Spinning threads would take cores from other clones.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Patterns hold one block for each input shape seen, for a gain of about 2%.
     settings.enable_mem_pattern = False
-    return ort.InferenceSession(source, settings, providers=["CPUExecutionProvider"], enable_fallback=False)
+    return settings

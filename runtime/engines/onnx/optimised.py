@@ -1,0 +1,65 @@
+"""A model's optimised form on disk: what the cache keeps, what plans list, and what traces run."""
+
+import tempfile
+import threading
+from pathlib import Path
+
+import onnxruntime as ort
+
+from modelpool.runtime.cache import Cache, Entry
+from modelpool.runtime.engines.onnx.graph import external_files
+from modelpool.runtime.engines.onnx.sessions import save_optimised
+from modelpool.runtime.errors import ConflictError
+from modelpool.runtime.fingerprint import cpu_identity, digest
+
+_GRAPH = "model.onnx"
+_FORMAT = 1
+
+
+class OptimisedCopy:
+    """Any thread may call it."""
+
+    def __init__(self, source: Path | bytes) -> None:
+        self._source = source
+        self._digest = self._digest_now()
+        self._entry: Entry | None = None
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self._lock = threading.Lock()
+
+    def keep_in(self, cache: Cache) -> Path:
+        key = digest([f"{_FORMAT} {self._digest} {ort.get_build_info()} {ort.__version__} {cpu_identity()}".encode()])
+        self._entry = cache.entry(key, self._write)
+        return self._entry.folder / _GRAPH
+
+    def discard(self) -> None:
+        if self._entry is not None:
+            self._entry.discard()
+        self._entry = None
+
+    def path(self) -> Path:
+        """With no cache entry, this makes a temporary copy, which lasts until `close`."""
+        with self._lock:
+            if self._entry is not None and (self._entry.folder / _GRAPH).exists():
+                return self._entry.folder / _GRAPH
+            if self._temporary is None:
+                temporary = tempfile.TemporaryDirectory(prefix="modelpool-")
+                self._write(Path(temporary.name))
+                self._temporary = temporary
+            return Path(self._temporary.name, _GRAPH)
+
+    def close(self) -> None:
+        if self._temporary is not None:
+            self._temporary.cleanup()
+        self._entry = self._temporary = None
+
+    def _write(self, folder: Path) -> None:
+        try:
+            save_optimised(self._source, folder / _GRAPH)
+        finally:
+            # Or another model's answers could be kept, and given, under this one's name.
+            if self._digest_now() != self._digest:
+                raise ConflictError("the model's file has changed since it was read")
+
+    def _digest_now(self) -> str:
+        source = self._source
+        return digest([source, *external_files(source)] if isinstance(source, Path) else [source])

@@ -1,0 +1,142 @@
+"""Where a run's time goes. Every time is in microseconds."""
+
+import uuid
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TypeAlias
+
+Timing: TypeAlias = Literal["measured", "estimated"]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One step of a plan. What the engine can't supply is None."""
+
+    operator_name: str
+    node_name: str | None = None
+    output_names: list[str] | None = None
+    start_us: float | None = None
+    end_us: float | None = None
+    estimated_cost: float | None = None
+    """Its share of all the operators' time, from 0 to 1."""
+    preferred_compute_unit: str | None = None
+    supported_compute_units: list[str] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def duration_us(self) -> float:
+        return (self.end_us or 0) - (self.start_us or 0)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One warm run as an engine reports it. Times count from the run's start."""
+
+    operators: list[Operator]
+    duration_us: float
+    timing: Timing = "measured"
+
+    def costed(self, offset_us: float = 0) -> list[Operator]:
+        total = sum(operator.duration_us for operator in self.operators)
+        return [
+            replace(
+                operator,
+                start_us=round(offset_us + (operator.start_us or 0), 3),
+                end_us=round(offset_us + (operator.end_us or 0), 3),
+                estimated_cost=operator.duration_us / total if total else 1 / len(self.operators),
+            )
+            for operator in self.operators
+        ]
+
+    def plan(self) -> list[Operator]:
+        return [replace(operator, start_us=None, end_us=None) for operator in self.costed()]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    start_us: float
+    end_us: float
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One request's stages, with its operators inside the run stage. It holds no tensor values."""
+
+    id: str
+    model: str | None
+    version: str | None
+    method: str
+    started_at: datetime
+    stages: list[Stage]
+    timing: Timing
+    operators: list[Operator]
+    overhead_us: float
+    """What tracing added to the request, mostly by warming up. The stages leave it out."""
+
+    @property
+    def duration_us(self) -> float:
+        return self.stages[-1].end_us
+
+    def costliest(self, count: int | None = None) -> list[Operator]:
+        return sorted(self.operators, key=lambda operator: -operator.duration_us)[:count]
+
+    def by_type(self) -> dict[str, list[Operator]]:
+        """The operators of each type, the costliest type first."""
+        groups: dict[str, list[Operator]] = {}
+        for operator in self.operators:
+            groups.setdefault(operator.operator_name, []).append(operator)
+        return dict(sorted(groups.items(), key=lambda group: -sum(operator.duration_us for operator in group[1])))
+
+    def to_chrome(self) -> dict[str, Any]:
+        """Chrome's trace event format, which Perfetto opens once it is saved as JSON."""
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": self.model or self.method}},
+            {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": "stages"}},
+            {"ph": "M", "pid": 1, "tid": 2, "name": "thread_name", "args": {"name": "operators"}},
+        ]
+        for stage in self.stages:
+            times = {"ts": stage.start_us, "dur": round(stage.end_us - stage.start_us, 3)}
+            events.append({"ph": "X", "pid": 1, "tid": 1, "name": stage.name, "cat": "stage", **times})
+        for operator in self.operators:
+            names = {"name": operator.operator_name, "cat": operator.preferred_compute_unit or "operator"}
+            details = {"node": operator.node_name, "outputs": operator.output_names, **operator.metadata}
+            times = {"ts": operator.start_us or 0, "dur": round(operator.duration_us, 3)}
+            events.append({"ph": "X", "pid": 1, "tid": 2, **names, **times, "args": details})
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def new_trace_id() -> str:
+    return uuid.uuid4().hex
+
+
+def assemble(
+    trace_id: str, names: tuple[str | None, str | None, str], seconds: Sequence[tuple[str, float]], profile: Profile
+) -> Trace:
+    """A trace of a request that has just ended, from its model, version and method, and how long each stage took."""
+    stages, clock, overhead, operators = [], 0.0, 0.0, []
+    for name, taken in seconds:
+        duration = taken * 1e6
+        if name == "run":
+            operators = profile.costed(clock)
+            duration, overhead = profile.duration_us, max(0, duration - profile.duration_us)
+        stages.append(Stage(name, clock, clock := round(clock + duration, 3)))
+    started_at = datetime.now(UTC) - timedelta(microseconds=clock + overhead)
+    return Trace(trace_id, *names, started_at, stages, profile.timing, operators, round(overhead))
+
+
+class Tracer:
+    """Keeps the traces of the newest runs that it was given to: `predictor.run(inputs, tracer=tracer)`."""
+
+    def __init__(self, max_traces: int = 256) -> None:
+        self._traces: deque[Trace] = deque(maxlen=max_traces)
+
+    @property
+    def traces(self) -> list[Trace]:
+        """Newest first."""
+        return list(self._traces)
+
+    def record(self, trace: Trace) -> None:
+        self._traces.appendleft(trace)
