@@ -4,7 +4,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --constraint const
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install lint format bench constraints
+.PHONY: serve test test-install test-api lint format bench constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -14,6 +14,9 @@ test: .venv/dev
 
 test-install: .venv/dev
 	$(BIN)/pytest tests/install
+
+test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
+	$(BIN)/pytest tests/api
 
 lint: .venv/dev build/typing
 	$(BIN)/ruff check

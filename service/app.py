@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import NoReturn
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -15,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from modelpool.runtime.errors import InvalidInputError, NotFoundError, quote, unknown
 from modelpool.service.errors import MethodNotAllowedError
 from modelpool.service.gateway import Gateway
-from modelpool.service.routes import docs, health, memory, models, predict, traces
+from modelpool.service.routes import admin, docs, health, memory, models, predict, traces
 from modelpool.service.schemas import Error
 from modelpool.service.settings import Settings, read_settings
 from modelpool.service.state import Service
@@ -38,12 +39,14 @@ class App(FastAPI):
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
+            # The gateway checks keys. This only gives /docs its Authorize button.
+            dependencies=[Depends(HTTPBearer(auto_error=False))] if service.keys.in_use else [],
             responses={status: {"model": Error, "description": "An error"} for status in ("4XX", "5XX")},
             exception_handlers={HTTPException: _translate_routing, RequestValidationError: _translate_validation},
         )
         self.state.service = service
         self.gateway = Gateway(service, super().__call__)
-        for routes in (predict, models, traces, memory, health, docs):
+        for routes in (predict, models, traces, memory, admin, health, docs):
             self.include_router(routes.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,6 +6,7 @@ from urllib.parse import quote as percent_encode
 from modelpool.runtime.errors import quote
 from modelpool.runtime.specs import TensorSpec
 from modelpool.service.state import Service
+from modelpool.service.text import printable
 
 _MOST_MODELS_SHOWN = 20
 
@@ -22,10 +23,11 @@ def banner(service: Service, url: str) -> str:
         lines.append(f"  and {len(models) - _MOST_MODELS_SHOWN} more: see {url}/models")
     if ready := next((name for name, model in models if model.default), None):
         example = shlex.quote(f"{url}/models/{percent_encode(ready)}/example")
-        lines += ["", "Try it:", f"  curl -s {example} | curl -s {shlex.quote(url + '/predict')} -d @-"]
+        curl = 'curl -s -H "Authorization: Bearer $MODELPOOL_API_KEY"' if service.keys.required else "curl -s"
+        lines += ["", "Try it:", f"  {curl} {example} | {curl} {shlex.quote(url + '/predict')} -d @-"]
     else:
         lines.append("  No model has loaded yet.")
-    return "\n".join([*lines, ""])
+    return "\n".join([*map(printable, lines), ""])
 
 
 def _input_line(spec: TensorSpec) -> str:

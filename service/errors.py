@@ -21,14 +21,29 @@ class MethodNotAllowedError(ModelpoolError):
         self.allowed = allowed
 
 
+class UnauthorizedError(ModelpoolError):
+    """The key is missing or wrong."""
+
+
+class ForbiddenError(ModelpoolError):
+    """The caller may not do this."""
+
+
+class UploadTimeoutError(DeadlineExceededError):
+    """The body did not arrive in time."""
+
+
 class CallerLeftError(Exception):
     """The connection closed, so there is nobody to answer."""
 
 
 STATUSES: dict[type[ModelpoolError], tuple[int, str]] = {
     InvalidInputError: (400, "invalid_input"),
+    UnauthorizedError: (401, "unauthorized"),
+    ForbiddenError: (403, "forbidden"),
     NotFoundError: (404, "not_found"),
     MethodNotAllowedError: (405, "method_not_allowed"),
+    UploadTimeoutError: (408, "deadline_exceeded"),
     ConflictError: (409, "conflict"),
     TooLargeError: (413, "too_large"),
     OverloadedError: (429, "overloaded"),

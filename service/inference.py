@@ -10,8 +10,10 @@ from modelpool.runtime.pool.queue import Job
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tracing import assemble, new_trace_id
 from modelpool.service.codecs.call import Call, Message, Target
+from modelpool.service.compression import asks_for_compression, compress
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.exchange import Exchange
+from modelpool.service.http import BODY_HAS_ARRIVED
 from modelpool.service.state import Service
 from modelpool.service.traces import Sampler, StoredTrace
 
@@ -21,14 +23,20 @@ _STAGES = ("decode", "queue", "run", "encode")
 
 
 async def infer(service: Service, exchange: Exchange, dialect: type[Call], target: Target) -> None:
-    limit = service.settings.max_body
-    message = Message(target, exchange.scope["query_string"], exchange.headers, await exchange.read_body(limit), limit)
-    arrived, large = perf_counter(), len(message.body) > _LARGE
+    if target.model is not None and BODY_HAS_ARRIVED not in exchange.scope:
+        _refuse_early_if_full(service, exchange, target)
+    body = await service.uploads.read(exchange)
+    message = Message(target, exchange.scope["query_string"], exchange.headers, body, service.settings.max_body)
+    arrived, large = perf_counter(), len(body) > _LARGE
     call = await asyncio.to_thread(dialect, message) if large else dialect(message)
-    del message
-    with service.repository.model(call.model).find(call.version) as deployment:
+    del message, body
+    model = service.repository.model(call.model)
+    exchange.model = model.name
+    with model.loaded(call.version) or await model.find(call.version, call.timeout) as deployment:
         pool = deployment.pool
         method = pool.program.method(call.method)
+        if large:
+            pool.check_room()
         inputs = await asyncio.to_thread(call.read_inputs, method) if large else call.read_inputs(method)
         timeout = pool.model.options.timeout
         if call.timeout is not None and call.timeout < timeout:
@@ -55,7 +63,17 @@ async def infer(service: Service, exchange: Exchange, dialect: type[Call], targe
         service.traces.add(await asyncio.to_thread(lambda: StoredTrace.of(assemble(*facts))))
         if call.trace_id:
             headers.append((b"x-trace-id", call.trace_id.encode()))
+    if (coding := exchange.headers.get(b"accept-encoding")) and asks_for_compression(coding):
+        body = await asyncio.to_thread(compress, body, coding) if len(body) > _LARGE // 16 else compress(body, coding)
+        headers += [(b"content-encoding", coding), (b"vary", b"accept-encoding")]
     await exchange.reply(200, headers, body)
+
+
+def _refuse_early_if_full(service: Service, exchange: Exchange, target: Target) -> None:
+    """Before the body is read, when the path names the model."""
+    if (model := service.repository.models.get(target.model or "")) and (deployment := model.loaded(target.version)):
+        exchange.model = model.name
+        deployment.pool.check_room()
 
 
 async def _answer_sampled(sampler: Sampler, pool: Pool, job: Job, exchange: Exchange) -> Values:

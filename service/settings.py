@@ -1,17 +1,31 @@
 """The server's settings. Each is a `serve` flag and a MODELPOOL_ variable."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from platformdirs import user_cache_path
-from pydantic import ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from modelpool.runtime.cache import DEFAULT_CACHE_BYTES
 from modelpool.runtime.errors import LoadError
-from modelpool.runtime.options import Count, PoolOptions, Seconds, explain
+from modelpool.runtime.options import AnyCase, Count, PoolOptions, Seconds, explain
+
+
+def _split(value: Any) -> Any:
+    texts = [value] if isinstance(value, str) else value
+    return [part.strip() for text in texts for part in text.split(",") if part.strip()]
+
+
+def _check_origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[\w+.-]+://[^/*\s]+/?", origin):
+        raise ValueError("expected * or an origin such as https://app.example.com")
+    return origin
+
 
 Size = Annotated[ByteSize, Field(gt=0)]
+Origin = Annotated[str, AfterValidator(_check_origin)]
 
 
 class Settings(BaseSettings, PoolOptions):
@@ -25,6 +39,11 @@ class Settings(BaseSettings, PoolOptions):
     strict_readiness: bool = Field(False, description="Be unready while any model has failed.")
     cpus: Count | None = Field(None, description="Threads that may run at once, over all models. Default: all allowed.")
     max_body: Size = Field(ByteSize(64 * 2**20), description="The largest request body, such as 64MiB.")
+    max_queue_bytes: Size = Field(ByteSize(512 * 2**20), description="The most that bodies in hand may take together.")
+    upload_timeout: Seconds = Field(60, gt=0, description="Seconds that a body may take to arrive.")
+    poll_interval: Seconds = Field(1, description="Seconds between looks at the served files; 0 for never.")
+    shutdown_grace: Seconds = Field(5, description="Seconds to keep serving after SIGTERM, while unready.")
+    memory_budget: Size | None = Field(None, description="The most that loaded models' files may total.")
     max_scratch: Size | None = Field(None, ge=2**24, description="A cap on the scratch memory of all runs together.")
     idle_shrink: Seconds = Field(30, description="Seconds that a model is idle before it is shrunk; 0 for never.")
     cache_dir: Path = Field(
@@ -35,6 +54,20 @@ class Settings(BaseSettings, PoolOptions):
     trace_sample: float = Field(0, ge=0, le=1, description="The share of requests to trace, from 0 to 1.")
     max_traces: Count = Field(256, description="The most traces that are kept.")
     max_trace_bytes: Size = Field(ByteSize(32 * 2**20), description="The most that the kept traces may take.")
+    api_key: SecretStr | None = Field(None, description="The key for all but the health routes and static pages.")
+    api_key_file: Path | None = Field(None, description="A file of API keys, one on each line.")
+    admin_key: SecretStr | None = Field(None, description="The key for admin routes.")
+    admin_key_file: Path | None = Field(None, description="A file of admin keys, one on each line.")
+    allow_origin: Annotated[tuple[Origin, ...], NoDecode, BeforeValidator(_split)] = Field(
+        (), description="A web origin, such as https://app.example.com, whose pages may call the server. Repeatable."
+    )
+    ssl_certfile: FilePath | None = Field(None, description="A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: FilePath | None = Field(None, description="Its private key, if that is in a file of its own.")
+    log_format: Annotated[Literal["text", "json"], AnyCase] = Field("text", description="text or json.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = Field(
+        "info", description="debug, info, warning or error."
+    )
+    access_log: bool = Field(False, description="Log every request.")
 
 
 def read_settings(**given: Any) -> Settings:

@@ -18,6 +18,7 @@ from modelpool.runtime.specs import MethodSpec
 from modelpool.runtime.tracing import Operator
 
 _LONGEST_INLINE_TURN = 2e-3
+_SLACK = 2
 
 
 class Pool:
@@ -36,6 +37,7 @@ class Pool:
         self._queue = JobQueue()
         self._running: dict[Job, _Batch] = {}
         self._busy_clones = 0
+        self._usual_run = model.cost or 0.0
         self._plans: dict[str, list[Operator]] = {}
         self._inline_queue = JobQueue()
         self._inline_turn_due = False
@@ -50,6 +52,8 @@ class Pool:
     def check_room(self) -> None:
         if len(self._queue.jobs) + len(self._inline_queue.jobs) >= self.model.options.max_queue:
             raise OverloadedError(f"the model's queue is full: max_queue is {self.model.options.max_queue} requests")
+        if self._queue.bytes >= self._scheduler.max_queue_bytes:
+            raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (--max-queue-bytes)")
 
     def submit(self, job: Job) -> bool:
         """Queue a job, whose `answer` is then set. Returns False if it may take long enough to be worth cancelling."""
@@ -141,7 +145,8 @@ class Pool:
         # An even share of the work in hand, or one clone would take it all while the others ran single requests.
         parallel = min(model.clones, max(1, self._scheduler.cpus // self.program.threads))
         share = math.ceil((len(self._queue.jobs) + len(self._running)) / parallel)
-        jobs = self._queue.take(share, model.options.max_batch, model.batch_bytes)
+        likely_end = perf_counter() + _SLACK * self._usual_run
+        jobs = self._queue.take(share, model.options.max_batch, model.batch_bytes, likely_end)
         batch = _Batch(self, jobs, model.predictors.pop() if model.predictors else None)
         self._busy_clones += 1
         self._running.update(dict.fromkeys(jobs, batch))
@@ -149,6 +154,7 @@ class Pool:
 
     def _finish(self, batch: "_Batch") -> None:
         self._busy_clones -= 1
+        self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
         if batch.predictor is not None:
             self.model.predictors.append(batch.predictor)
         for job in batch.jobs:
@@ -188,6 +194,7 @@ class _Batch:
         stats.largest_batch = max(stats.largest_batch, len(self.jobs))
         for job, outcome in zip(self.jobs, self.outcomes, strict=True):
             job.started_at, job.ended_at = self.started_at, self.ended_at
+            stats.queue_seconds.observe(self.started_at - job.queued_at)
             if job.answer.done():
                 continue
             if self.ended_at > job.deadline:

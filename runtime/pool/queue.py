@@ -1,10 +1,16 @@
 """Waiting requests, and which of them run together. No threads and no clock of its own."""
 
 import asyncio
+import sys
 from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
 
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tracing import Profile
+
+_TEXT = np.dtype(object)
 
 
 class Job:
@@ -49,7 +55,7 @@ class Job:
         key: list[Hashable] = [self.method, self.outputs]
         rows = None
         for name, value in self.inputs.items():
-            self.size += getattr(value, "nbytes", 0)
+            self.size += value.nbytes if type(value) is np.ndarray and value.dtype != _TEXT else _size(value)
             shape = getattr(value, "shape", None)
             if not shape or not shape[0] or rows not in (None, shape[0]):
                 batchable = False
@@ -60,22 +66,38 @@ class Job:
             self.rows, self.key = rows, tuple(key)
 
 
+def _size(value: Any) -> int:
+    """Of text, a sequence or a map."""
+    if isinstance(value, np.ndarray):
+        return sum(map(sys.getsizeof, value.flat)) if value.dtype == _TEXT else value.nbytes
+    return sum(map(_size, value)) if isinstance(value, list) else sys.getsizeof(value)
+
+
 class JobQueue:
     """First in, first out, except that a batch takes later jobs that can be stacked with its first."""
 
     def __init__(self) -> None:
         self.jobs: dict[Job, None] = {}  # an ordered set
+        self.bytes = 0
 
     def add(self, job: Job) -> None:
         self.jobs[job] = None
+        self.bytes += job.size
 
     def discard(self, job: Job) -> None:
-        self.jobs.pop(job, None)
+        if job in self.jobs:
+            del self.jobs[job]
+            self.bytes -= job.size
 
-    def take(self, max_jobs: int, max_rows: int, max_bytes: float) -> list[Job]:
-        """The oldest job, however large, with as many others as fit."""
+    def take(self, max_jobs: int, max_rows: int, max_bytes: float, likely_end: float = 0) -> list[Job]:
+        """The oldest job, however large, with as many others as fit.
+
+        Jobs that are due before `likely_end` go last. Under overload every run would otherwise begin too late.
+        """
         waiting = iter(self.jobs)
-        first = next(waiting)
+        for first in waiting:
+            if first.deadline > likely_end:
+                break
         batch, rows, size = [first], first.rows, first.size
         if first.key is not None:
             for job in waiting:
@@ -87,4 +109,5 @@ class JobQueue:
                     size += job.size
         for job in batch:
             del self.jobs[job]
+        self.bytes -= size
         return batch

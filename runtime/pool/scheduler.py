@@ -1,6 +1,7 @@
 """Shares one CPU budget between all pools."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -28,8 +29,12 @@ class Claimant(Protocol):
 class Scheduler:
     """Gives free CPUs to the waiting pool that has used the least. Only the event loop's thread calls it."""
 
-    def __init__(self, cpus: int, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, cpus: int, clock: Callable[[], float] = time.perf_counter, max_queue_bytes: float = math.inf
+    ) -> None:
         self.cpus = cpus
+        self.max_queue_bytes = max_queue_bytes
+        """For each pool."""
         self._free = cpus
         self._clock = clock
         self._waiting: dict[Claimant, None] = {}

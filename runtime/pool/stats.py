@@ -27,4 +27,5 @@ class Histogram:
 class PoolStats:
     def __init__(self) -> None:
         self.batch_size = Histogram(COUNTS)
+        self.queue_seconds = Histogram(SECONDS)
         self.largest_batch = 0

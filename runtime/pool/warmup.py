@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.errors import LoadError, ModelpoolError
 from modelpool.runtime.memory import trim_allocator
 from modelpool.runtime.options import ModelOptions
 from modelpool.runtime.phases import Phases
@@ -39,6 +40,16 @@ class WarmModel:
     batch_bytes: float
     inline_bytes: float
     """The largest request that may run on the event loop, or -1."""
+
+    def try_sample_of(self, other: "WarmModel") -> None:
+        """A new version that takes the same inputs as the last must run on what that one ran on."""
+        method = self.program.method()
+        earlier = other.program.methods.get(method.name)
+        if other.sample is not None and earlier is not None and earlier.inputs == method.inputs:
+            try:
+                self.predictors[0].run_validated(method.name, other.sample, method.output_names)
+            except ModelpoolError as error:
+                raise LoadError(f"the trial run failed on inputs that the version before takes: {error}") from error
 
 
 def choose_threads(cost: float | None, cpus: int, clones: int | None = None) -> int:

@@ -2,13 +2,23 @@
 
 import asyncio
 import logging
+from collections import Counter
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from modelpool.runtime.engines import choose_engine
-from modelpool.runtime.errors import ModelpoolError, NotFoundError, NotReadyError, quote, unknown
+from modelpool.runtime.errors import (
+    DeadlineExceededError,
+    ModelpoolError,
+    NotFoundError,
+    NotReadyError,
+    OverloadedError,
+    quote,
+    unknown,
+)
 from modelpool.runtime.repository.deployment import Deployment, State
 from modelpool.runtime.repository.loader import Loader
-from modelpool.runtime.repository.policy import preference
+from modelpool.runtime.repository.policy import Overrides
 from modelpool.runtime.repository.scanner import Listing, Snapshot
 
 logger = logging.getLogger(__name__)
@@ -23,6 +33,13 @@ class VersionStatus:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class _Failure:
+    snapshot: Snapshot
+    reason: str
+    lacked_room: bool
+
+
 class ServedModel:
     """Keeps the versions in memory in step with those on disk. Only the event loop's thread calls it."""
 
@@ -32,74 +49,173 @@ class ServedModel:
         self.serving: dict[str, Deployment] = {}
         """The default version comes first."""
         self.default: Deployment | None = None
+        self.overrides = Overrides()
+        self.events: Counter[str] = Counter()
         self._loader = loader
-        self._failures: dict[int, tuple[Snapshot, str]] = {}
+        self._failures: dict[int, _Failure] = {}
+        self._retiring: set[Deployment] = set()
         self._turn = asyncio.Lock()
+        self._waiters = 0
+        self._waking: asyncio.Task[None] | None = None
+        self._dormant = False
+        """Whether it is left out of memory, for the budget's sake, until a request comes."""
 
-    def find(self, version: str | None) -> Deployment:
-        if deployment := self.default if version is None else self.serving.get(version.lstrip("0") or version[:1]):
+    def loaded(self, version: str | None) -> Deployment | None:
+        return self.default if version is None else self.serving.get(version.lstrip("0") or version[:1])
+
+    async def find(self, version: str | None, timeout: float | None = None) -> Deployment:
+        """Loads a dormant model first. Lease the result before the next `await`."""
+        if self.loaded(version) is None and self._dormant and not self.overrides.unloaded:
+            await self._wake(timeout)
+        return self.find_loaded(version)
+
+    def find_loaded(self, version: str | None) -> Deployment:
+        if deployment := self.loaded(version):
             return deployment
-        rows = self.status()
-        if version is not None:
-            rows = [row for row in rows if row.version == version]
-            if not rows and self.default:
-                raise NotFoundError(f"model {quote(self.name)}: {unknown('version', version, self.serving)}")
+        rows = [row for row in self.status() if version in (None, row.version)]
+        if version is not None and not rows and self.default:
+            raise NotFoundError(f"model {quote(self.name)}: {unknown('version', version, self.serving)}")
         row = (rows or self.status())[0]
         why = f"failed to load: {row.error}" if row.state == "failed" else f"is {row.state}"
         raise NotReadyError(f"model {quote(self.name)} {why}")
 
     def status(self) -> list[VersionStatus]:
-        """The served versions, the default first, and then any that failed. Never empty."""
+        """The served versions, the default first, then any on their way in or out, then any that failed."""
         problem = self._problem()
-        rows = [
-            VersionStatus(self.name, version, deployment.state, deployment.pool.program.engine, problem)
-            for version, deployment in self.serving.items()
-        ]
+        rows = [self._row(deployment.snapshot, "ready", problem) for deployment in self.serving.values()]
         if not rows and problem:
             return [VersionStatus(self.name, None, "failed", None, problem)]
-        failed = [self._row(snapshot, "failed", why) for _, (snapshot, why) in sorted(self._failures.items())[::-1]]
         if not rows and (untried := self._untried()):
-            rows.append(self._row(untried, "loading"))
-        return rows + failed
+            resting = self.overrides.unloaded or (self._dormant and not self._waiters)
+            rows.append(self._row(untried, "unloaded" if resting else "loading"))
+        rows = [row for row in rows if row.state != "unloaded" or not self._retiring]
+        rows += [self._row(deployment.snapshot, "unloading") for deployment in self._retiring]
+        failures = (failure for _, failure in sorted(self._failures.items(), reverse=True))
+        rows += [
+            self._row(one.snapshot, "failed", one.reason) for one in failures if self.serving or not one.lacked_room
+        ]
+        return rows or [VersionStatus(self.name, None, "unloaded", None)]
 
-    async def sync(self) -> None:
+    async def refresh(self) -> None:
+        """Follow the files. A model that isn't in memory is loaded only if that evicts no other."""
+        if self._turn.locked():
+            return
+        self._forget_failures_of_changed_files()
+        if not self.serving and (snapshot := self._untried()):
+            budget = self._loader.budget
+            self._dormant |= not budget.has_room(snapshot.size) and budget.can_ever_hold(snapshot.size)
+        if not self._dormant:
+            await self._sync(patience=0)
+            self._dormant |= not self.serving and any(one.lacked_room for one in self._failures.values())
+
+    async def load(self, version: int | None) -> None:
+        """Load it now, and try again whatever had failed."""
+        self.overrides.load(version)
+        self._failures.clear()
+        await self._sync(self.listing.settings.timeout)
+
+    async def unload(self, version: int | None = None) -> None:
+        """It stays unloaded until `load`."""
+        self.overrides.unload(version, self.listing.versions, self.listing.settings.version)
+        await self._sync(self.listing.settings.timeout)
+
+    def is_busy(self) -> bool:
+        return bool(self._waiters) or self._turn.locked()
+
+    def idle_since(self) -> float | None:
+        deployments = self.serving.values()
+        # What is no longer on disk could not be loaded again.
+        if self.is_busy() or any(one.leases or not self._on_disk(one) for one in deployments):
+            return None
+        return max((deployment.last_used for deployment in deployments), default=None)
+
+    def evict(self) -> Awaitable[None]:
+        logger.info("%s is evicted to make room", quote(self.name))
+        self.events["evicted"] += 1
+        self._dormant = True
+        return self._switch_to({})
+
+    async def _wake(self, timeout: float | None) -> None:
+        settings = self.listing.settings
+        if self._waiters >= settings.max_queue:
+            raise OverloadedError(f"the model is loading, and its queue is full: max_queue is {settings.max_queue}")
+        if self._waking is None or self._waking.done():
+            self._waking = asyncio.create_task(self._sync(settings.timeout))
+        self._waiters += 1
+        try:
+            _, unfinished = await asyncio.wait([self._waking], timeout=timeout)
+        finally:
+            self._waiters -= 1
+        if unfinished:
+            raise DeadlineExceededError(
+                f"the model is still loading after the request's timeout of {timeout:g} seconds"
+            )
+        if crowded := next((one for one in self._failures.values() if one.lacked_room and not self.serving), None):
+            raise OverloadedError(f"model {quote(self.name)} can't load: {crowded.reason}")
+
+    async def _sync(self, patience: float) -> None:
         """Load the wanted versions, switch to them, and only then free the others."""
         async with self._turn:
-            listing, wanted = self.listing, dict[str, Deployment]()
-            self._failures = {n: entry for n, entry in self._failures.items() if listing.versions.get(n) == entry[0]}
-            for number in preference(listing.versions, listing.settings.version):
-                if deployment := await self._best_of(listing, number):
-                    wanted[deployment.version] = deployment
-                elif number == listing.settings.version:
-                    break
-                if len(wanted) == listing.settings.keep_versions:
-                    break
-            if wanted:
-                await self._switch_to(wanted)
+            self._forget_failures_of_changed_files()
+            wanted = {} if self.overrides.unloaded else await self._load_wanted(self.listing, patience)
+            if not wanted and not self.overrides.unloaded:
+                return
+            self._dormant = False
+            freed = self._switch_to(wanted)
+        await freed
 
-    async def unload(self) -> None:
-        async with self._turn:
-            await self._switch_to({})
+    async def _load_wanted(self, listing: Listing, patience: float) -> dict[str, Deployment]:
+        wanted: dict[str, Deployment] = {}
+        for number in self.overrides.preference(listing.versions, listing.settings.version):
+            if len(wanted) >= listing.settings.keep_versions and number not in self.overrides.added:
+                continue
+            if deployment := await self._best_of(listing, number, 0 if wanted else patience):
+                wanted[deployment.version] = deployment
+            elif number == listing.settings.version or (not wanted and not self.serving and self._lacked_room(number)):
+                break
+        return wanted
 
-    async def _best_of(self, listing: Listing, number: int) -> Deployment | None:
+    async def _best_of(self, listing: Listing, number: int, patience: float) -> Deployment | None:
         """A version as it is on disk if that loads, or else as it was when it last did."""
         snapshot, current = listing.versions[number], self.serving.get(str(number))
-        if (current and current.snapshot == snapshot) or number in self._failures or number not in listing.settled:
+        failed = number in self._failures and not self._lacked_room(number)
+        if (current and current.snapshot == snapshot) or failed or number not in listing.settled:
             return current
         try:
-            deployment = await self._loader.load(snapshot)
+            deployment = await self._loader.load(snapshot, self.default, patience)
         except Exception as error:
             expected = isinstance(error, ModelpoolError)
-            self._failures[number] = snapshot, str(error) if expected else "an internal error; see the server's log"
-            logger.error("%s version %d failed: %s", quote(self.name), number, error, exc_info=not expected)
+            if not self._lacked_room(number):  # which is tried again and again
+                self.events["failed"] += 1
+                logger.error("%s version %d failed: %s", quote(self.name), number, error, exc_info=not expected)
+            reason = str(error) if expected else "an internal error; see the server's log"
+            self._failures[number] = _Failure(snapshot, reason, isinstance(error, OverloadedError))
             return current
+        self._failures.pop(number, None)
+        self.events["loaded"] += 1
         logger.info("%s version %d is ready", quote(self.name), number)
         return deployment
 
-    async def _switch_to(self, wanted: dict[str, Deployment]) -> None:
-        retired = [deployment for deployment in self.serving.values() if deployment not in wanted.values()]
+    def _switch_to(self, wanted: dict[str, Deployment]) -> Awaitable[None]:
+        retired = {deployment for deployment in self.serving.values() if deployment not in wanted.values()}
         self.serving, self.default = wanted, next(iter(wanted.values()), None)
-        await asyncio.gather(*map(self._loader.unload, retired))
+        self._retiring |= retired
+
+        async def free() -> None:
+            await asyncio.gather(*map(self._loader.unload, retired))
+            self._retiring -= retired
+
+        return free()
+
+    def _forget_failures_of_changed_files(self) -> None:
+        versions = self.listing.versions
+        self._failures = {number: one for number, one in self._failures.items() if versions.get(number) == one.snapshot}
+
+    def _lacked_room(self, number: int) -> bool:
+        return number in self._failures and self._failures[number].lacked_room
+
+    def _on_disk(self, deployment: Deployment) -> bool:
+        return self.listing.versions.get(deployment.snapshot.file.version) == deployment.snapshot
 
     def _problem(self) -> str | None:
         listing = self.listing
@@ -108,9 +224,10 @@ class ServedModel:
         return listing.problem
 
     def _untried(self) -> Snapshot | None:
-        order = preference(self.listing.versions, self.listing.settings.version)
+        order = self.overrides.preference(self.listing.versions, self.listing.settings.version)
         candidates = order if self.listing.settings.version is None else order[:1]
-        return next((self.listing.versions[number] for number in candidates if number not in self._failures), None)
+        untried = (number for number in candidates if number not in self._failures or self._lacked_room(number))
+        return next((self.listing.versions[number] for number in untried), None)
 
     def _row(self, snapshot: Snapshot, state: State, error: str | None = None) -> VersionStatus:
         engine = snapshot.options.engine or choose_engine(snapshot.file.path, None).name

@@ -3,12 +3,20 @@
 import asyncio
 from collections.abc import Sequence
 
-from modelpool.runtime.errors import InvalidInputError, LoadError, NotFoundError, NotReadyError, quote, unknown
+from modelpool.runtime.errors import (
+    ConflictError,
+    InvalidInputError,
+    LoadError,
+    NotFoundError,
+    NotReadyError,
+    quote,
+    unknown,
+)
 from modelpool.runtime.options import PoolOptions
 from modelpool.runtime.repository.deployment import Deployment
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.model import ServedModel, VersionStatus
-from modelpool.runtime.repository.scanner import Scanner
+from modelpool.runtime.repository.scanner import Listing, Scanner
 from modelpool.runtime.repository.sources import Source, normal_name
 
 
@@ -16,25 +24,56 @@ class Repository:
     """Only the event loop's thread calls it, once it is made. Whoever calls `start` calls `close`."""
 
     def __init__(self, sources: Sequence[Source], defaults: PoolOptions, loader: Loader, default_model: str | None):
-        self._scanner = Scanner(sources, defaults)
-        self._loader = loader
-        self._default_model = default_model and normal_name(default_model)
-        self.models = {name: ServedModel(name, listing, loader) for name, listing in self._scanner.scan().items()}
+        self.loader = loader
+        self.models: dict[str, ServedModel] = {}
         self.started = False
+        self._scanner = Scanner(sources, defaults)
+        self._scanning = asyncio.Lock()
+        self._refreshes: set[asyncio.Task[None]] = set()
+        self._default_model = default_model and normal_name(default_model)
+        self._adopt(self._scanner.scan())
         if self._default_model and self.models and self._default_model not in self.models:
             raise LoadError(f"--default-model: {unknown('model', self._default_model, self.models)}")
 
     async def start(self) -> None:
-        """Load every model. Raises if one that was named directly won't load."""
+        """Load every model that fits. Raises if one that was named directly won't load."""
         for model in sorted(self.models.values(), key=lambda model: not model.listing.required):
-            await model.sync()
+            await model.refresh()
             if model.listing.required and (status := model.status()[0]).state == "failed":
                 raise LoadError(status.error)
         self.started = True
 
+    async def poll(self) -> None:
+        """Look at the sources again, and begin to act on what has changed."""
+        if self.started:
+            await self._rescan()
+            for model in self.models.values():
+                self._refreshes.add(task := asyncio.create_task(model.refresh()))
+                task.add_done_callback(self._refreshes.discard)
+
+    async def load(self, name: str, version: str | None = None) -> ServedModel:
+        """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
+        await self._rescan()
+        model = self.model(name)
+        number = _version_number(model, version)
+        model.listing.settled = set(model.listing.versions)
+        await model.load(number)
+        try:
+            model.find_loaded(version)
+        except (NotReadyError, NotFoundError) as error:
+            raise ConflictError(str(error)) from None
+        return model
+
+    async def unload(self, name: str, version: str | None = None) -> ServedModel:
+        model = self.model(name)
+        await model.unload(_version_number(model, version))
+        return model
+
     async def close(self) -> None:
+        for task in self._refreshes:
+            task.cancel()
         await asyncio.gather(*(model.unload() for model in self.models.values()))
-        self._loader.close()
+        self.loader.close()
 
     def model(self, name: str | None) -> ServedModel:
         if name is None:
@@ -50,15 +89,34 @@ class Repository:
         return [row for name in sorted(self.models) for row in self.models[name].status()]
 
     def check_ready(self, strict: bool) -> None:
-        """Ready means that some model can answer; `strict`, that every one can."""
+        """Ready means that some model can answer, or has done and is only resting; `strict`, that none has failed."""
         if not self.started:
             raise NotReadyError("models are still loading")
-        rows = [model.status()[0] for model in self.models.values()]
-        failed = [row.name for row in rows if row.state == "failed"]
-        if not any(row.state in ("ready", "unloaded") for row in rows):
+        states = {model: model.status()[0].state for model in self.models.values()}
+        failed = [model.name for model, state in states.items() if state == "failed"]
+        if all(
+            state == "failed" or (state == "loading" and not model.events["loaded"]) for model, state in states.items()
+        ):
             raise NotReadyError("no model has loaded; see /models")
         if strict and failed:
             raise NotReadyError(f"these models failed to load: {quote(failed)}")
+
+    async def _rescan(self) -> None:
+        async with self._scanning:
+            self._adopt(await asyncio.to_thread(self._scanner.scan))
+
+    def _adopt(self, listings: dict[str, Listing]) -> None:
+        for name, listing in listings.items():
+            if name not in self.models:
+                self.models[name] = ServedModel(name, listing, self.loader)
+                self.loader.budget.tenants.add(self.models[name])
+            self.models[name].listing = listing
+        for name in self.models.keys() - listings.keys():
+            model = self.models[name]
+            model.listing = Listing(problem="its files are gone, or can't be read")
+            # Storage fails more often than models are retired, so what is in memory keeps serving.
+            if not model.serving and not model.is_busy():
+                self.loader.budget.tenants.discard(self.models.pop(name))
 
     def _only_name(self) -> str:
         if len(self.models) == 1:
@@ -66,3 +124,10 @@ class Repository:
         if not self.models:
             raise NotReadyError("no model is being served")
         raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')
+
+
+def _version_number(model: ServedModel, version: str | None) -> int | None:
+    known = [*map(str, model.listing.versions), *model.serving]
+    if version is not None and version not in known:
+        raise NotFoundError(f"model {quote(model.name)}: {unknown('version', version, known)}")
+    return None if version is None else int(version)

@@ -83,7 +83,8 @@ class Scanner:
         options = listing.settings.options()
         listing.versions = {file.version: _snapshot(file, options) for file in files}
         before = listing if self._previous is None else self._previous.get(name, Listing())
-        if before.settings == listing.settings:
+        # A version that has just vanished may be the first of many, so no other takes its place yet.
+        if before.settings == listing.settings and before.versions.keys() <= listing.versions.keys():
             listing.settled = {number for number, now in listing.versions.items() if before.versions.get(number) == now}
         return listing
 

@@ -10,7 +10,8 @@ from modelpool.runtime.repository.layout import lone_file
 from modelpool.runtime.repository.sources import resolve
 from modelpool.runtime.specs import TensorSpec
 from modelpool.service.cli.operators import print_plan
-from modelpool.service.cli.tables import print_table, printable
+from modelpool.service.cli.tables import print_table
+from modelpool.service.text import printable
 
 
 def inspect(

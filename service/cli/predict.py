@@ -20,6 +20,7 @@ def predict(
         Path, typer.Argument(metavar="FILE", exists=True, dir_okay=False, help="A JSON body, a .npy or a .npz.")
     ],
     url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(envvar="MODELPOOL_API_KEY", help="The server's key.")] = None,
     version: Annotated[str | None, typer.Option(help="The model's version.")] = None,
     method: Annotated[str | None, typer.Option(help="The model's method.")] = None,
     trace: Annotated[bool, typer.Option("--trace", help="Print the costliest operators, not the answer.")] = False,

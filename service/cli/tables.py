@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-
-def printable(value: object) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))
+from modelpool.service.text import printable
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -11,12 +11,14 @@ import orjson
 from uvicorn import Config
 from uvicorn.server import ServerState
 
+from modelpool.service.http import BODY_HAS_ARRIVED
 from modelpool.service.http.cycle import Cycle
 
 logger = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 64 * 1024
 _MOST_BUFFERED = 1024 * 1024
+_LAST_CALL = 0.25  # seconds for a request that is already on its way
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
@@ -123,7 +125,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if cycle := self._incoming:
             self._incoming, self._url, self._headers, self._head_bytes = None, b"", [], 0
-            cycle.complete = True
+            cycle.complete = cycle.scope[BODY_HAS_ARRIVED] = True
             cycle.wake()
 
     def default_headers(self) -> list[tuple[bytes, bytes]]:
@@ -146,6 +148,9 @@ class Connection(asyncio.Protocol):
 
     def shutdown(self) -> None:
         self.closing = True
+        self._loop.call_later(_LAST_CALL, self._close_if_unused)
+
+    def _close_if_unused(self) -> None:
         if not self._cycles:
             self.transport.close()
 

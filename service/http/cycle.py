@@ -7,6 +7,7 @@ from typing import Protocol
 from starlette.types import Message, Scope
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
+_CLOSE = (b"connection", b"close")
 _LARGEST_JOINED = 64 * 1024
 
 
@@ -82,7 +83,9 @@ class Cycle:
     def _make_head(self, status: int, headers: list[tuple[bytes, bytes]]) -> bytes:
         lines = [_STATUS_LINES[status], *map(b": ".join, headers)]
         # A client that is still waiting to be asked for its body may or may not send it.
-        if self._link.closing or not self.keep_alive or (self.expects_continue and not self.complete):
+        if _CLOSE in headers:
+            self.keep_alive = False
+        elif self._link.closing or not self.keep_alive or (self.expects_continue and not self.complete):
             self.keep_alive = False
             lines.append(b"connection: close")
         head = b"\r\n".join(lines)

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from modelpool.runtime.repository.deployment import Deployment
+from modelpool.service.exchange import EXCHANGE
 from modelpool.service.state import Service
 
 
@@ -18,9 +19,16 @@ TheService = Annotated[Service, Depends(_service)]
 
 
 async def _lease(service: TheService, name: str, version: str | None = None) -> AsyncIterator[Deployment]:
-    with service.repository.model(name).find(version) as deployment:
+    with await service.repository.model(name).find(version) as deployment:
         yield deployment
 
 
 Leased = Annotated[Deployment, Depends(_lease, scope="function")]
 """The named model version, which stays loaded until the route returns."""
+
+
+async def _check_admin(service: TheService, request: Request) -> None:
+    service.keys.check_admin(request.scope[EXCHANGE])
+
+
+ADMIN_ONLY = Depends(_check_admin)

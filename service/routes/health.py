@@ -1,7 +1,12 @@
-"""Probes. They wait in no queue."""
+"""Probes and metrics. They wait in no queue."""
+
+import asyncio
 
 from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
 
+from modelpool.runtime.memory import resident_bytes
+from modelpool.service.metrics import exposition
 from modelpool.service.routes.common import TheService
 from modelpool.service.schemas import Health
 
@@ -17,5 +22,12 @@ async def live() -> Health:
 @router.get("/readyz")
 async def ready(service: TheService) -> Health:
     """The server can take requests; otherwise 503, with the reason."""
-    service.repository.check_ready(service.settings.strict_readiness)
+    service.check_ready()
     return Health(status="ready")
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(service: TheService) -> PlainTextResponse:
+    """For Prometheus."""
+    text = exposition(service, await asyncio.to_thread(resident_bytes))
+    return PlainTextResponse(text, media_type="text/plain; version=0.0.4")

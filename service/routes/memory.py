@@ -12,7 +12,8 @@ router = APIRouter(tags=["Memory"])
 async def shrink_model(service: TheService, name: str, version: str | None = None) -> Shrinkage:
     """Free one model's scratch memory and idle clones. It stays ready."""
     model = service.repository.model(name)
-    return await service.shrinker.shrink(list(model.serving.values()) if version is None else [model.find(version)])
+    chosen = list(model.serving.values()) if version is None else [model.find_loaded(version)]
+    return await service.shrinker.shrink(chosen)
 
 
 @router.post("/shrink")

@@ -9,7 +9,7 @@ from modelpool.runtime import DeadlineExceededError, InvalidInputError, Overload
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.options import ModelOptions
 from modelpool.runtime.pool.pool import Pool
-from modelpool.runtime.pool.queue import Job
+from modelpool.runtime.pool.queue import Job, JobQueue
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import choose_threads, warm_up
 from support import models
@@ -62,6 +62,13 @@ def test_a_model_that_mixes_rows_is_not_batched(warm, model, reason, mode):
     assert (warmed.batcher.enabled, largest) == (False, 1)
     assert reason in warmed.batcher.reason
     np.testing.assert_equal(answers, [models.direct(model, request) for request in rows(3)])
+
+
+def test_a_job_that_would_end_too_late_goes_last():
+    queue, jobs = JobQueue(), [Job("forward", {}, (), deadline) for deadline in (10, 11, 20)]
+    for job in jobs:
+        queue.add(job)
+    assert [queue.take(1, 1, 1, likely_end=12)[0].deadline for _ in jobs] == [20, 11, 10]
 
 
 def test_a_probe_that_proves_nothing_means_off(warm):

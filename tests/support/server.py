@@ -1,5 +1,6 @@
 """A real `modelpool serve` process on loopback."""
 
+import http.client
 import io
 import os
 import socket
@@ -7,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "modelpool.service"]
 
@@ -71,6 +73,23 @@ class Server(httpx.Client):
 
     def states(self, model):
         return {row["version"]: row["state"] for row in self.get("/models").json()["models"] if row["name"] == model}
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    @contextmanager
+    def sending(self, path, body, length=None):
+        """A connection that has sent a request, or the start of one, and that hangs up at the end."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+            connection.request("POST", path, body, {"content-length": str(length or len(body))})
+            yield connection
+
+    def hanging(self, model):
+        """A request that keeps `models.slow` running for as long as its caller stays."""
+        return self.sending(f"/models/{model}/predict", b'{"inputs": [1000000000000]}')
 
     def has_started(self):
         assert self.process.poll() is None, self.log

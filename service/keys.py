@@ -1,0 +1,71 @@
+"""Who may call what."""
+
+import hashlib
+import hmac
+from ipaddress import ip_address
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from modelpool.runtime.errors import LoadError
+from modelpool.service.errors import ForbiddenError, UnauthorizedError
+from modelpool.service.exchange import Exchange
+from modelpool.service.settings import Settings
+
+_OPEN_PATHS = {"/healthz", "/readyz", "/", "/docs", "/openapi.json"}
+_OPEN_FOLDERS = ("/docs/",)
+
+
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        self._api = _digests(settings.api_key, settings.api_key_file)
+        self._admin = _digests(settings.admin_key, settings.admin_key_file)
+        self._listens_on_loopback = is_loopback(settings.host)
+        self.required = bool(self._api)
+        self.in_use = bool(self._api or self._admin)
+
+    def check(self, exchange: Exchange, path: str) -> None:
+        """The admin key opens every route."""
+        if (
+            path not in _OPEN_PATHS
+            and not path.startswith(_OPEN_FOLDERS)
+            and not _has(exchange, self._api + self._admin)
+        ):
+            raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+    def check_admin(self, exchange: Exchange) -> None:
+        if not self._admin:
+            # An app that is mounted in another doesn't choose its address, so ask the socket too.
+            if not (self._listens_on_loopback and is_loopback((exchange.scope.get("server") or ("",))[0])):
+                raise ForbiddenError("admin routes need --admin-key, unless the server listens on loopback")
+        elif not _has(exchange, self._admin):
+            if _has(exchange, self._api):
+                raise ForbiddenError("this route needs the admin key, not the API key")
+            raise UnauthorizedError("the admin key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _has(exchange: Exchange, digests: list[bytes]) -> bool:
+    scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+    given = hashlib.sha256(key.strip()).digest()  # so that not even a key's length shows in the time taken
+    return sum(hmac.compare_digest(given, digest) for digest in digests) > 0 and scheme.lower() == b"bearer"
+
+
+def _digests(key: SecretStr | None, file: Path | None) -> list[bytes]:
+    keys = [] if key is None else [key.get_secret_value().strip()]
+    if file is not None:
+        try:
+            keys += [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()] or [""]
+        except OSError as error:
+            raise LoadError(f"{file}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise LoadError(f"{file}: not UTF-8 text; save it as UTF-8") from None
+    if not all(key and key.isprintable() for key in keys):
+        raise LoadError("a key or key file is empty, or holds a control character")
+    return [hashlib.sha256(key.encode()).digest() for key in keys]

@@ -1,0 +1,71 @@
+"""Reads request bodies within the limits on their size, their time, and the bytes that all of them hold."""
+
+import asyncio
+
+from modelpool.runtime.errors import OverloadedError, TooLargeError
+from modelpool.service.compression import decompress
+from modelpool.service.errors import CallerLeftError, UploadTimeoutError
+from modelpool.service.exchange import Exchange
+from modelpool.service.http import BODY_HAS_ARRIVED
+
+# Smaller bodies are bounded by their count, so that a flood of large ones can't shut them out.
+_SMALLEST_COUNTED = 64 * 1024
+
+
+class Uploads:
+    """Only the event loop's thread calls it. Whoever calls `read` calls `release` once the request is over."""
+
+    def __init__(self, max_body: int, max_held: int, seconds: float) -> None:
+        self.held_bytes = 0
+        self._max_body = max_body
+        self._max_held = max_held
+        self._seconds = seconds
+
+    async def read(self, exchange: Exchange, limit: int | None = None) -> bytes:
+        limit = limit or self._max_body
+        if BODY_HAS_ARRIVED in exchange.scope:  # the usual case, in which a timer would cost more than the read
+            body: bytes = (await exchange.receive()).get("body", b"")
+            if len(body) > _SMALLEST_COUNTED or len(body) > limit:
+                self._hold(exchange, len(body), limit)
+        else:
+            body = await self._read_in_time(exchange, limit)
+        if (coding := exchange.headers.get(b"content-encoding")) and (coding := coding.lower()) != b"identity":
+            body = await asyncio.to_thread(decompress, body, coding, limit)
+            self._hold(exchange, len(body), limit)
+        return body
+
+    def release(self, exchange: Exchange) -> None:
+        self.held_bytes -= exchange.held_bytes
+        exchange.held_bytes = 0
+
+    async def _read_in_time(self, exchange: Exchange, limit: int) -> bytes:
+        # Only what has arrived is counted, or a few stalled uploads could claim all the room.
+        self._check(exchange, int(exchange.headers.get(b"content-length", 0)), limit)
+        chunks, received, more = [], 0, True
+        try:
+            async with asyncio.timeout(self._seconds):
+                while more:
+                    message = await exchange.receive()
+                    if message["type"] != "http.request":
+                        raise CallerLeftError
+                    chunks.append(message.get("body", b""))
+                    received, more = received + len(chunks[-1]), message.get("more_body", False)
+                    self._hold(exchange, received, limit)
+        except TimeoutError:
+            raise UploadTimeoutError(
+                f"the body took over {self._seconds:g} seconds to arrive (--upload-timeout)"
+            ) from None
+        return b"".join(chunks)
+
+    def _check(self, exchange: Exchange, size: int, limit: int) -> None:
+        if size > limit:
+            raise TooLargeError(f"the body is over the limit of {limit} bytes (--max-body)")
+        others = self.held_bytes - exchange.held_bytes
+        if size > _SMALLEST_COUNTED and others and others + size > self._max_held:
+            raise OverloadedError(f"requests in hand already hold {others} bytes (--max-queue-bytes)")
+
+    def _hold(self, exchange: Exchange, size: int, limit: int) -> None:
+        self._check(exchange, size, limit)
+        if size > _SMALLEST_COUNTED:
+            self.held_bytes += size - exchange.held_bytes
+            exchange.held_bytes = size

@@ -1,0 +1,106 @@
+import json
+import re
+import ssl
+
+import pytest
+import trustme
+from fastapi.testclient import TestClient
+
+from modelpool.service import Settings, create_app
+from support.server import assert_error, eventually, run_cli, serving
+
+OPEN = {"/healthz", "/readyz"}
+ADMIN = re.compile(r".*/(load|unload)")
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "api"
+    keys.write_bytes(b"\xef\xbb\xbfold-secret\r\n\r\nnew-secret\r\n")
+    flags = (
+        "--api-key-file",
+        keys,
+        "--allow-origin",
+        "https://App.example.com/",
+        "--access-log",
+        "--log-format",
+        "json",
+    )
+    with serving(*flags, env={"MODELPOOL_ADMIN_KEY": "admin-secret"}) as server:
+        yield server
+
+
+def test_every_route_needs_its_key(guarded):
+    paths = guarded.get("/openapi.json").json()["paths"]
+    assert paths.keys() > OPEN
+    for template, methods in paths.items():
+        path = re.sub(r"\{\w+\}", "nothing", template)
+        for method in methods:
+            keys = ({}, bearer("wrong"), bearer("old-secret"), bearer("new-secret"), bearer("admin-secret"))
+            statuses = [guarded.request(method, path, headers=key).status_code for key in keys]
+            refusals = [status for status in statuses if status in (401, 403)]
+            expected = [] if template in OPEN else [401, 401, 403, 403] if ADMIN.fullmatch(template) else [401, 401]
+            assert refusals == statuses[: len(expected)] == expected, (method, template)
+    assert "secret" not in guarded.log
+
+
+def test_without_an_admin_key_admin_routes_need_loopback():
+    with TestClient(create_app(settings=Settings(host="0.0.0.0")), "http://127.0.0.1") as client:
+        assert_error(client.post("/models/digits/unload"), 403, "--admin-key")
+
+
+def test_an_empty_key_is_not_no_key(tmp_path):
+    (tmp_path / "key").write_text("\n")
+    for flags in (["--api-key", ""], ["--api-key-file", tmp_path / "key"]):
+        assert "is empty" in run_cli("serve", "--port", 0, *flags).stderr
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"origin": "https://other.example"},
+        {"origin": "null"},
+        {"sec-fetch-site": "cross-site", "sec-fetch-mode": "no-cors"},
+        {"host": "rebound.example", "origin": "http://rebound.example"},
+    ],
+)
+def test_other_origins_are_refused(server, headers):
+    for method, path in (("POST", "/shrink"), ("POST", "/predict"), ("GET", "/models")):
+        reply = server.request(method, path, headers={"user-agent": "Mozilla/5.0", **headers})
+        assert_error(reply, 403, "--allow-origin")
+        assert "access-control-allow-origin" not in reply.headers
+    assert server.post("/shrink", headers={"origin": server.url}).is_success
+
+
+def test_an_allowed_origin(guarded):
+    origin = {"origin": "https://app.example.com"}
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    assert (
+        guarded.options("/predict", headers=origin | asking).headers["access-control-allow-headers"] == "authorization"
+    )
+    for key in ({}, bearer("new-secret")):
+        assert guarded.get("/models", headers=origin | key).headers["access-control-allow-origin"] == origin["origin"]
+
+
+def test_json_logs_carry_the_request_id(guarded):
+    assert guarded.get("/no%0Aroute", headers={"x-request-id": "abc-1"}).headers["x-request-id"] == "abc-1"
+    assert guarded.get("/healthz", headers={"x-request-id": 'a "b"'}).headers["x-request-id"] != 'a "b"'
+    eventually(lambda: "abc-1" in guarded.log)
+    (line,) = (line for line in map(json.loads, guarded.log.splitlines()) if line.get("request_id") == "abc-1")
+    assert (line["path"], line["status"]) == ("/no\nroute", 401)
+
+
+def test_https(tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(context)
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    flags = ("--ssl-certfile", tmp_path / "cert.pem", "--ssl-keyfile", tmp_path / "key.pem")
+    with serving(*flags, scheme="https", verify=context) as server:
+        assert len(server.outputs("digits", [[0] * 64] * 5000)["label"]) == 5000
+    assert "PEM certificate and its key" in run_cli("serve", "--port", 0, *flags[:2]).stderr

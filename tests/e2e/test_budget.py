@@ -1,0 +1,49 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from support import models
+from support.server import assert_error, eventually, serving
+from support.traffic import traffic
+
+ROW = np.ones((1, 64), np.float32)
+
+
+def test_more_models_than_fit(tmp_path):
+    paths = [models.save(models.dense(seed=seed), tmp_path / f"m{seed}.onnx") for seed in range(5)]
+    expected = [models.direct(path, {"x": ROW})["y"] for path in paths]
+    models.save(models.dense(256), tmp_path / "huge.onnx")
+    size, choices = paths[0].stat().st_size, random.Random(0)
+
+    def ask(index):
+        np.testing.assert_allclose(
+            server.outputs(f"m{index}", ROW.tolist())["y"], expected[index], rtol=1e-4, atol=1e-5
+        )
+
+    def loaded():
+        return [row["name"] for row in server.get("/models").json()["models"] if row["state"] == "ready"]
+
+    with serving(tmp_path, "--memory-budget", 2 * size) as server:
+        assert_error(server.predict("huge", [1]), 503, "can never fit", "--memory-budget")
+        ask(0)
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(ask, [4] * 8))
+        assert loaded() == ["m0", "m4"]
+        assert server.metric("modelpool_loads_total", model="m4", outcome="loaded") == 1
+        with traffic(lambda: ask(choices.randrange(5)), clients=6):
+            eventually(lambda: server.metric("modelpool_evictions_total") > 30)
+            assert server.metric("modelpool_weights_bytes") <= 2 * size
+        assert server.get("/readyz").status_code == 200
+
+
+def test_a_model_in_use_is_never_evicted(tmp_path):
+    size = models.save(models.slow(), tmp_path / "a.onnx").stat().st_size
+    models.save(models.slow(), tmp_path / "b.onnx")
+    (tmp_path / "b.toml").write_text("timeout = 0.3")
+    with serving(tmp_path, "--memory-budget", size, "--clones", 1) as server:
+        with server.hanging("a"), server.hanging("a"):
+            eventually(lambda: server.meta("a")["pool"]["queued"])
+            assert_error(server.predict("b", [1]), 429, "--memory-budget")
+            assert (server.states("a"), server.states("b")) == ({"1": "ready"}, {"1": "unloaded"})
+        assert eventually(lambda: server.predict("b", [1]).is_success)
