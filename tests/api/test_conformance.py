@@ -18,7 +18,11 @@ def test_promtool_accepts_the_metrics(tmp_path):
 
 def test_schemathesis_finds_no_500(tmp_path):
     # Most requests name the real model, and none unloads it, or nearly all would stop at a 404 or a 503.
-    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "digits"\n')
+    # A tiny `timeout` rightly gets 504.
+    (tmp_path / "schemathesis.toml").write_text("""
+        parameters."path.name" = "digits"
+        checks.not_a_server_error.expected-statuses = ["2xx", "3xx", "4xx", "503", "504"]
+    """)
     schemathesis = [Path(sys.executable).with_name("schemathesis"), "run", "--checks", "not_a_server_error"]
     options = ["--seed", "1", "--max-examples", "40", "--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
     with serving("--access-log") as server:
