@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+export PATH := $(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install test-api lint format bench constraints
+.PHONY: serve test test-install test-api test-image test-chart test-deploy lint format bench constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -17,6 +18,15 @@ test-install: .venv/dev
 
 test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
 	$(BIN)/pytest tests/api
+
+test-image: .venv/dev  ## Needs Docker, or else root with Debian's buildah and mmdebstrap
+	$(BIN)/pytest tests/deploy/test_image.py
+
+test-chart: .venv/dev build/tools
+	$(BIN)/pytest tests/deploy/test_chart.py
+
+test-deploy: .venv/dev build/tools  ## Needs Debian's haproxy and prometheus
+	$(BIN)/pytest tests/deploy/test_rolling.py tests/deploy/test_monitoring.py
 
 lint: .venv/dev build/typing
 	$(BIN)/ruff check
@@ -46,6 +56,11 @@ $(BIN)/python:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable '.[dev]'
 	touch $@ .venv/base
+
+build/tools:
+	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches helm and Kubernetes."; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
+		kubernetes-helm kubernetes-client kubernetes-server etcd docker-compose
 
 # mypy finds packages by folder, so it needs the installed layout.
 build/typing:

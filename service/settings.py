@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath,
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from modelpool.runtime.cache import DEFAULT_CACHE_BYTES
+from modelpool.runtime.cgroup import memory_limit
 from modelpool.runtime.errors import LoadError
 from modelpool.runtime.options import AnyCase, Count, PoolOptions, Seconds, explain
 
@@ -24,6 +25,16 @@ def _check_origin(origin: str) -> str:
     return origin
 
 
+def _not_a_service_link(port: Any) -> Any:
+    """Kubernetes sets MODELPOOL_PORT=tcp://... in every pod beside a Service named modelpool."""
+    return DEFAULT_PORT if isinstance(port, str) and port.startswith("tcp://") else port
+
+
+def _room_for_bodies() -> ByteSize:
+    return ByteSize(min(512 * 2**20, (memory_limit() or 2**60) // 8))
+
+
+DEFAULT_PORT = 8000
 Size = Annotated[ByteSize, Field(gt=0)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
 
@@ -34,12 +45,18 @@ class Settings(BaseSettings, PoolOptions):
     model_config = SettingsConfigDict(env_prefix="MODELPOOL_", env_ignore_empty=True, extra="forbid", frozen=True)
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
+    port: Annotated[int, BeforeValidator(_not_a_service_link)] = Field(
+        DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 picks a free one."
+    )
+    default_source: str | None = Field(None, description="What to serve with no SOURCE. Default: the demo model.")
     default_model: str | None = Field(None, description="The model for requests that name none.")
     strict_readiness: bool = Field(False, description="Be unready while any model has failed.")
     cpus: Count | None = Field(None, description="Threads that may run at once, over all models. Default: all allowed.")
     max_body: Size = Field(ByteSize(64 * 2**20), description="The largest request body, such as 64MiB.")
-    max_queue_bytes: Size = Field(ByteSize(512 * 2**20), description="The most that bodies in hand may take together.")
+    max_queue_bytes: Size = Field(
+        default_factory=_room_for_bodies,
+        description="The most that bodies in hand may take. Default: 512MiB, or an eighth of the memory limit.",
+    )
     upload_timeout: Seconds = Field(60, gt=0, description="Seconds that a body may take to arrive.")
     poll_interval: Seconds = Field(1, description="Seconds between looks at the served files; 0 for never.")
     shutdown_grace: Seconds = Field(5, description="Seconds to keep serving after SIGTERM, while unready.")

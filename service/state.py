@@ -45,7 +45,7 @@ class Service:
         scheduler = Scheduler(settings.cpus or cpu_budget(), max_queue_bytes=settings.max_queue_bytes / 2)
         options = LoadOptions(cache=cache, max_scratch=settings.max_scratch)
         loader = Loader(scheduler, MemoryBudget(settings.memory_budget), options)
-        resolved = [resolve(source) for source in sources or [str(DEMO)]]
+        resolved = [resolve(source) for source in sources or [settings.default_source or str(DEMO)]]
         self.repository = Repository(resolved, settings, loader, settings.default_model)
         self.shrinker = Shrinker(settings.idle_shrink)
         self.traces = TraceStore(settings.max_traces, settings.max_trace_bytes)

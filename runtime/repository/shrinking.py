@@ -1,4 +1,4 @@
-"""Takes memory back from served models: on request, and once they have been idle."""
+"""Takes memory back from served models: on request, once they have been idle, and near the memory limit."""
 
 import asyncio
 import logging
@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from time import perf_counter
 
+from modelpool.runtime.cgroup import memory_pressure
 from modelpool.runtime.memory import Shrinkage, measure_release
 from modelpool.runtime.repository.deployment import Deployment
 
 logger = logging.getLogger(__name__)
+
+_HIGHEST_PRESSURE = 0.8
 
 
 class Shrinker:
@@ -32,8 +35,13 @@ class Shrinker:
         return result
 
     async def shrink_if_due(self, deployments: Sequence[Deployment]) -> None:
-        since = perf_counter() - self._idle_seconds
-        idle = [one for one in deployments if one.pool.last_run and one.pool.last_run < since and not one.leases]
-        if idle and self._idle_seconds:
-            result = await self.shrink(idle)
-            logger.debug("an idle shrink released %d bytes", result.released_bytes)
+        due = [deployment for deployment in deployments if deployment.pool.last_run]
+        if due and memory_pressure() < _HIGHEST_PRESSURE:
+            due = [deployment for deployment in due if self._is_idle(deployment)]
+        if due:
+            result = await self.shrink(due)
+            logger.debug("an automatic shrink released %d bytes", result.released_bytes)
+
+    def _is_idle(self, deployment: Deployment) -> bool:
+        rested = perf_counter() - (deployment.pool.last_run or 0)
+        return 0 < self._idle_seconds < rested and not deployment.leases

@@ -6,7 +6,7 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from modelpool.service import create_app
+from modelpool.service import Settings, create_app
 from modelpool.service.state import DEMO
 from support import models
 from support.server import assert_error, run_cli, serving
@@ -87,3 +87,19 @@ def test_the_app_can_be_mounted(zoo):
         assert reply.json()["outputs"]["sum"] == [[4, 6]]
         assert client.get("/ml/models/two_inputs/meta").json()["state"] == "ready"
         assert_error(client.get("/ml/nothing"), 404, "unknown route")
+
+
+def test_the_variables_of_a_kubernetes_service_named_modelpool(monkeypatch):
+    link = "tcp://10.96.0.7:80"
+    env = {
+        "PORT": link,
+        "PORT_80_TCP": link,
+        "PORT_80_TCP_PORT": "80",
+        "SERVICE_HOST": "10.96.0.7",
+        "SERVICE_PORT": "80",
+    }
+    for name, value in env.items():
+        monkeypatch.setenv(f"MODELPOOL_{name}", value)
+    assert (Settings().host, Settings().port) == ("127.0.0.1", 8000)
+    with serving() as server:
+        assert server.get("/readyz").is_success

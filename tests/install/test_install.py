@@ -2,16 +2,14 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
 from support import models
+from support.programs import ROOT
 from support.server import serving
-
-ROOT = Path(__file__).parents[2]
 
 
 def wheel(folder):

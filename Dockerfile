@@ -1,0 +1,34 @@
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS build
+# Optional engines, such as "openvino,onert".
+ARG EXTRAS=""
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY runtime runtime
+COPY service service
+RUN python -m venv /opt/modelpool \
+    && /opt/modelpool/bin/pip uninstall --quiet --yes setuptools \
+    && /opt/modelpool/bin/pip install --quiet --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
+    && /opt/modelpool/bin/pip uninstall --quiet --yes pip
+COPY deploy/entrypoint /opt/modelpool/bin/
+
+FROM ${BASE_IMAGE}
+# ONNX Runtime's text operators ask for en_US.UTF-8 by name, but use only its letter cases, which C.utf8 shares.
+RUN (test -e /usr/lib/locale/en_US.utf8 || ln -s C.utf8 /usr/lib/locale/en_US.utf8) \
+    && install -d -m 1777 /cache
+COPY --from=build /opt/modelpool /opt/modelpool
+# All that the server writes goes to /cache, so that the root can be read-only.
+ENV PATH=/opt/modelpool/bin:$PATH \
+    HOME=/cache \
+    TMPDIR=/cache \
+    USER=modelpool \
+    MODELPOOL_CACHE_DIR=/cache \
+    MODELPOOL_HOST=0.0.0.0
+VOLUME /cache
+USER 10001:10001
+EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=5s --start-period=5m CMD ["entrypoint", "health"]
+ENTRYPOINT ["entrypoint"]
+CMD ["serve"]

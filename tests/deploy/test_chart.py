@@ -1,0 +1,83 @@
+"""The chart, before a real API server. No pod runs."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import trustme
+import yaml
+
+from support import models
+from support.programs import ROOT, background, call, need
+from support.server import eventually, free_port, serving
+
+HERE, CHART = Path(__file__).parent, ROOT / "deploy/chart"
+EVERY_OPTION = ["--values", HERE / "every-option.yaml"]
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("cluster"), free_port()
+    store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    (folder / "tokens.csv").write_text("token,admin,1,system:masters\n")
+    (folder / "config").touch()
+    trustme.CA().private_key_pem.write_to_path(folder / "key")
+    etcd = f"--listen-client-urls={store} --advertise-client-urls={store} --listen-peer-urls={peer} --log-level=error"
+    api = f"""--etcd-servers={store} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
+        --endpoint-reconciler-type=none --cert-dir=. --token-auth-file=tokens.csv --authorization-mode=RBAC
+        --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=https://127.0.0.1:{port}
+        --service-account-key-file=key --service-account-signing-key-file=key"""
+    command = [need("kubectl", "kubernetes-client"), f"--kubeconfig={folder}/config", f"--cache-dir={folder}"]
+    command += [f"--server=https://127.0.0.1:{port}", "--token=token", "--insecure-skip-tls-verify"]
+    with (
+        background(need("etcd", "etcd"), *etcd.split(), cwd=folder),
+        background(need("kube-apiserver", "kubernetes-server"), *api.split(), cwd=folder),
+    ):
+        eventually(lambda: not subprocess.run([*command, "get", "--raw=/readyz"], capture_output=True).returncode, 120)
+        call(*command, "create", "namespace", "test")
+        labels = (f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn"))
+        call(*command, "label", "namespace", "test", *labels)
+        call(*command, "apply", "--filename", HERE / "service-monitor-kind.yaml")
+        call(*command, "wait", "--for=condition=Established", "crd", "--all")
+        yield command
+
+
+def render(*values):
+    return call(need("helm", "kubernetes-helm"), "template", "modelpool", CHART, "--namespace=test", *values)
+
+
+def submit(kubectl, *values):
+    strictly = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
+    return call(*kubectl, "apply", *strictly, "--filename=-", input=render(*values)).splitlines()
+
+
+@pytest.mark.parametrize(("values", "objects"), [([], 3), (EVERY_OPTION, 6)])
+def test_the_api_server_accepts_it(kubectl, values, objects):
+    call(need("helm", "kubernetes-helm"), "lint", "--strict", CHART, *values)
+    assert len(submit(kubectl, *values)) == objects
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [
+        ("replica=3", "replica"),
+        ("settings.api-key=secret", "api-key"),
+        ("ingress.enabled=true", "ingress.host is required"),
+        ("autoscaling.enabled=true,autoscaling.maxReplicas=1", "maxReplicas"),
+        ("resources.requests.cpu=8", "less than or equal to cpu limit"),
+        ("resources.limit.cpu=1", "unknown field"),
+        ("models.volume.hostPath.path=/models", "PodSecurity"),
+    ],
+)
+def test_a_broken_value_fails(kubectl, value, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        submit(kubectl, "--set", value)
+
+
+def test_the_server_takes_the_charts_flags(tmp_path):
+    deployment = next(one for one in yaml.safe_load_all(render(*EVERY_OPTION)) if one["kind"] == "Deployment")
+    arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert arguments[-2:] == ["/models", "/fetched"]
+    flags = [word for word in arguments if word.startswith("--")]
+    with serving(models.save(models.scale(2), tmp_path / "m.onnx"), *flags) as server:
+        assert server.metric("modelpool_memory_budget_bytes") == 4e9

@@ -1,0 +1,78 @@
+"""The real Dockerfile, started by its own entry point."""
+
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from skl2onnx import to_onnx
+from skl2onnx.common.data_types import StringTensorType
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.pipeline import make_pipeline
+
+from support import models
+from support.containers import builder
+from support.programs import ROOT
+from support.server import Server, eventually, free_port
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("image")
+    image = builder(scratch)
+    image.added_bytes = image.build()
+    yield image
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+@pytest.fixture
+def start(image, tmp_path):
+    @contextmanager
+    def start(*arguments, user=None, mounts=None, port=None, **env):
+        if port is None:
+            port = env["MODELPOOL_PORT"] = free_port()
+        env |= {"MODELPOOL_HOST": "127.0.0.1", "MODELPOOL_SHUTDOWN_GRACE": 0}
+        with (
+            (log := tmp_path / "log").open("w") as output,
+            image.run(arguments, user, env, mounts or {}, stdout=output, stderr=output) as process,
+            Server(process, log, port) as server,
+        ):
+            eventually(server.has_started, 120)
+            yield server
+
+    return start
+
+
+def test_it_adds_little_to_its_base(image):
+    print(f"the image adds {image.added_bytes / 1e6:.0f} MB")
+    assert 0 < image.added_bytes <= 330e6
+
+
+def test_the_demo_from_start_to_sigterm(image, start):
+    with start() as server:
+        inputs = server.get("/models/digits/example").json()["inputs"]
+        expected = models.direct(ROOT / "service/demo/digits.onnx", {"X": np.float32(inputs["X"])})
+        np.testing.assert_allclose(server.outputs("digits", inputs)["probabilities"], expected["probabilities"], 1e-6)
+        assert server.meta("digits")["inputs"][0]["shape"] == [-1, 64]
+        assert image.is_healthy()
+        image.terminate()
+        assert server.process.wait(30) == 0
+
+
+def test_mounted_models_under_any_user(start, tmp_path):
+    pipeline = make_pipeline(TfidfVectorizer()).fit(["good coffee", "bad tea"])
+    text = to_onnx(pipeline, initial_types=[("text", StringTensorType([None]))])
+    models.save(text, tmp_path / "models/text.onnx")
+    models.save(models.scale(3), tmp_path / "models/scale/7/model.onnx")
+    with start(user="4321:4321", mounts={"/models": tmp_path / "models"}) as server:
+        assert server.outputs("scale", [[1, 2]], trace=True) == {"y": [[3, 6]]}
+        assert server.meta("scale")["version"] == "7"
+        expected = pipeline.transform(["GOOD Tea"]).toarray()
+        np.testing.assert_allclose(server.outputs("text", ["GOOD Tea"])["variable"], expected, 1e-6)
+        assert "WARNING" not in server.log
+
+
+def test_with_no_model_it_is_unhealthy(image, start, tmp_path):
+    (tmp_path / "models").mkdir()
+    with start(mounts={"/models": tmp_path / "models"}):
+        assert not image.is_healthy()

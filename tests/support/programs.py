@@ -1,0 +1,30 @@
+"""Other people's programs, which the slower targets need."""
+
+import shutil
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def need(program, package):
+    return shutil.which(program) or pytest.fail(f"{program} is not on the PATH: install {package}", pytrace=False)
+
+
+def call(*command, **options):
+    """Its output. A failure shows what it printed."""
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]
+    return result.stdout
+
+
+@contextmanager
+def background(*command, **options):
+    with subprocess.Popen([*map(str, command)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
