@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+EVERYTHING := .[dev,executorch,onert,openvino,paddle,torch]
 export PATH := $(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install test-api test-image test-chart test-deploy lint format bench constraints
+.PHONY: serve test test-install test-api test-engines test-image test-chart test-deploy lint format bench constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -18,6 +19,9 @@ test-install: .venv/dev
 
 test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
 	$(BIN)/pytest tests/api
+
+test-engines: build/engines/installed
+	build/engines/bin/pytest tests/engines $(ARGS)
 
 test-image: .venv/dev  ## Needs Docker, or else root with Debian's buildah and mmdebstrap
 	$(BIN)/pytest tests/deploy/test_image.py
@@ -41,10 +45,10 @@ format: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-constraints:  ## Pin the newest releases of everything
+constraints:  ## Pin the newest releases of everything but torch, whose newer builds pull in gigabytes
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet --editable '.[dev]'
-	build/pins/bin/python -m pip freeze --exclude-editable > constraints.txt
+	build/pins/bin/python -m pip install --quiet --editable '$(EVERYTHING)' torch==2.13.0
+	build/pins/bin/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -56,6 +60,12 @@ $(BIN)/python:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable '.[dev]'
 	touch $@ .venv/base
+
+# An environment of their own, so that `make test` proves that the base install needs none of them.
+build/engines/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --editable '$(EVERYTHING)'
+	touch $@
 
 build/tools:
 	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches helm and Kubernetes."; exit 1; }

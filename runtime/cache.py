@@ -103,8 +103,8 @@ def _remove_if_unused(folder: Path) -> bool:
 
 
 def _checksum(folder: Path) -> str:
-    return digest(sorted(file for file in folder.iterdir() if file.name != _CHECKSUM))
+    return digest(sorted(file for file in folder.rglob("*") if file.is_file() and file.name != _CHECKSUM))
 
 
 def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir())
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -1,12 +1,13 @@
 """One model's options, from the server's flags and the model's settings file."""
 
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from modelpool.runtime.engines.contract import Verification
+from modelpool.runtime.engines.contract import LoadOptions, Verification
 from modelpool.runtime.errors import LoadError, quote, unknown
 
 Options = TypeVar("Options", bound=BaseModel)
@@ -24,6 +25,19 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _list(value: Any) -> Any:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        return value
+    return [part.strip() for text in texts for part in text.split(",") if part.strip()]
+
+
+def _precision(value: Any) -> Any:
+    word = _word(value)
+    return {"f32": "float32", "fp32": "float32", "bf16": "bfloat16"}.get(str(word), word)
+
+
+CommaList = BeforeValidator(_list)
 AnyCase = BeforeValidator(_word)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_not_boolean)]
@@ -45,12 +59,22 @@ class PoolOptions(BaseModel):
     verification: Annotated[Verification, AnyCase] = Field(
         "minimal", description="minimal or full: how thoroughly a model file is checked."
     )
+    isolate: bool = Field(False, description="Run in worker processes, even on an engine that needs none.")
+    providers: Annotated[tuple[str, ...], CommaList] = Field(
+        (), description="ONNX Runtime's providers, best first, such as tensorrt,cuda. Default: the CPU."
+    )
 
 
 class ModelOptions(PoolOptions):
     """Everything that decides how one version is loaded and run."""
 
     engine: Annotated[str, AnyCase] | None = None
+    device: Annotated[Literal["cpu", "cuda"], AnyCase] = "cpu"
+    precision: Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)] = "float32"
+
+    def over(self, base: LoadOptions, threads: int) -> LoadOptions:
+        shared = self.model_dump(include={"verification", "isolate", "providers", "device", "precision"})
+        return replace(base, threads=threads, **shared)
 
 
 class ModelSettings(ModelOptions):

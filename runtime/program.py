@@ -3,12 +3,12 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, get_args
 
 from modelpool.runtime.cache import Cache
-from modelpool.runtime.engines import Engine, choose_engine
+from modelpool.runtime.engines import choose_engine, companions
 from modelpool.runtime.engines.contract import LoadOptions, Model, Verification
 from modelpool.runtime.errors import ClosedError, LoadError, NotFoundError, unknown
 from modelpool.runtime.memory import measure_release, trim_allocator
@@ -17,6 +17,7 @@ from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.samples import find_sample
 from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec
 from modelpool.runtime.tracing import Operator
+from modelpool.runtime.workers.remote import RemoteModel
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -29,12 +30,20 @@ def load(
     engine: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     max_scratch: int | None = None,
+    isolate: bool = False,
+    trust: bool = False,
+    providers: Sequence[str] = (),
+    device: str = "cpu",
+    precision: str = "float32",
 ) -> "Program":
     """Load a model from a path, or from its bytes. The caller closes the Program.
 
     `minimal` verification is what the engine needs in order to load safely; `full` also checks the file against its
     format's specification. `threads` is how many threads one run may use. `cache_dir` keeps the optimised model for
     later loads. `max_scratch` caps, in bytes, the scratch memory of all runs in the process together.
+
+    `isolate` runs the model in worker processes even if its engine needs none. `trust` allows formats whose loading can
+    run code. `providers`, `device` and `precision` are for the engines that have them, and an error on the others.
     """
     if verification not in get_args(Verification):
         raise LoadError(unknown("verification", verification, get_args(Verification)))
@@ -42,7 +51,10 @@ def load(
         raise LoadError(f"threads must be 1 or more, got {threads}")
     content = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else Path(source)
     cache = None if cache_dir is None else Cache(Path(cache_dir))
-    return open_program(content, engine, LoadOptions(verification, threads, cache, max_scratch))
+    options = LoadOptions(
+        verification, threads, cache, max_scratch, isolate, trust, tuple(providers), device, precision
+    )
+    return open_program(content, engine, options)
 
 
 def open_program(source: Path | bytes, engine_name: str | None, options: LoadOptions) -> "Program":
@@ -51,10 +63,14 @@ def open_program(source: Path | bytes, engine_name: str | None, options: LoadOpt
     try:
         with phases("verify"):
             engine = choose_engine(source, engine_name)
-            weight_bytes = _check_files(source, engine)
-        with phases("import"):
-            module = engine.import_module()
-        model = module.load(source, options, phases)
+            weight_bytes = _check_files(source)
+            engine.check(options)
+        if engine.needs_workers or options.isolate:
+            model: Model = RemoteModel(engine, source, options, phases)
+        else:
+            with phases("import"):
+                module = engine.import_module()
+            model = module.load(source, options, phases)
     except LoadError as error:
         raise LoadError(f"{label}: {error}") from error.__cause__
     except OSError as error:
@@ -64,12 +80,12 @@ def open_program(source: Path | bytes, engine_name: str | None, options: LoadOpt
     return Program(model, engine.name, options, phases, weight_bytes)
 
 
-def _check_files(source: Path | bytes, engine: Engine) -> int:
+def _check_files(source: Path | bytes) -> int:
     """Name the common ways in which a file is not a model. Returns the model's size."""
     if isinstance(source, bytes):
         return _check_content("it", source, len(source))
     size = _check_file("it", source)
-    return size + sum(_check_file(path.name, path) for path in engine.companions(source))
+    return size + sum(_check_file(path.name, path) for path in companions(source))
 
 
 def _check_file(subject: str, path: Path) -> int:
@@ -92,6 +108,8 @@ class Program:
         self.engine = engine
         self.verification = options.verification
         self.threads = options.threads
+        self.precision = options.precision
+        self.isolated = isinstance(model, RemoteModel)
         self.phases_ms = phases.milliseconds
         self.weight_bytes = weight_bytes
         self.methods: Mapping[str, MethodSpec] = model.methods

@@ -61,11 +61,18 @@ def guesses(method: MethodSpec) -> Iterator[Values]:
 def _shape(spec: TensorSpec, free_size: int) -> tuple[int, ...]:
     if spec.shape is None:
         return (1,)
-    return tuple(size if size >= 0 else free_size if axis else 1 for axis, size in enumerate(spec.shape))
+    shape = [size if size >= 0 else free_size if axis else 1 for axis, size in enumerate(spec.shape)]
+    for axis, most in enumerate(spec.max_shape or ()):
+        # A bound may be the only size that an axis has, so guesses take it: on the first axis, only the last guess.
+        if most >= 0 and (axis or free_size == 1):
+            shape[axis] = most
+    return tuple(shape)
 
 
 def made_up(spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator, scale: float = 1) -> Any:
     """Random values that most models accept. Integers are 0 or 1, which is valid as a mask and as an index."""
+    if spec.constant is not None:
+        return np.array(spec.constant, spec.numpy_dtype)
     if spec.dtype == "string":
         texts = [" ".join(random.choice(_WORDS, random.integers(1, 5))) for _ in range(math.prod(shape))]
         array = np.array(texts, object).reshape(shape)

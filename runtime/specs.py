@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from modelpool.runtime.errors import InvalidInputError, TooLargeError, quote, unknown
+from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError, quote, unknown
 
 Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = dict[str, Any]
@@ -20,6 +20,18 @@ DEFAULT_METHOD = "forward"
 MAX_RANK = 32
 # An empty tensor costs no bytes to send, yet its other axes still size the work and the reply.
 MAX_EMPTY_EXTENT = 2**20
+
+
+DTYPES = (
+    *("float16", "bfloat16", "float32", "float64", "bool", "string"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+
+
+def checked_dtype(name: str, dtype: str) -> str:
+    if dtype not in DTYPES:
+        raise LoadError(f"{quote(name)} has the type {dtype}, which can't be an input or output")
+    return dtype
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -45,6 +57,10 @@ class TensorSpec:
     """For a map or records, the keys' type."""
     classes: tuple[int | str, ...] | None = None
     """For records from a classifier, the keys in the order of the tensor form's columns."""
+    max_shape: tuple[int, ...] | None = None
+    """The largest size of each axis, or -1 where there is no bound."""
+    constant: bool | int | float | str | None = None
+    """For a scalar argument that the export has fixed, its value."""
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -58,6 +74,8 @@ class TensorSpec:
             raise TooLargeError(f"input {quote(self.name)}: an empty tensor's other axes are over {MAX_EMPTY_EXTENT}")
         if self.shape is None:
             return
+        if self.max_shape and any(0 <= most < got for most, got in zip(self.max_shape, shape, strict=False)):
+            raise self.invalid(f"expected a shape of at most {list(self.max_shape)}, got {list(shape)}")
         if len(shape) == len(self.shape):
             for expected, got in zip(self.shape, shape):  # noqa: B905 - lengths are equal, and this path is hot
                 if expected != got and expected != -1:

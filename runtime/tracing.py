@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
 
 Timing: TypeAlias = Literal["measured", "estimated"]
@@ -37,6 +38,13 @@ class Profile:
     operators: list[Operator]
     duration_us: float
     timing: Timing = "measured"
+
+    @classmethod
+    def end_to_end(cls, operators: Sequence[Operator], microseconds: Sequence[float]) -> "Profile":
+        """For an engine that gives durations, but no starts."""
+        marks = list(accumulate(microseconds, initial=0.0))
+        spans = zip(operators, pairwise(marks), strict=True)
+        return cls([replace(one, start_us=start, end_us=end) for one, (start, end) in spans], marks[-1], "estimated")
 
     def costed(self, offset_us: float = 0) -> list[Operator]:
         total = sum(operator.duration_us for operator in self.operators)

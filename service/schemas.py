@@ -62,6 +62,8 @@ class Tensor(Record):
     axes: list[str | None] | None
     kind: str = Field(description="tensor, sequence, map, or records: a list of objects, one for each row.")
     optional: bool
+    max_shape: list[int] | None = Field(description="The largest size of each axis, or -1 where there is no bound.")
+    constant: bool | int | float | str | None = Field(description="The only value of a scalar that the export fixed.")
     classes: list[int | str] | None = Field(description="For a classifier's records, the order of the columns.")
 
 
@@ -75,6 +77,7 @@ class PoolInfo(Record):
     clones: int
     threads: int
     shared_weights: bool
+    isolated: bool = Field(description="Whether the clones are worker processes.")
     batching: bool
     batching_reason: str
     inline: bool = Field(description="Whether small requests run on the event loop.")
@@ -86,6 +89,7 @@ class PoolInfo(Record):
 
 class LoadInfo(Record):
     verification: str
+    precision: str = Field(description="float32 means that the model runs as its file says.")
     phases_ms: dict[str, float]
 
 

@@ -6,17 +6,12 @@ from typing import Annotated, Any, Literal
 
 from platformdirs import user_cache_path
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from modelpool.runtime.cache import DEFAULT_CACHE_BYTES
 from modelpool.runtime.cgroup import memory_limit
 from modelpool.runtime.errors import LoadError
-from modelpool.runtime.options import AnyCase, Count, PoolOptions, Seconds, explain
-
-
-def _split(value: Any) -> Any:
-    texts = [value] if isinstance(value, str) else value
-    return [part.strip() for text in texts for part in text.split(",") if part.strip()]
+from modelpool.runtime.options import AnyCase, CommaList, Count, PoolOptions, Seconds, explain
 
 
 def _check_origin(origin: str) -> str:
@@ -42,7 +37,9 @@ Origin = Annotated[str, AfterValidator(_check_origin)]
 class Settings(BaseSettings, PoolOptions):
     """Arguments win over the environment."""
 
-    model_config = SettingsConfigDict(env_prefix="MODELPOOL_", env_ignore_empty=True, extra="forbid", frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="MODELPOOL_", env_ignore_empty=True, enable_decoding=False, extra="forbid", frozen=True
+    )
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: Annotated[int, BeforeValidator(_not_a_service_link)] = Field(
@@ -50,6 +47,7 @@ class Settings(BaseSettings, PoolOptions):
     )
     default_source: str | None = Field(None, description="What to serve with no SOURCE. Default: the demo model.")
     default_model: str | None = Field(None, description="The model for requests that name none.")
+    trust_models: bool = Field(False, description="Load formats that can run code, such as .pt2.")
     strict_readiness: bool = Field(False, description="Be unready while any model has failed.")
     cpus: Count | None = Field(None, description="Threads that may run at once, over all models. Default: all allowed.")
     max_body: Size = Field(ByteSize(64 * 2**20), description="The largest request body, such as 64MiB.")
@@ -75,7 +73,7 @@ class Settings(BaseSettings, PoolOptions):
     api_key_file: Path | None = Field(None, description="A file of API keys, one on each line.")
     admin_key: SecretStr | None = Field(None, description="The key for admin routes.")
     admin_key_file: Path | None = Field(None, description="A file of admin keys, one on each line.")
-    allow_origin: Annotated[tuple[Origin, ...], NoDecode, BeforeValidator(_split)] = Field(
+    allow_origin: Annotated[tuple[Origin, ...], CommaList] = Field(
         (), description="A web origin, such as https://app.example.com, whose pages may call the server. Repeatable."
     )
     ssl_certfile: FilePath | None = Field(None, description="A PEM certificate chain, to serve HTTPS.")

@@ -43,7 +43,7 @@ class Service:
         self.requests: defaultdict[str, RequestStats] = defaultdict(RequestStats)
         # One model may fill half of the room, so that it can't shut the others out.
         scheduler = Scheduler(settings.cpus or cpu_budget(), max_queue_bytes=settings.max_queue_bytes / 2)
-        options = LoadOptions(cache=cache, max_scratch=settings.max_scratch)
+        options = LoadOptions(cache=cache, max_scratch=settings.max_scratch, trust=settings.trust_models)
         loader = Loader(scheduler, MemoryBudget(settings.memory_budget), options)
         resolved = [resolve(source) for source in sources or [settings.default_source or str(DEMO)]]
         self.repository = Repository(resolved, settings, loader, settings.default_model)

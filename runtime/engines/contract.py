@@ -25,6 +25,11 @@ class LoadOptions:
     cache: Cache | None = None
     max_scratch: int | None = None
     """A cap on the scratch memory of all the engine's runs together, if it can have one."""
+    isolate: bool = False
+    trust: bool = False
+    providers: tuple[str, ...] = ()
+    device: str = "cpu"
+    precision: str = "float32"
 
 
 class Runner(ABC):
@@ -81,5 +86,15 @@ class Model(ABC):
         """Free what dropping the last reference would not."""
 
 
+class WorkerModel(Model, Runner):
+    """For an engine that needs workers. Each loads its own and has one thread, so the model is its own clone."""
+
+    shares_weights = False
+
+    def runner(self) -> Runner:
+        return self
+
+
 class EngineModule(Protocol):
-    def load(self, source: Path | bytes, options: LoadOptions, phases: Phases) -> Model: ...
+    def load(self, source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
+        """In a worker, the source is always a path, to files that won't change."""

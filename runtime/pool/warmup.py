@@ -1,7 +1,7 @@
 """Loads a model and chooses, from its measured cost, how a pool will run it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from modelpool.runtime.engines.contract import LoadOptions
@@ -61,7 +61,7 @@ def choose_threads(cost: float | None, cpus: int, clones: int | None = None) -> 
 def warm_up(path: Path, example: Path | None, options: ModelOptions, cpus: int, base: LoadOptions) -> WarmModel:
     """Blocks while it loads and measures. The caller closes the result's Program."""
     threads = min(options.threads or 1, cpus)
-    program = open_program(path, options.engine, replace(base, verification=options.verification, threads=threads))
+    program = open_program(path, options.engine, options.over(base, threads))
     try:
         phases = Phases()
         with phases("warm_up"):
@@ -74,14 +74,16 @@ def warm_up(path: Path, example: Path | None, options: ModelOptions, cpus: int, 
                 program.close()
                 return warm_up(path, example, options.model_copy(update={"threads": better}), cpus, base)
             batcher = probe_batching(predictor, method, options.batching, sample, cost)
-            clones = options.clones or cpus // threads
+            clones = options.clones or (1 if options.device == "cuda" else cpus // threads)
+            program.release_scratch([predictor])
             predictors = [predictor, *(program.predictor() for _ in range(clones - 1))]
-            program.release_scratch(predictors)
             trim_allocator()
         program.phases_ms |= phases.milliseconds
     except BaseException:
         program.close()
         raise
+    most_rows = [spec.max_shape[0] for spec in method.inputs if spec.max_shape and spec.max_shape[0] > 0]
+    options = options.model_copy(update={"max_batch": min([options.max_batch, *most_rows])})
     batch_bytes, inline_bytes = math.inf, -1.0
     if sample is not None and cost is not None:
         sample_bytes = sum(getattr(value, "nbytes", 0) for value in sample.values())

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from modelpool.runtime.engines import choose_engine
+from modelpool.runtime.engines import choose_engine, companions
 from modelpool.runtime.errors import LoadError, quote
 
 SCHEME = "hf://"
@@ -27,18 +27,18 @@ def download(address: str) -> tuple[str, Path]:
 
     remote = PurePosixPath(parts["path"])
     try:
-        engine = choose_engine(Path(remote.name), None)
+        choose_engine(Path(remote.name), None)
         path = fetch(remote)
-        companions = [fetch(remote.parent / file.relative_to(path.parent)) for file in engine.companions(path)]
-        return parts["repo"], _as_plain_files(path, companions) if companions else path
+        others = [fetch(remote.parent / file.relative_to(path.parent)) for file in companions(path)]
+        return parts["repo"], _as_plain_files(path, others) if others else path
     except Exception as error:  # the hub raises its own errors, its HTTP client's and the system's
         raise LoadError(f"can't download {address}: {' '.join(str(error).split())}") from error
 
 
-def _as_plain_files(path: Path, companions: list[Path]) -> Path:
+def _as_plain_files(path: Path, others: list[Path]) -> Path:
     """The hub's cache links each file to a blob elsewhere, and engines refuse weights outside the model's folder."""
     folder = path.with_name(f".{path.name}.files")
-    for file in (*companions, path):
+    for file in (*others, path):
         target = folder / file.relative_to(path.parent)
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from modelpool.runtime.engines import engine_for
+from modelpool.runtime.engines import is_model
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.repository.sources import Source, normal_name
 
@@ -41,6 +41,13 @@ def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
     return ModelFile(normal_name(path.stem), 1, path, path, siblings.get(f"{stem}.toml"), example)
 
 
+def named_file(path: Path) -> ModelFile:
+    """A file with the settings and example that it has when its folder is served."""
+    in_a_version = _is_version(path.parent) and _fold(path.stem) == "model"
+    versions = _in_model_folder(path.parents[1]) if in_a_version else ()
+    return next((file for file in versions if file.path == path), None) or lone_file(path)
+
+
 def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
     entries = _entries(folder)
     siblings = _by_folded_name(entries)
@@ -48,7 +55,7 @@ def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
     for entry in entries:
         if entry.is_dir():
             found += _in_model_folder(entry)
-        elif engine_for(entry):
+        elif is_model(entry):
             found.append(lone_file(entry, siblings))
     if found and all(file.home.is_dir() and _is_version(file.home) for file in found):
         return _in_model_folder(folder)  # the source is itself one model's folder
@@ -63,7 +70,7 @@ def _in_model_folder(folder: Path) -> Iterator[ModelFile]:
     for version, files in versions:
         example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
         for path in files:
-            if _fold(path.stem) == "model" and engine_for(path):
+            if _fold(path.stem) == "model" and is_model(path):
                 # Triton keeps a model that has external weights in a folder named like the file.
                 file = path / path.name if path.is_dir() else path
                 yield ModelFile(normal_name(folder.name), version, file, folder, siblings.get("model.toml"), example)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from modelpool.runtime.engines import choose_engine
+from modelpool.runtime.engines import companions
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.options import ModelOptions, ModelSettings, PoolOptions, read_settings
 from modelpool.runtime.repository.layout import ModelFile, model_files
@@ -116,5 +116,5 @@ def _stamp(path: Path) -> Stamp:
 @lru_cache(maxsize=16384)
 def _companions(path: Path, _stamp_as_key: Stamp) -> list[Path]:
     with suppress(OSError, LoadError):  # loading it will say why
-        return choose_engine(path, None).companions(path)
+        return companions(path)
     return []

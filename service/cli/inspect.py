@@ -4,27 +4,23 @@ from typing import Annotated, Literal
 
 import typer
 
-from modelpool.runtime.errors import LoadError
 from modelpool.runtime.program import load
-from modelpool.runtime.repository.layout import lone_file
-from modelpool.runtime.repository.sources import resolve
 from modelpool.runtime.specs import TensorSpec
+from modelpool.service.cli.arguments import File, TrustModels, model_file
 from modelpool.service.cli.operators import print_plan
 from modelpool.service.cli.tables import print_table
 from modelpool.service.text import printable
 
 
 def inspect(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A model file, or hf://ORG/REPO/PATH.")],
+    file: File,
     verification: Annotated[Literal["minimal", "full"], typer.Option(case_sensitive=False)] = "minimal",
+    trust_models: TrustModels = False,
 ) -> None:
     """Print a model's methods, inputs, outputs and plan. It needs no server."""
-    source = resolve(file)
-    if source.is_folder:
-        raise LoadError(f"{file} is a folder; name a model file in it")
-    example = lone_file(source.path).example
-    with load(source.path, verification=verification) as program:
-        print(printable(f"{source.path.name}: {program.engine}, {program.weight_bytes / 1e6:.2f} MB"))
+    found = model_file(file)
+    with load(found.path, verification=verification, trust=trust_models) as program:
+        print(printable(f"{found.path.name}: {program.engine}, {program.weight_bytes / 1e6:.2f} MB"))
         for key, value in program.properties.items():
             print(printable(f"  {key}: {value[:200]}"))
         for method in program.methods.values():
@@ -33,7 +29,7 @@ def inspect(
                 *(_row("output", spec) for spec in method.outputs),
             ]
             print_table(f"Method {method.name}", ["", "Name", "Type", "Shape"], rows)
-            plan = program.plan(method.name, example=example if method is program.method() else None)
+            plan = program.plan(method.name, example=found.example if method is program.method() else None)
             print_plan(f"Plan of {method.name}", plan)
 
 

@@ -47,6 +47,7 @@ async def metadata(service: TheService, deployment: Leased, method: str | None =
             clones=model.clones,
             threads=program.threads,
             shared_weights=program.shares_weights,
+            isolated=program.isolated,
             batching=model.batcher.enabled,
             batching_reason=model.batcher.reason,
             inline=model.inline_bytes >= 0,
@@ -55,7 +56,7 @@ async def metadata(service: TheService, deployment: Leased, method: str | None =
             runs=pool.stats.batch_size.count,
             largest_batch=pool.stats.largest_batch,
         ),
-        load=LoadInfo(verification=program.verification, phases_ms=program.phases_ms),
+        load=LoadInfo(verification=program.verification, precision=program.precision, phases_ms=program.phases_ms),
         memory=MemoryInfo(weights_bytes=program.weight_bytes, scratch_bytes=scratch, resident_bytes=resident),
         properties=dict(program.properties),
     )

@@ -10,10 +10,11 @@ from typing import Any
 import onnxruntime as ort
 
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
-from modelpool.runtime.engines.onnx import graph, profile
+from modelpool.runtime.engines.onnx import graph, profile, providers
 from modelpool.runtime.engines.onnx.arena import Arena, shared_arena
 from modelpool.runtime.engines.onnx.faults import load_error, plain, run_error
 from modelpool.runtime.engines.onnx.optimised import OptimisedCopy
+from modelpool.runtime.engines.onnx.quantised import quantise
 from modelpool.runtime.engines.onnx.runs import run_plainly, run_with_bfloat16
 from modelpool.runtime.engines.onnx.sessions import open_session
 from modelpool.runtime.engines.onnx.signature import describe
@@ -29,7 +30,12 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
     with phases("verify"):
         if options.verification == "full":
             _check_fully(source)
-        copy = OptimisedCopy(source)
+        providers.resolve(options.providers)
+    if options.precision == "int8":
+        with phases("optimise"):
+            source = quantise(source)
+    with phases("verify"):
+        copy = OptimisedCopy(source, providers.only_cpu(options.providers))
     arena, cache_fault = shared_arena(options.max_scratch), None
 
     def open_model(content: Path | bytes) -> Model:
@@ -75,8 +81,9 @@ class OnnxModel(Model):
         self.methods = {method.name: method}
         self.properties = _properties(session.get_modelmeta())
         takes_text = any(spec.dtype == "string" or spec.kind != "tensor" for spec in method.inputs)
+        on_cpu = providers.only_cpu(options.providers)
         # Under a cap, any run may have to wait for another.
-        self.bounded_cost = graph.has_bounded_cost(parsed) and not takes_text and arena.cap is None
+        self.bounded_cost = graph.has_bounded_cost(parsed) and not takes_text and arena.cap is None and on_cpu
         uses_bfloat16 = any(spec.dtype == "bfloat16" for spec in (*method.inputs, *method.outputs))
         self.execute = run_with_bfloat16 if uses_bfloat16 else run_plainly
         self._plan: list[Operator] | None = None
@@ -86,7 +93,7 @@ class OnnxModel(Model):
 
     def plan(self, method: str) -> list[Operator]:
         with _inspecting():
-            self._plan = self._plan or profile.planned(graph.parse(self.copy.path()).graph)
+            self._plan = self._plan or profile.planned(graph.parse(self.copy.path()).graph, self.options.providers)
         return self._plan
 
     def scratch_bytes(self) -> int | None:

@@ -19,15 +19,22 @@ _FORMAT = 1
 class OptimisedCopy:
     """Any thread may call it."""
 
-    def __init__(self, source: Path | bytes) -> None:
+    def __init__(self, source: Path | bytes, for_cpu: bool) -> None:
         self._source = source
+        self._for_cpu = for_cpu
         self._digest = self._digest_now()
         self._entry: Entry | None = None
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self._lock = threading.Lock()
 
     def keep_in(self, cache: Cache) -> Path:
-        key = digest([f"{_FORMAT} {self._digest} {ort.get_build_info()} {ort.__version__} {cpu_identity()}".encode()])
+        key = digest(
+            [
+                repr(
+                    (_FORMAT, self._digest, self._for_cpu, ort.get_build_info(), ort.__version__, cpu_identity())
+                ).encode()
+            ]
+        )
         self._entry = cache.entry(key, self._write)
         return self._entry.folder / _GRAPH
 
@@ -54,7 +61,7 @@ class OptimisedCopy:
 
     def _write(self, folder: Path) -> None:
         try:
-            save_optimised(self._source, folder / _GRAPH)
+            save_optimised(self._source, folder / _GRAPH, self._for_cpu)
         finally:
             # Or another model's answers could be kept, and given, under this one's name.
             if self._digest_now() != self._digest:

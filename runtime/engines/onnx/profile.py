@@ -13,13 +13,12 @@ import orjson
 from onnxruntime.capi import _pybind_state
 
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.onnx.providers import compute_unit, only_cpu
 from modelpool.runtime.engines.onnx.sessions import open_session
 from modelpool.runtime.errors import TooLargeError
 from modelpool.runtime.tracing import Operator, Profile
 
 Event = dict[str, Any]
-_CPU = "CPUExecutionProvider"
-_UNITS = {_CPU: "cpu"}
 _HAVE_BODIES = {"If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"}
 
 
@@ -58,14 +57,16 @@ def recording(optimised: Path | bytes, options: LoadOptions) -> Iterator[Recordi
             session.end_profiling()
 
 
-def planned(graph: Any) -> list[Operator]:
+def planned(graph: Any, providers: Sequence[str]) -> list[Operator]:
+    """Among several providers, only a run shows which takes an operator."""
+    on_cpu = only_cpu(providers)
     return [
         Operator(
             node.op_type,
             node.name or f"{node.op_type}_{index}",  # as the profile names a node that has no name
             [name for name in node.output if name],
-            preferred_compute_unit=_UNITS[_CPU],
-            supported_compute_units=_kernels().get((node.domain, node.op_type), [_UNITS[_CPU]]),
+            preferred_compute_unit="cpu" if on_cpu else None,
+            supported_compute_units=_kernels().get((node.domain, node.op_type), ["cpu"]),
             metadata={"kernel": f"{node.domain or 'ai.onnx'}::{node.op_type}"},
         )
         for index, node in enumerate(graph.node)
@@ -84,7 +85,7 @@ def measured(plan: Sequence[Operator], nodes: Sequence[Event], run: Event) -> Pr
             "output_shapes": _shapes(facts["output_type_shape"]),
             "output_bytes": int(facts["output_size"]),
         }
-        unit = _UNITS.get(facts["provider"], facts["provider"])
+        unit = compute_unit(facts["provider"])
         units = sorted({unit, *(known.supported_compute_units or ())})
         times = {"start_us": start, "end_us": start + event["dur"]}
         operators.append(
@@ -102,5 +103,5 @@ def _kernels() -> dict[tuple[str, str], list[str]]:
     """For each operator, the compute units that this build has a kernel for."""
     units = defaultdict(set)
     for kernel in _pybind_state.get_all_opkernel_def():
-        units[kernel.domain, kernel.op_name].add(_UNITS.get(kernel.provider, kernel.provider))
+        units[kernel.domain, kernel.op_name].add(compute_unit(kernel.provider))
     return {operator: sorted(found) for operator, found in units.items()}

@@ -6,9 +6,10 @@ from typing import Any
 import onnxruntime as ort
 
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.onnx import providers
+from modelpool.runtime.errors import LoadError, quote
 
 _FATAL_ONLY = 4  # failures reach the caller as exceptions; logging them too would let bad requests flood the log
-_CPU = ["CPUExecutionProvider"]
 
 
 def open_session(source: Path | bytes, options: LoadOptions, *, optimised: bool, profile_in: Path | None = None) -> Any:
@@ -17,21 +18,28 @@ def open_session(source: Path | bytes, options: LoadOptions, *, optimised: bool,
     settings.add_session_config_entry("session.use_env_allocators", "1")
     # Weights get blocks of their own, or they would keep the arena's regions from being freed.
     settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    if optimised:
+    if optimised and providers.only_cpu(options.providers):
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if profile_in is not None:
         settings.enable_profiling = True
         settings.profile_file_prefix = str(profile_in / "profile")
-    return ort.InferenceSession(source, settings, providers=_CPU, enable_fallback=False)
+    chosen = providers.resolve(options.providers)
+    session = ort.InferenceSession(source, settings, providers=list(chosen.items()), enable_fallback=False)
+    if missing := chosen.keys() - set(session.get_providers()):  # it only warns
+        raise LoadError(f"these providers didn't start, so a driver or library is missing: {quote(sorted(missing))}")
+    return session
 
 
-def save_optimised(source: Path | bytes, target: Path) -> None:
+def save_optimised(source: Path | bytes, target: Path, for_cpu: bool) -> None:
     """The weights go beside the graph, already packed for this CPU, so that sessions map them and copy nothing."""
     settings = _settings(1)
     settings.optimized_model_filepath = str(target)
     settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-    settings.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
-    ort.InferenceSession(source, settings, providers=_CPU, enable_fallback=False)
+    if for_cpu:
+        settings.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+    else:  # the rest depends on the provider, and is done as each session opens
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    ort.InferenceSession(source, settings, providers=[providers.CPU], enable_fallback=False)
 
 
 def _settings(threads: int) -> Any:

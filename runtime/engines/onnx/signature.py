@@ -6,14 +6,9 @@ from typing import Any
 
 from modelpool.runtime.engines.onnx.graph import names_with_known_rank, zipmap_classes
 from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.specs import DEFAULT_METHOD, Kind, MethodSpec, TensorSpec
+from modelpool.runtime.specs import DEFAULT_METHOD, Kind, MethodSpec, TensorSpec, checked_dtype
 
-DTYPES = {
-    "float": "float32",
-    "double": "float64",
-    **{name: name for name in ("float16", "bfloat16", "bool", "string")},
-    **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-}
+_RENAMED = {"float": "float32", "double": "float64"}
 _KINDS: dict[str, Kind] = {"": "tensor", "seq(": "sequence", "map(": "map", "seq(map(": "records"}
 _TYPE = re.compile(
     r"(?P<optional>optional\()?(?P<kind>(?:seq\()?(?:map\()?)(?:(?P<key>\w+),)?tensor\((?P<dtype>\w+)\)+"
@@ -34,7 +29,7 @@ def describe(session: Any, graph: Any) -> MethodSpec:
 
 def _spec(argument: Any, rank_is_known: bool, classes: tuple[int | str, ...] | None) -> TensorSpec:
     parts = _TYPE.fullmatch(argument.type)
-    if parts is None or parts["dtype"] not in DTYPES:
+    if parts is None:
         raise LoadError(f"{quote(argument.name)} has the type {argument.type}, which can't be an input or output")
     kind = _KINDS[parts["kind"]]
     shape: tuple[int, ...] | None = None
@@ -44,5 +39,8 @@ def _spec(argument: Any, rank_is_known: bool, classes: tuple[int | str, ...] | N
     elif kind == "tensor" and (argument.shape or rank_is_known):  # the session says [] for scalar and unknown alike
         shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in argument.shape)
         axes = tuple(size if isinstance(size, str) else None for size in argument.shape)
-    dtype, optional = DTYPES[parts["dtype"]], bool(parts["optional"])
+    dtype, optional = (
+        checked_dtype(argument.name, _RENAMED.get(parts["dtype"], parts["dtype"])),
+        bool(parts["optional"]),
+    )
     return TensorSpec(argument.name, dtype, shape, axes, kind, optional, parts["key"], classes)

@@ -1,0 +1,36 @@
+"""A runtime's own exceptions, as ours."""
+
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from modelpool.runtime.errors import InvalidInputError, LoadError, ModelpoolError, TooLargeError
+
+# Places in a runtime's source, and the folders of paths.
+_NOISE = re.compile(r"In user code:|\(at \S+\)|(?:Exception from|Check .* failed at) \S+:\d+:|(?<![\w/])/(?:[^\s/]+/)+")
+_LONGEST_MESSAGE = 600
+
+
+def plain(error: BaseException | str) -> str:
+    return " ".join(_NOISE.sub("", str(error)).split())[:_LONGEST_MESSAGE] or type(error).__name__
+
+
+@contextmanager
+def failing_as(kind: type[ModelpoolError], context: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelpoolError:
+        raise
+    except MemoryError as error:
+        raise TooLargeError("it needs more memory than there is") from error
+    except Exception as error:
+        raise kind(f"{context}: {plain(error)}") from error
+
+
+def loading(runtime: str) -> AbstractContextManager[None]:
+    return failing_as(LoadError, f"{runtime} can't load it, so it may be damaged or cut short")
+
+
+def running() -> AbstractContextManager[None]:
+    """No runtime tells bad values from other failures, so a failed run is the input's fault."""
+    return failing_as(InvalidInputError, "the model rejected the input")

@@ -1,0 +1,1 @@
+"""circle and TFLite models, on onert."""

@@ -1,0 +1,127 @@
+"""Runs PyTorch's exported programs."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export.passes import move_to_device_pass
+from torch.utils import _pytree as trees
+
+from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
+from modelpool.runtime.engines.faults import loading, running
+from modelpool.runtime.engines.torch_values import SCALAR_TYPES, to_array, to_scalar, to_tensor
+from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.phases import Phases
+from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, Values, checked_dtype
+from modelpool.runtime.tracing import Operator, Profile
+
+_SYMBOL_TYPES = {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "float64"}
+_UNITS = {"cpu": "cpu", "cuda": "gpu"}
+
+
+def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise LoadError('device = "cuda" needs a GPU and a CUDA build of torch, and one of them is missing')
+    torch.set_num_threads(options.threads)
+    torch.backends.cudnn.allow_tf32 = False  # it would lower the precision unasked
+    with loading("PyTorch"):
+        with phases("map_weights"):
+            program = move_to_device_pass(torch.export.load(io.BytesIO(source.read_bytes())), options.device)
+        with phases("prepare"):
+            _refuse_state(program)
+            return TorchModel(program, options.device)
+
+
+def _refuse_state(program: Any) -> None:
+    signature = program.graph_signature
+    changed = list(signature.buffers_to_mutate.values())
+    for node in program.graph.nodes:
+        if (schema := getattr(node.target, "_schema", None)) and schema.is_mutable and node.args:
+            changed.append(signature.inputs_to_buffers.get(str(node.args[0])))
+    if name := next(filter(None, changed), None):
+        raise LoadError(
+            f"each run changes its buffer {quote(name)}, so requests would mix; was it exported in eval mode?"
+        )
+
+
+class TorchModel(WorkerModel):
+    def __init__(self, program: Any, device: str) -> None:
+        self._module, self._device, self._layout = program.module(), device, program.call_spec.in_spec
+        examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        signature = program.graph_signature
+        inputs = [one.arg.name for one in signature.input_specs if one.kind.name == "USER_INPUT"]
+        results = [one.arg for one in signature.output_specs if one.kind.name == "USER_OUTPUT"]
+        outputs = [getattr(result, "value", examples.get(result.name)) for result in results]
+        names = _output_names(program.call_spec.out_spec)
+        self._arguments = [_spec(name, examples[name], program.range_constraints) for name in inputs]
+        self._tensors = {name for name in inputs if isinstance(examples[name], torch.Tensor)}
+        self._results = [_spec(name, value, {}) for name, value in zip(names, outputs, strict=True)]
+        method = MethodSpec(DEFAULT_METHOD, tuple(filter(None, self._arguments)), tuple(filter(None, self._results)))
+        self.methods = {method.name: method}
+
+    def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
+        values = [spec and self._argument(spec, inputs[spec.name]) for spec in self._arguments]
+        arguments, keywords = trees.tree_unflatten(values, self._layout)
+        with running(), torch.inference_mode():
+            results = zip(self._results, trees.tree_leaves(self._module(*arguments, **keywords)), strict=True)
+            return {spec.name: to_array(spec, value) for spec, value in results if spec and spec.name in outputs}
+
+    def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
+        # A model may write to its inputs.
+        self.run(method, {name: array.copy() for name, array in inputs.items()}, outputs)
+        with torch.profiler.profile(record_shapes=True) as profiler, torch.profiler.record_function("run"):
+            results = self.run(method, inputs, outputs)
+        run = next(event for event in profiler.events() if event.name == "run")
+        events = [event for event in run.cpu_children if "::" in event.name]
+        operators = [self._operator(event.name, input_shapes=event.input_shapes) for event in events]
+        if self._device == "cuda":  # the host's times are only those of the launches
+            return results, Profile.end_to_end(operators, [event.device_time_total for event in events])
+        begun = run.time_range.start
+        timed = [
+            replace(operator, start_us=event.time_range.start - begun, end_us=event.time_range.end - begun)
+            for operator, event in zip(operators, events, strict=True)
+        ]
+        return results, Profile(timed, run.time_range.elapsed_us())
+
+    def plan(self, method: str) -> list[Operator]:
+        nodes = (node for node in self._module.graph.nodes if hasattr(node.target, "_schema"))
+        return [replace(self._operator(node.target._schema.name), output_names=[node.name]) for node in nodes]
+
+    def shrink(self) -> None:
+        torch.cuda.empty_cache()
+
+    def _argument(self, spec: TensorSpec, array: Any) -> Any:
+        return to_tensor(array).to(self._device) if spec.name in self._tensors else to_scalar(spec, array)
+
+    def _operator(self, name: str, **metadata: Any) -> Operator:
+        return Operator(name, preferred_compute_unit=_UNITS[self._device], metadata=metadata)
+
+
+def _output_names(layout: Any) -> list[str]:
+    """A dictionary's keys where the model returns one, and otherwise positions."""
+    leaves, _ = trees.tree_flatten_with_path(trees.tree_unflatten(range(layout.num_leaves), layout))
+    paths = [[next(iter(vars(step).values())) for step in path] for path, _ in leaves]
+    return [
+        ".".join(map(str, path)) if any(isinstance(step, str) for step in path) else f"output_{index}"
+        for index, path in enumerate(paths)
+    ]
+
+
+def _spec(name: str, example: Any, ranges: dict[Any, Any]) -> TensorSpec | None:
+    if example is None:
+        return None
+    if type(example) in SCALAR_TYPES:
+        return TensorSpec(name, SCALAR_TYPES[type(example)], (), constant=example)
+    if type(example) in _SYMBOL_TYPES:
+        return TensorSpec(name, _SYMBOL_TYPES[type(example)], ())
+    sizes = [size if isinstance(size, int) else size.node.expr for size in example.shape]
+    shape = tuple(size if isinstance(size, int) else -1 for size in sizes)
+    axes = tuple(None if isinstance(size, int) else str(size) for size in sizes)
+    bounds = tuple(
+        int(ranges[size].upper) if size in ranges and ranges[size].upper.is_Integer else -1 for size in sizes
+    )
+    dtype = checked_dtype(name, str(example.dtype).removeprefix("torch."))
+    return TensorSpec(name, dtype, shape, axes, max_shape=bounds if max(bounds, default=-1) >= 0 else None)

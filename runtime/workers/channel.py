@@ -1,0 +1,63 @@
+"""Messages between two processes that take turns. Large arrays cross through shared memory."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+_LARGE = 32 * 1024
+
+
+def shared_memory() -> int:
+    """The descriptor of a file with no name, which can't outlive the processes that hold it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("modelpool")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Channel:
+    """It owns both descriptors."""
+
+    def __init__(self, socket: int, memory: int) -> None:
+        self.connection = Connection(socket)
+        self._memory = memory
+
+    def send(self, message: object) -> None:
+        large: list[memoryview] = []
+
+        def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+            if (content := buffer.raw()).nbytes >= _LARGE:
+                large.append(content)
+            return content.nbytes < _LARGE
+
+        pickled = pickle.dumps(message, 5, buffer_callback=keep_inline)
+        self._transfer(os.pwritev, large)
+        self.connection.send(([content.nbytes for content in large], pickled))
+
+    def receive(self) -> Any:
+        """Its arrays are the receiver's own. Raises EOFError or OSError if the other end has gone."""
+        sizes, pickled = self.connection.recv()
+        large = [np.empty(size, np.uint8).data for size in sizes]
+        self._transfer(os.preadv, large)
+        return pickle.loads(pickled, buffers=large)
+
+    def shrink(self) -> None:
+        os.ftruncate(self._memory, 0)
+
+    def close(self) -> None:
+        if not self.connection.closed:
+            self.connection.close()
+            os.close(self._memory)
+
+    def _transfer(self, move: Callable[[int, list[memoryview], int], int], buffers: list[memoryview]) -> None:
+        offset = 0
+        for rest in buffers:
+            while rest:  # one call moves 2 GiB at most
+                if not (moved := move(self._memory, [rest], offset)):
+                    raise EOFError
+                rest, offset = rest[moved:], offset + moved

@@ -1,0 +1,53 @@
+"""The worker's side: `python -m modelpool.runtime.workers.child SOCKET MEMORY`."""
+
+import fcntl
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from modelpool.runtime.errors import EngineError, ModelpoolError
+from modelpool.runtime.memory import trim_allocator, use_one_heap
+from modelpool.runtime.workers.channel import Channel
+
+
+def main() -> NoReturn:
+    """The first message makes the object that later messages call."""
+    _die_with_parent()
+    use_one_heap()
+    channel = Channel(int(sys.argv[1]), int(sys.argv[2]))
+    made: list[Any] = []
+    try:
+        kind, arguments = channel.receive()
+        channel.send(_attempt(lambda: made.append(kind(*arguments))))
+        trim_allocator()
+        while True:
+            name, arguments = channel.receive()
+            channel.send(_attempt(getattr(made[0], name), *arguments))
+            del arguments
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except ModelpoolError as error:
+        return error
+    except Exception as error:  # noqa: BLE001 - the parent logs it
+        traceback.print_exc()
+        return EngineError(f"the engine failed with {type(error).__name__}; see the server's log")
+
+
+def _die_with_parent() -> None:
+    """The kernel sends SIGIO when the parent's end of stdin closes, which ends even a call that holds the GIL."""
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, while the parent drains
+
+
+if __name__ == "__main__":
+    main()

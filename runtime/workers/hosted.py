@@ -1,0 +1,38 @@
+"""The model inside a worker."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from modelpool.runtime.engines import Engine
+from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.faults import failing_as
+from modelpool.runtime.errors import LoadError
+from modelpool.runtime.memory import trim_allocator
+from modelpool.runtime.phases import Phases
+from modelpool.runtime.specs import Values
+
+
+class HostedModel:
+    def __init__(self, engine: Engine, path: Path, options: LoadOptions) -> None:
+        self._phases = Phases()
+        with self._phases("import"), failing_as(LoadError, f"{engine.name} is installed, but can't be imported"):
+            module = engine.import_module()
+        self._model = module.load(path, options, self._phases)
+        self._runner = self._model.runner()
+        self.plan, self.prepare, self.trace = self._model.plan, self._model.prepare, self._runner.trace
+        self.clear_intermediates = self._runner.clear_intermediates
+
+    def describe(self) -> tuple[Any, ...]:
+        model = self._model
+        return dict(model.methods), dict(model.properties), model.shares_weights, self._phases.milliseconds
+
+    def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
+        results = self._runner.run(method, inputs, outputs)
+        return {name: results[name] for name in outputs}
+
+    def shrink(self) -> None:
+        self._runner.shrink()
+        if self._runner is not self._model:  # type: ignore[comparison-overlap]
+            self._model.shrink()
+        trim_allocator()

@@ -1,0 +1,46 @@
+"""A copy of a model's files that never changes, so that workers can map it, and a replacement loads the same model."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from modelpool.runtime.cache import Cache
+from modelpool.runtime.engines import companions
+from modelpool.runtime.errors import LoadError
+from modelpool.runtime.fingerprint import digest
+
+
+class PrivateCopy:
+    """In the cache if that can be written, and otherwise in a temporary folder. It lasts as long as this object."""
+
+    def __init__(self, source: Path | bytes, suffix: str, cache: Cache | None) -> None:
+        files: dict[Path, Path | bytes] = {Path(f"model{suffix}"): source}
+        if isinstance(source, Path):
+            files = {file.relative_to(source.parent): file for file in (source, *companions(source))}
+        self._digest = digest(files.values())
+        self._holder: object
+        if cache is not None:
+            with suppress(OSError):
+                key = digest([repr((self._digest, list(files))).encode()])
+                self._holder = entry = cache.entry(key, lambda folder: self._write(files, folder))
+                self.path = entry.folder / next(iter(files))
+                return
+        self._holder = temporary = tempfile.TemporaryDirectory(prefix="modelpool-")
+        self._write(files, Path(temporary.name))
+        self.path = Path(temporary.name) / next(iter(files))
+
+    def close(self) -> None:
+        if isinstance(self._holder, tempfile.TemporaryDirectory):
+            self._holder.cleanup()
+        self._holder = None
+
+    def _write(self, files: dict[Path, Path | bytes], folder: Path) -> None:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                (folder / name).write_bytes(content)
+            else:
+                shutil.copyfile(content, folder / name)
+        if digest(folder / name for name in files) != self._digest:
+            raise LoadError("it changed while it was being read")

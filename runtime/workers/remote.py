@@ -1,0 +1,113 @@
+"""A Model whose clones are worker processes."""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any, cast
+
+from modelpool.runtime.engines import Engine
+from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
+from modelpool.runtime.errors import DeadlineExceededError, EngineError, LoadError
+from modelpool.runtime.phases import Phases
+from modelpool.runtime.specs import Values
+from modelpool.runtime.tracing import Operator, Profile
+from modelpool.runtime.workers.crew import Crew
+from modelpool.runtime.workers.hosted import HostedModel
+from modelpool.runtime.workers.private_copy import PrivateCopy
+from modelpool.runtime.workers.worker import Worker
+
+_LONGEST_START = 600
+_LONGEST_SHRINK = 30
+# A worker takes seconds to replace, so a run that nobody wants any more gets this long to end by itself.
+_GRACE = 2
+
+
+class RemoteModel(Model):
+    def __init__(self, engine: Engine, source: Path | bytes, options: LoadOptions, phases: Phases) -> None:
+        with phases("verify"):
+            self._copy = PrivateCopy(source, engine.suffixes[0], options.cache)
+        start = partial(_start, engine, self._copy.path, options)
+        first = start(lambda: False)
+        self.methods, self.properties, shares, milliseconds = first.call("describe")
+        # ONNX Runtime maps its weights only from the cache.
+        self.shares_weights = shares and (engine.needs_workers or options.cache is not None)
+        for name, taken in milliseconds.items():
+            phases.milliseconds[name] = round(phases.milliseconds.get(name, 0) + taken, 3)
+        self.crew = Crew(first, start)
+        self._stop_crew = weakref.finalize(self, self.crew.resize, 0)
+        self._clones = 0
+        self._lock = threading.Lock()
+
+    def runner(self) -> Runner:
+        self.count_clones(+1)
+        return RemoteRunner(self)
+
+    def count_clones(self, change: int) -> None:
+        with self._lock:
+            self._clones += change
+            self.crew.resize(max(1, self._clones))
+
+    def plan(self, method: str) -> list[Operator]:
+        with self.crew.borrow() as worker:
+            return cast(list[Operator], worker.call("plan", method))
+
+    def prepare(self, method: str) -> None:
+        with self.crew.borrow() as worker:
+            worker.call("prepare", method)
+
+    def shrink(self) -> None:
+        self.tell_idle_workers("shrink")
+
+    def tell_idle_workers(self, what: str) -> None:
+        deadline = monotonic() + _LONGEST_SHRINK
+        for worker in self.crew.each_idle():
+            with suppress(EngineError, DeadlineExceededError):  # a dead worker holds no memory
+                worker.call(what, give_up=lambda: monotonic() > deadline)
+                worker.channel.shrink()
+
+    def close(self) -> None:
+        self._stop_crew()
+        self._copy.close()
+
+
+def _start(engine: Engine, path: Path, options: LoadOptions, unwanted: Callable[[], bool]) -> Worker:
+    worker, deadline = Worker(options.threads), monotonic() + _LONGEST_START
+    try:
+        worker.call(HostedModel, engine, path, options, give_up=lambda: unwanted() or monotonic() > deadline)
+    except BaseException as error:
+        worker.close()
+        if isinstance(error, EngineError | DeadlineExceededError):
+            raise LoadError(f"it may be damaged: while loading it, {error}") from error
+        raise
+    return worker
+
+
+class RemoteRunner(Runner):
+    def __init__(self, model: RemoteModel) -> None:
+        self._model = model
+        self._abandoned_at = math.inf
+
+    def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
+        return cast(Values, self._call("run", method, inputs, outputs))
+
+    def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
+        return cast(tuple[Values, Profile], self._call("trace", method, inputs, outputs))
+
+    def clear_intermediates(self) -> None:
+        self._model.tell_idle_workers("clear_intermediates")
+
+    def interrupt(self) -> None:
+        self._abandoned_at = min(self._abandoned_at, monotonic())
+
+    def close(self) -> None:
+        self._model.count_clones(-1)
+
+    def _call(self, what: str, method: str, inputs: Values, outputs: Sequence[str]) -> Any:
+        self._abandoned_at = math.inf
+        with self._model.crew.borrow(lambda: monotonic() > self._abandoned_at) as worker:
+            return worker.call(what, method, inputs, outputs, give_up=lambda: monotonic() > self._abandoned_at + _GRACE)

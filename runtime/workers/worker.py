@@ -1,0 +1,93 @@
+"""One worker process, from its parent's side."""
+
+import fcntl
+import logging
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from modelpool.runtime.engines.faults import plain
+from modelpool.runtime.errors import DeadlineExceededError, EngineError, ModelpoolError
+from modelpool.runtime.workers.channel import Channel, shared_memory
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+_MOST_OUTPUT = 4096
+# ExecuTorch and onert print why they failed, and raise only a code.
+_COMPLAINT = re.compile(r"^(?:\[(?!cpuinfo|threadpool)\w+\.cpp:\d+\]|Error during .+? :) (.+)", re.MULTILINE)
+
+
+class Worker:
+    """One thread at a time may `call` or `close`. Any may `kill` or `wait`."""
+
+    def __init__(self, threads: int) -> None:
+        self.answers = 0
+        ours, theirs = socket.socketpair()
+        memory, self._output = shared_memory(), shared_memory()
+        fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
+        self.channel = Channel(ours.detach(), memory)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno()), str(memory)],
+                stdin=subprocess.PIPE,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=(theirs.fileno(), memory),
+                env=os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+
+    def call(self, what: str | type, *arguments: Any, give_up: Callable[[], bool] = lambda: False) -> Any:
+        """The first call names a class to make in the worker, and later ones its methods. Giving up kills it."""
+        os.ftruncate(self._output, 0)
+        try:
+            self.channel.send((what, arguments))
+            while not self.channel.connection.poll(_SECONDS_BETWEEN_LOOKS):
+                if give_up():
+                    raise DeadlineExceededError("the engine's worker process took too long, and was stopped")
+            answer = self.channel.receive()
+        except (EOFError, OSError):
+            answer = EngineError(f"the engine's worker process died ({self._fate()})")
+        except BaseException:  # its answer would reach the next caller
+            self.kill()
+            raise
+        if isinstance(answer, ModelpoolError):
+            raise self._explained(answer)
+        self.answers += 1
+        return answer
+
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    def wait(self) -> None:
+        self._process.wait()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        if self._process.stdin and not self._process.stdin.closed:
+            self._process.stdin.close()
+            self.channel.close()
+            os.close(self._output)
+
+    def _fate(self) -> str:
+        self.kill()
+        status = self._process.returncode
+        return signal.strsignal(-status) or "a signal" if status < 0 else f"exit status {status}"
+
+    def _explained(self, error: ModelpoolError) -> ModelpoolError:
+        start = max(0, os.fstat(self._output).st_size - _MOST_OUTPUT)
+        output = os.pread(self._output, _MOST_OUTPUT, start).decode(errors="replace")
+        if isinstance(error, EngineError) and output:
+            logger.error("a worker failed, after printing: %s", output)
+        complaint = _COMPLAINT.search(output)
+        return type(error)(f"{error} ({plain(complaint[1])})") if complaint else error
