@@ -6,7 +6,7 @@ export PATH := $(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install test-api test-engines test-image test-chart test-deploy lint format bench constraints
+.PHONY: serve test test-install test-api test-engines test-image test-chart test-deploy lint format bench bench-engines constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -44,6 +44,9 @@ format: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-engines: build/engines/installed
+	PYTHONPATH=tests build/engines/bin/python -m benchmarks.engines $(ARGS)
 
 constraints:  ## Pin the newest releases of everything but torch, whose newer builds pull in gigabytes
 	rm -rf build/pins && $(PYTHON) -m venv build/pins

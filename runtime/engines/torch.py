@@ -103,9 +103,9 @@ class TorchModel(WorkerModel):
 def _output_names(layout: Any) -> list[str]:
     """A dictionary's keys where the model returns one, and otherwise positions."""
     leaves, _ = trees.tree_flatten_with_path(trees.tree_unflatten(range(layout.num_leaves), layout))
-    paths = [[next(iter(vars(step).values())) for step in path] for path, _ in leaves]
+    paths = [[getattr(step, "key", getattr(step, "name", step)) for step in path] for path, _ in leaves]
     return [
-        ".".join(map(str, path)) if any(isinstance(step, str) for step in path) else f"output_{index}"
+        ".".join(str(getattr(step, "idx", step)) for step in path) if any(isinstance(step, str) for step in path) else f"output_{index}"
         for index, path in enumerate(paths)
     ]
 

@@ -1,6 +1,7 @@
 """What only one engine does, or gets wrong."""
 
 import numpy as np
+import openvino
 import pytest
 import torch
 
@@ -112,3 +113,17 @@ def test_openvino_is_exact_by_default(tmp_path):
             program.predictor()([[2**40]])
     with pytest.raises(LoadError, match="exactly"):
         load(models.save(models.identity("float64"), tmp_path / "m.onnx"), engine="openvino")
+
+
+@pytest.mark.parametrize(("engine", "precision"), [("onnxruntime", "int8"), ("openvino", "bfloat16")])
+def test_lower_precision_is_used_only_when_asked_for(files, engine, precision):
+    x = np.random.default_rng(0).standard_normal((8, 16), np.float32)
+    exact = exports.direct(files[".onnx"])(x)
+    with load(files[".onnx"], engine=engine) as program:
+        np.testing.assert_allclose(program.predictor()(x), exact, atol=1e-5)
+    if precision == "bfloat16" and "BF16" not in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        with pytest.raises(LoadError, match="no bfloat16"):
+            load(files[".onnx"], engine=engine, precision=precision)
+        return
+    with load(files[".onnx"], engine=engine, precision=precision) as program:
+        assert 1e-4 < np.abs(program.predictor()(x) - exact).max() < 0.1
