@@ -6,7 +6,7 @@ export PATH := $(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install test-api test-engines test-image test-chart test-deploy lint format bench bench-engines constraints
+.PHONY: serve test test-install test-api test-engines test-clients test-image test-chart test-deploy lint format bench bench-engines constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -22,6 +22,9 @@ test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
 
 test-engines: build/engines/installed
 	build/engines/bin/pytest tests/engines $(ARGS)
+
+test-clients: .venv/base build/clients/installed build/perf-analyzer
+	SERVER_PYTHON=$(CURDIR)/$(BIN)/python build/clients/bin/pytest tests/clients $(ARGS)
 
 test-image: .venv/dev  ## Needs Docker, or else root with Debian's buildah and mmdebstrap
 	$(BIN)/pytest tests/deploy/test_image.py
@@ -69,6 +72,19 @@ build/engines/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --editable '$(EVERYTHING)'
 	touch $@
+
+build/clients/installed: tests/clients/requirements.txt | .venv/dev
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
+	touch $@
+
+# On an older C library than its wheel's, a plain install gets an empty placeholder.
+build/perf-analyzer: | .venv/base
+	rm -rf $@.part
+	$(BIN)/python -m pip install --quiet --no-deps --only-binary :all: --platform manylinux_2_38_x86_64 \
+		--target $@.part perf-analyzer==2.60.0
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@.part/libraries --channel conda-forge sysroot_linux-64=2.39 libstdcxx
+	mv $@.part $@
 
 build/tools:
 	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches helm and Kubernetes."; exit 1; }

@@ -13,7 +13,9 @@ def calls_a_second(prepare: Callable[[], Callable[[], object]], seconds: float) 
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(CORES, context) as processes:
         together = manager.Barrier(CORES)
-        return sum(one.result() for one in [processes.submit(_repeat, prepare, together, seconds) for _ in range(CORES)])
+        return sum(
+            one.result() for one in [processes.submit(_repeat, prepare, together, seconds) for _ in range(CORES)]
+        )
 
 
 def _repeat(prepare, together, seconds: float) -> float:

@@ -63,6 +63,12 @@ def read_npz(content: bytes, max_bytes: float = math.inf) -> dict[str, Array]:
     return arrays
 
 
+def write_npy(array: Array) -> bytes:
+    stream = io.BytesIO()
+    npy_format.write_array(stream, _portable("the array", array), allow_pickle=False)
+    return stream.getvalue()
+
+
 def write_npz(arrays: Mapping[str, Array]) -> bytes:
     """Unlike `numpy.savez`, this takes any name, such as "file"."""
     stream = io.BytesIO()

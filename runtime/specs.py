@@ -66,6 +66,11 @@ class TensorSpec:
     def numpy_dtype(self) -> np.dtype[Any]:
         return numpy_dtype(self.dtype)
 
+    @property
+    def tensor_shape(self) -> tuple[int, ...] | None:
+        """The shape of what `as_tensor` gives."""
+        return self.shape if self.classes is None else (-1, len(self.classes))
+
     def invalid(self, problem: str) -> InvalidInputError:
         return InvalidInputError(f"input {quote(self.name)}: {problem}")
 
@@ -119,6 +124,12 @@ class MethodSpec:
     @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(self.outputs_by_name)
+
+    @cached_property
+    def takes_rows(self) -> bool:
+        """Whether every input and output has a first axis of any size."""
+        shapes = [spec.tensor_shape for spec in (*self.inputs, *self.outputs)]
+        return all(shape and shape[0] == -1 for shape in shapes)
 
     def input(self, name: str) -> TensorSpec:
         if spec := self.inputs_by_name.get(name):

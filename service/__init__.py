@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from modelpool.service.app import create_app
+    from modelpool.service.client import Client, Prediction
+    from modelpool.service.errors import ForbiddenError, UnauthorizedError, UnreachableError
     from modelpool.service.settings import Settings
 
-__all__ = ["Settings", "create_app"]
-_MODULES = {"Settings": "settings", "create_app": "app"}
+__all__ = ["Client", "ForbiddenError", "Prediction", "Settings", "UnauthorizedError", "UnreachableError", "create_app"]
+_MODULES = {"Client": "client", "Prediction": "client", "Settings": "settings", "create_app": "app"}
+_MODULES |= dict.fromkeys(("ForbiddenError", "UnauthorizedError", "UnreachableError"), "errors")
 
 
 def __getattr__(name: str) -> Any:

@@ -14,9 +14,10 @@ from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from modelpool.runtime.errors import InvalidInputError, NotFoundError, quote, unknown
+from modelpool.service.codecs.dialects import unsupported_feature
 from modelpool.service.errors import MethodNotAllowedError
 from modelpool.service.gateway import Gateway
-from modelpool.service.routes import admin, docs, health, memory, models, predict, traces
+from modelpool.service.routes import admin, docs, health, memory, models, predict, traces, v1, v2
 from modelpool.service.schemas import Error
 from modelpool.service.settings import Settings, read_settings
 from modelpool.service.state import Service
@@ -46,7 +47,7 @@ class App(FastAPI):
         )
         self.state.service = service
         self.gateway = Gateway(service, super().__call__)
-        for routes in (predict, models, traces, memory, admin, health, docs):
+        for routes in (predict, models, traces, memory, admin, health, v2, v1, docs):
             self.include_router(routes.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,6 +68,8 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 async def _translate_routing(request: Request, error: HTTPException) -> NoReturn:
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    if feature := unsupported_feature(path):
+        raise NotFoundError(f"{quote(feature)} is a part of the protocol that is not supported")
     if error.status_code == 405:
         allowed = (error.headers or {}).get("Allow", "")
         raise MethodNotAllowedError(f"{quote(path)} takes {allowed}, not {request.method}", allowed)

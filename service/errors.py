@@ -33,6 +33,10 @@ class UploadTimeoutError(DeadlineExceededError):
     """The body did not arrive in time."""
 
 
+class UnreachableError(ModelpoolError):
+    """A client got no reply from the server."""
+
+
 class CallerLeftError(Exception):
     """The connection closed, so there is nobody to answer."""
 

@@ -12,7 +12,7 @@ from modelpool.service.errors import ForbiddenError, UnauthorizedError
 from modelpool.service.exchange import Exchange
 from modelpool.service.settings import Settings
 
-_OPEN_PATHS = {"/healthz", "/readyz", "/", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/ping", "/", "/docs", "/openapi.json"}
 _OPEN_FOLDERS = ("/docs/",)
 
 

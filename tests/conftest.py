@@ -14,3 +14,18 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     os.environ["MODELPOOL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from support.models import fill_zoo
+
+    return fill_zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def server(zoo):
+    from support.server import serving
+
+    with serving(zoo, "--max-body", "2MB") as server:
+        yield server

@@ -105,7 +105,9 @@ def _output_names(layout: Any) -> list[str]:
     leaves, _ = trees.tree_flatten_with_path(trees.tree_unflatten(range(layout.num_leaves), layout))
     paths = [[getattr(step, "key", getattr(step, "name", step)) for step in path] for path, _ in leaves]
     return [
-        ".".join(str(getattr(step, "idx", step)) for step in path) if any(isinstance(step, str) for step in path) else f"output_{index}"
+        ".".join(str(getattr(step, "idx", step)) for step in path)
+        if any(isinstance(step, str) for step in path)
+        else f"output_{index}"
         for index, path in enumerate(paths)
     ]
 

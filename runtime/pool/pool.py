@@ -192,6 +192,7 @@ class _Batch:
         stats, self.pool.last_run = self.pool.stats, self.ended_at
         stats.batch_size.observe(len(self.jobs))
         stats.largest_batch = max(stats.largest_batch, len(self.jobs))
+        stats.run_seconds += (self.ended_at - self.started_at) * len(self.jobs)
         for job, outcome in zip(self.jobs, self.outcomes, strict=True):
             job.started_at, job.ended_at = self.started_at, self.ended_at
             stats.queue_seconds.observe(self.started_at - job.queued_at)
@@ -200,6 +201,9 @@ class _Batch:
             if self.ended_at > job.deadline:
                 _expire(job)
             elif isinstance(outcome, dict):
+                stats.answered += 1
+                stats.answered_rows += job.rows
+                stats.answered_seconds += self.ended_at - job.queued_at
                 job.answer.set_result(outcome)
             else:
                 job.answer.set_exception(outcome)

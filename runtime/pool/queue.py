@@ -51,7 +51,7 @@ class Job:
         self.queued_at = self.started_at = self.ended_at = 0.0
 
     def measure(self, batchable: bool) -> None:
-        """Work out the job's size in bytes and, if it can share a batch, its rows and key."""
+        """Work out the job's size in bytes, its rows and, if it can share a batch, its key."""
         key: list[Hashable] = [self.method, self.outputs]
         rows = None
         for name, value in self.inputs.items():
@@ -62,8 +62,9 @@ class Job:
             else:
                 rows = shape[0]
                 key += (name, shape[1:])
+        self.rows = rows or 1
         if batchable and rows:
-            self.rows, self.key = rows, tuple(key)
+            self.key = tuple(key)
 
 
 def _size(value: Any) -> int:

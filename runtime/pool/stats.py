@@ -29,3 +29,8 @@ class PoolStats:
         self.batch_size = Histogram(COUNTS)
         self.queue_seconds = Histogram(SECONDS)
         self.largest_batch = 0
+        self.answered = 0
+        self.answered_rows = 0
+        self.answered_seconds = 0.0
+        self.run_seconds = 0.0
+        """Summed over requests, so a batch counts once for each of its members."""

@@ -79,6 +79,12 @@ class ServedModel:
         why = f"failed to load: {row.error}" if row.state == "failed" else f"is {row.state}"
         raise NotReadyError(f"model {quote(self.name)} {why}")
 
+    def check_ready(self, version: str | None) -> None:
+        """A model that a request would load counts as ready."""
+        resting = self._dormant and not self.overrides.unloaded and self._untried()
+        if not resting or version not in (None, *map(str, self.listing.versions)):
+            self.find_loaded(version)
+
     def status(self) -> list[VersionStatus]:
         """The served versions, the default first, then any on their way in or out, then any that failed."""
         problem = self._problem()

@@ -1,5 +1,6 @@
 """Takes stock of the sources: each model's settings, its versions, and whether their files have stopped changing."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,8 @@ from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.options import ModelOptions, ModelSettings, PoolOptions, read_settings
 from modelpool.runtime.repository.layout import ModelFile, model_files
 from modelpool.runtime.repository.sources import Source
+
+logger = logging.getLogger(__name__)
 
 Stamp = tuple[int, int, int] | None
 """A file's size, time and inode, or None if it is missing."""
@@ -61,6 +64,8 @@ class Scanner:
             except (OSError, LoadError) as error:
                 if self._previous is None:
                     raise LoadError(f"{source.path}: {getattr(error, 'strerror', error)}") from error
+        if self._previous is None:
+            _mention_triton_configs(self._sources)
         self._previous = {name: self._listing(name, found) for name, found in files.items()}
         return self._previous
 
@@ -87,6 +92,12 @@ class Scanner:
         if before.settings == listing.settings and before.versions.keys() <= listing.versions.keys():
             listing.settled = {number for number, now in listing.versions.items() if before.versions.get(number) == now}
         return listing
+
+
+def _mention_triton_configs(sources: Sequence[Source]) -> None:
+    patterns = ("config.pbtxt", "*/config.pbtxt")
+    if names := sorted(file.parent.name for one in sources for pattern in patterns for file in one.path.glob(pattern)):
+        logger.warning("config.pbtxt is not read, for %s; settings go in model.toml", quote(names))
 
 
 def _clash(files: list[ModelFile]) -> tuple[ModelFile, ModelFile] | None:

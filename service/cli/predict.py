@@ -2,13 +2,9 @@
 
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import quote as percent_encode
 
 import typer
-from pydantic import TypeAdapter
 
-from modelpool.runtime.errors import ModelpoolError
-from modelpool.runtime.tracing import Trace
 from modelpool.service.cli.operators import print_trace
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz"}
@@ -26,22 +22,13 @@ def predict(
     trace: Annotated[bool, typer.Option("--trace", help="Print the costliest operators, not the answer.")] = False,
 ) -> None:
     """Send a file to a running server, and print the answer as JSON."""
-    import httpx
+    from modelpool.service.client import Client
 
-    query = {key: value for key, value in {"version": version, "method": method, "trace": trace}.items() if value}
-    try:
-        reply = httpx.post(
-            f"{url.rstrip('/')}/models/{percent_encode(name)}/predict",
-            params=query,
-            content=file.read_bytes(),
-            headers={"content-type": _MEDIA_TYPES.get(file.suffix.lower(), "application/json")},
-            timeout=None,
-        )
-    except httpx.HTTPError as error:
-        raise ModelpoolError(f"no answer from {url}: {error}") from error
-    if reply.is_error:
-        raise ModelpoolError(reply.json()["error"])
-    if trace:
-        print_trace(TypeAdapter(Trace).validate_json(httpx.get(f"{url}/traces/{reply.json()['trace_id']}").content))
-    else:
-        print(reply.text)
+    query = {"model": name, "version": version, "method": method, "trace": trace or None}
+    headers = {"content-type": _MEDIA_TYPES.get(file.suffix.lower(), "application/json")}
+    with Client(url, api_key=api_key, timeout=None, retry=False) as client:
+        reply = client.request("POST", "/predict", query, file.read_bytes(), headers)
+        if trace:
+            print_trace(client.trace(reply.headers["x-trace-id"]))
+        else:
+            print(reply.text)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import simdjson
 
-from modelpool.runtime.errors import InvalidInputError, TooLargeError, quote
+from modelpool.runtime.errors import InvalidInputError, TooLargeError, quote, unknown
 from modelpool.runtime.npy import NPY_MAGIC, NPZ_MAGIC
 from modelpool.runtime.specs import MAX_RANK, Array, TensorSpec
 from modelpool.runtime.values import conform, convert, flatten
@@ -34,7 +34,7 @@ class JsonDocument:
         self._unseen_arrays = body.count(b"[")
         self._buffered: list[tuple[Any, TensorSpec]] = []
 
-    def fields(self, node: Any, what: str) -> dict[str, Any]:
+    def fields(self, node: Any, what: str, known: frozenset[str] | None = None) -> dict[str, Any]:
         if not isinstance(node, OBJECTS):
             raise InvalidInputError(f"{what} must be a JSON object, got {quote(plain(node))}")
         if (count := len(node)) > MAX_FIELDS:
@@ -45,6 +45,8 @@ class JsonDocument:
             raise InvalidInputError(f"{what} has a field with NUL in its name") from None
         if len(fields) < count:
             _unique([(name, None) for name in node])
+        if known and not known.issuperset(fields):
+            raise InvalidInputError(f"{what} has an {unknown('field', min(fields.keys() - known), sorted(known))}")
         return fields
 
     def items(self, node: Any, what: str) -> list[Any]:

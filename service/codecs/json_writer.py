@@ -20,7 +20,8 @@ def dumps(document: Any) -> bytes:
 
 def _writable(array: Array) -> Any:
     """Called for the arrays that orjson can't write itself."""
-    if array.dtype.hasobject:
+    # orjson doesn't know `longlong` scalars, which is what ONNX Runtime's int64 arrays hold.
+    if array.dtype.hasobject or (array.ndim == 0 and array.dtype.kind in "iu"):
         return array.tolist()
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)

@@ -53,10 +53,12 @@ def set_option(call: Call, name: str, given: Any) -> None:
     setattr(call, name, value)
 
 
-def set_from_query(call: Call, query: bytes) -> None:
+def set_from_query(call: Call, query: bytes, skip_unknown: bool = False) -> None:
     outputs: list[str] = []
     for name, text in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
         if name not in _OPTIONS:
+            if skip_unknown:
+                continue
             raise InvalidInputError(unknown("query parameter", name, _OPTIONS))
         if name == "outputs":
             outputs += text.split(",")

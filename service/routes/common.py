@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 
 from modelpool.runtime.repository.deployment import Deployment
 from modelpool.service.exchange import EXCHANGE
@@ -18,7 +18,17 @@ async def _service(request: Request) -> Service:
 TheService = Annotated[Service, Depends(_service)]
 
 
-async def _lease(service: TheService, name: str, version: str | None = None) -> AsyncIterator[Deployment]:
+async def _version(request: Request, asked: Annotated[str | None, Query(alias="version")] = None) -> str | None:
+    version: str | None = request.path_params.get("version", asked)
+    return version
+
+
+Version = Annotated[str | None, Depends(_version)]
+"""From the path on routes that have it there, and otherwise from the query."""
+VERSION_IN_PATH = {"parameters": [{"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}]}
+
+
+async def _lease(service: TheService, name: str, version: Version) -> AsyncIterator[Deployment]:
     with await service.repository.model(name).find(version) as deployment:
         yield deployment
 

@@ -19,6 +19,7 @@ async def live() -> Health:
     return Health(status="ok")
 
 
+@router.get("/ping")
 @router.get("/readyz")
 async def ready(service: TheService) -> Health:
     """The server can take requests; otherwise 503, with the reason."""

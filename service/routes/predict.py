@@ -40,3 +40,23 @@ async def predict_with_model(
     trace: bool = False,
 ) -> None:
     """Run the named model."""
+
+
+_ANY_JSON: dict[str, Any] = {"requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}}
+
+
+@router.post("/v2/models/{name}/infer", openapi_extra=_ANY_JSON)
+@router.post("/v1/models/{name}:predict", openapi_extra=_ANY_JSON)
+async def infer(name: str) -> None:
+    """Run a model with another server's bodies."""
+
+
+@router.post("/v2/models/{name}/versions/{version}/infer", openapi_extra=_ANY_JSON)
+@router.post("/v1/models/{name}/versions/{version}:predict", openapi_extra=_ANY_JSON)
+async def infer_with_version(name: str, version: str) -> None:
+    """The same, for one version."""
+
+
+@router.post("/invocations", openapi_extra=_NATIVE["openapi_extra"])
+async def invocations(body: PredictRequest) -> None:
+    """SageMaker's route. It takes `/predict`'s bodies, and replies as `:predict` does."""

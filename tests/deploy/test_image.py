@@ -76,3 +76,10 @@ def test_with_no_model_it_is_unhealthy(image, start, tmp_path):
     (tmp_path / "models").mkdir()
     with start(mounts={"/models": tmp_path / "models"}):
         assert not image.is_healthy()
+
+
+def test_sagemaker_starts_it_with_serve(start, tmp_path):
+    models.save(models.scale(3), tmp_path / "unpacked/model.onnx")
+    with start("serve", mounts={"/opt/ml/model": tmp_path / "unpacked"}, port=8080) as server:
+        assert server.get("/ping").status_code == 200
+        assert server.post("/invocations", json={"instances": [[1, 2]]}).json() == {"predictions": [[3, 6]]}

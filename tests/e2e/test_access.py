@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from modelpool.service import Settings, create_app
 from support.server import assert_error, eventually, run_cli, serving
 
-OPEN = {"/healthz", "/readyz"}
+OPEN = {"/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"}
 ADMIN = re.compile(r".*/(load|unload)")
 
 
@@ -104,3 +104,10 @@ def test_https(tmp_path):
     with serving(*flags, scheme="https", verify=context) as server:
         assert len(server.outputs("digits", [[0] * 64] * 5000)["label"]) == 5000
     assert "PEM certificate and its key" in run_cli("serve", "--port", 0, *flags[:2]).stderr
+
+
+def test_the_command_sends_its_key(guarded, tmp_path):
+    (tmp_path / "body.json").write_bytes(guarded.get("/models/digits/example", headers=bearer("new-secret")).content)
+    command = ("predict", "digits", tmp_path / "body.json", "--url", guarded.url, "--trace")
+    assert "API key is missing" in run_cli(*command).stderr
+    assert "By type" in run_cli(*command, "--api-key", "new-secret").stdout

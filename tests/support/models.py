@@ -120,3 +120,21 @@ def hungry():
         }""",
         floats=np.int64([250_000]),
     )
+
+
+def fill_zoo(folder):
+    """Saves a model of every trait."""
+    named = {
+        **{dtype: identity(dtype) for dtype in ELEMENT_TYPES},
+        **{make.__name__: make() for make in (forest, iris, lookup, slow, dense, two_inputs)},
+        "log": unary("Log"),
+        "mixer": unary("Softmax", "<axis = 0>"),
+        "scalar": identity(shape=""),
+        "café au lait": scale(2),
+        "frame": build(
+            "(float[N, 1] age, string[N, 1] town) => (float[N, 1] a, string[N, 1] t) {a = Neg(age) t = Identity(town)}"
+        ),
+    }
+    for name, model in named.items():
+        save(model, folder / f"{name}.onnx")
+    return folder

@@ -15,7 +15,7 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-COMMAND = [sys.executable, "-m", "modelpool.service"]
+COMMAND = [os.environ.get("SERVER_PYTHON", sys.executable), "-m", "modelpool.service"]
 
 
 def free_port():

@@ -1,0 +1,178 @@
+"""A client for a modelpool server. It loads no engine."""
+
+import math
+import random
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+from urllib.parse import quote as percent_encode
+from urllib.parse import unquote
+
+import httpx
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
+from modelpool.runtime.memory import Shrinkage
+from modelpool.runtime.npy import read_npz, write_npy, write_npz
+from modelpool.runtime.specs import Array
+from modelpool.runtime.tracing import Operator, Trace
+from modelpool.service.codecs.json_writer import dumps
+from modelpool.service.errors import STATUSES, UnreachableError
+from modelpool.service.schemas import Error, Metadata, ModelList, ModelStatus, Plan, TraceList, TraceSummary
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_ERRORS = {status: kind for kind, (status, _) in STATUSES.items()}
+_RETRIED = (429, 503)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_TRACE, _SHRINKAGE = TypeAdapter(Trace), TypeAdapter(Shrinkage)
+
+Version = str | int | None
+
+
+class Prediction(dict[str, Array]):
+    """The outputs by name, and what gave them."""
+
+    model: str
+    version: str
+    trace_id: str | None
+
+
+class Client:
+    """Any number of threads may share one. The server's errors are raised as the library's own exceptions.
+
+    `timeout` is each call's deadline in seconds, within which a 429 or a 503 is tried again, unless `retry` is off.
+    Other keywords, such as `verify`, go to `httpx.Client`.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 60,
+        retry: bool = True,
+        **httpx_options: Any,
+    ) -> None:
+        try:
+            self._http = httpx.Client(base_url=url if "://" in url else f"http://{url}", **httpx_options)
+        except httpx.InvalidURL as error:
+            raise UnreachableError(f"{quote(url)} is not a URL: {error}") from error
+        if api_key:
+            self._http.headers["authorization"] = f"Bearer {api_key.strip()}"
+        self._timeout, self._retry = timeout, retry
+
+    def predict(
+        self,
+        model: str | None,
+        inputs: Any,
+        *,
+        version: Version = None,
+        method: str | None = None,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+        trace: bool | None = None,
+    ) -> Prediction:
+        """`inputs` is arrays by name, or the one array of a model with one input. `None` is the default model."""
+        media_type, body = _encode(inputs)
+        timeout = self._timeout if timeout is None else timeout
+        query = {"model": model, "version": version, "method": method, "outputs": outputs, "trace": trace}
+        headers = {"content-type": media_type, "accept": "application/x-npz"}
+        reply = self.request("POST", "/predict", query | {"timeout": timeout}, body, headers, timeout)
+        prediction = Prediction({name: array.copy() for name, array in read_npz(reply.content).items()})
+        prediction.model, prediction.version = unquote(reply.headers["x-model"]), reply.headers["x-model-version"]
+        prediction.trace_id = reply.headers.get("x-trace-id")
+        return prediction
+
+    def models(self) -> list[ModelStatus]:
+        return ModelList.model_validate_json(self.request("GET", "/models").content).models
+
+    def metadata(self, model: str, *, version: Version = None, method: str | None = None) -> Metadata:
+        return Metadata.model_validate_json(self._ask("GET", model, "meta", version=version, method=method))
+
+    def plan(self, model: str, *, version: Version = None, method: str | None = None) -> list[Operator]:
+        return Plan.model_validate_json(self._ask("GET", model, "plan", version=version, method=method)).operators
+
+    def traces(self, model: str) -> list[TraceSummary]:
+        return TraceList.model_validate_json(self._ask("GET", model, "traces")).traces
+
+    def trace(self, trace_id: str) -> Trace:
+        return _TRACE.validate_json(self.request("GET", f"/traces/{percent_encode(trace_id, safe='')}").content)
+
+    def shrink(self, model: str | None = None) -> Shrinkage:
+        """One model, or all."""
+        content = self.request("POST", "/shrink").content if model is None else self._ask("POST", model, "shrink")
+        return _SHRINKAGE.validate_json(content)
+
+    def load(self, model: str, *, version: Version = None) -> list[ModelStatus]:
+        return ModelList.model_validate_json(self._ask("POST", model, "load", version=version)).models
+
+    def unload(self, model: str, *, version: Version = None) -> list[ModelStatus]:
+        return ModelList.model_validate_json(self._ask("POST", model, "unload", version=version)).models
+
+    def request(
+        self,
+        http_method: str,
+        path: str,
+        query: Mapping[str, Any] | None = None,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> httpx.Response:
+        """Any route, with the same key, retries and exceptions."""
+        seconds = timeout or self._timeout or math.inf
+        deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
+        given = {name: value for name, value in (query or {}).items() if value is not None}
+        while True:
+            left = None if math.isinf(seconds) else max(deadline - time.monotonic(), 1e-3)
+            try:
+                reply = self._http.request(
+                    http_method, path, params=given or None, content=body, headers=headers, timeout=left
+                )
+            except httpx.TimeoutException as error:
+                raise DeadlineExceededError(f"no answer within {seconds:g} seconds") from error
+            except httpx.HTTPError as error:
+                raise UnreachableError(f"no answer from {self._http.base_url}: {error}") from error
+            if reply.is_success:
+                return reply
+            asked = reply.headers.get("retry-after", "")
+            wait = (int(asked) if asked.isdecimal() else pause) * random.uniform(1, 1.5)
+            if not self._retry or reply.status_code not in _RETRIED or time.monotonic() + wait >= deadline:
+                raise _error_in(reply)
+            time.sleep(wait)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, http_method: str, model: str, route: str, **query: Any) -> bytes:
+        return self.request(http_method, f"/models/{percent_encode(model, safe='')}/{route}", query).content
+
+
+def _encode(inputs: Any) -> tuple[str, bytes]:
+    """Arrays go as binary. Anything else goes as JSON, since numpy would guess a list's type."""
+    named = isinstance(inputs, Mapping)
+    values = {
+        name: np.asarray(value) if hasattr(value, "__array__") else value
+        for name, value in (inputs if named else {"": inputs}).items()
+    }
+    if all(isinstance(value, np.ndarray) and not value.dtype.hasobject for value in values.values()):
+        return ("application/x-npz", write_npz(values)) if named else ("application/x-npy", write_npy(values[""]))
+    try:
+        return "application/json", dumps({"inputs": values if named else values[""]})
+    except TypeError as error:
+        raise InvalidInputError(f"the inputs must be arrays, or lists of numbers, booleans or str: {error}") from error
+
+
+def _error_in(reply: httpx.Response) -> ModelpoolError:
+    try:
+        message = Error.model_validate_json(reply.content).error
+    except ValidationError:  # from a proxy, or another program on that port
+        message = f"{reply.status_code} {reply.reason_phrase}: {quote(reply.text)}"
+    return _ERRORS.get(reply.status_code, ModelpoolError)(message)

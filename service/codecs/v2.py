@@ -1,0 +1,119 @@
+"""The Open Inference Protocol, as Triton, KServe and MLServer speak it."""
+
+from typing import Any
+
+from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.service.codecs.call import JSON_TYPE, Call, Headers, Message
+from modelpool.service.codecs.classification import top_classes
+from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.service.codecs.json_writer import dumps
+from modelpool.service.codecs.options import set_from_query, set_option
+from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
+from modelpool.service.codecs.v2_inputs import read_bare, read_listed, tensor_parameters
+
+_JSON_LENGTH = b"inference-header-content-length"
+_FIELDS = frozenset({"id", "parameters", "inputs", "outputs", "model_name"})  # KServe's client sends the last
+_OUTPUT_FIELDS = frozenset({"name", "parameters"})
+_UNSUPPORTED = ("priority", "sequence_id", "sequence_start", "sequence_end")
+
+
+class V2Call(Call):
+    _id: str | None = None
+    _binary = False
+    _forms: dict[str, tuple[bool, int]] | None = None
+    """For each output that was named: whether it is binary, and how many of its classes to give."""
+
+    def __init__(self, message: Message) -> None:
+        (self.model, self.version), query, headers, body, _ = message
+        if query:
+            set_from_query(self, query, skip_unknown=True)  # Triton's own examples send some
+        length = len(body) if (given := headers.get(_JSON_LENGTH)) is None else _json_length(given, body)
+        self._raw = memoryview(body)[length:]
+        self._listed: tuple[JsonDocument, Any] | None = None
+        if given is not None and not length:
+            self._binary = True
+            return
+        document = JsonDocument(body[:length])
+        fields = document.fields(document.root, "the body", _FIELDS)
+        self._listed = document, fields.pop("inputs", None)
+        if fields:
+            self._read_options(document, fields)
+
+    def _read_options(self, document: JsonDocument, fields: dict[str, Any]) -> None:
+        self._id = fields.get("id")
+        if not isinstance(self._id, str | None):
+            raise InvalidInputError(f'"id" must be a string, got {quote(plain(self._id))}')
+        if (node := fields.get("parameters")) is not None:
+            self._read_parameters({key: plain(value) for key, value in document.fields(node, '"parameters"').items()})
+        if (node := fields.get("outputs")) is not None:
+            self._forms = {}
+            for output in document.items(node, '"outputs"'):
+                asked = document.fields(output, "an output", _OUTPUT_FIELDS)
+                if type(name := asked.get("name")) is not str or name in self._forms:
+                    raise InvalidInputError(f'each output needs a "name" of its own, got {quote(plain(name))}')
+                given = tensor_parameters(document, asked)
+                self._forms[name] = _flag(given, "binary_data", self._binary), _count(given, "classification")
+            set_option(self, "outputs", list(self._forms) or None)
+
+    def _read_parameters(self, parameters: dict[str, Any]) -> None:
+        """The protocol lets clients add keys of their own."""
+        for name in _UNSUPPORTED:
+            if parameters.get(name):
+                raise InvalidInputError(f"the parameter {quote(name)} is not supported")
+        self._binary = _flag(parameters, "binary_data_output", False)
+        set_option(self, "timeout", min(_count(parameters, "timeout"), 10**15) / 1e6 or None)
+        set_option(self, "method", parameters.get("method"))
+        set_option(self, "trace", parameters.get("trace"))
+
+    def read_inputs(self, method: MethodSpec) -> Values:
+        listed, raw = self._listed, self._raw
+        del self._listed, self._raw
+        return read_bare(raw, method) if listed is None else read_listed(listed[0], listed[1], raw, method)
+
+    def write_reply(self, model: str, version: str, method: MethodSpec, outputs: Values) -> tuple[Headers, bytes]:
+        tensors: list[dict[str, Any]] = []
+        raw = []
+        for name, value in outputs.items():
+            spec = method.outputs_by_name[name]
+            array, datatype = spec.as_tensor(value), DATATYPES[spec.dtype]
+            binary, classes = self._forms[name] if self._forms else (self._binary, 0)
+            if classes:
+                array, datatype = top_classes(spec, array, classes, method.takes_rows), "BYTES"
+            if binary:
+                raw.append(write_raw(array))
+                size = {"binary_data_size": len(raw[-1])}
+                tensors.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": size})
+            else:
+                tensors.append({"name": name, "datatype": datatype, "shape": array.shape, "data": array.ravel()})
+        reply: dict[str, Any] = {"model_name": model, "model_version": version, "outputs": tensors}
+        if self._id is not None:
+            reply["id"] = self._id
+        if self.trace_id:
+            reply["parameters"] = {"trace_id": self.trace_id}
+        text = dumps(reply)
+        if not raw:
+            return [JSON_TYPE], text
+        headers = [(b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % len(text))]
+        return headers, b"".join([text, *raw])
+
+
+def _json_length(given: bytes, body: bytes) -> int:
+    if given.strip().isdigit() and len(given) < 20 and int(given) <= len(body):
+        return int(given)
+    raise InvalidInputError(
+        f"Inference-Header-Content-Length must be from 0 to the body's {len(body)} bytes, "
+        f"got {quote(given.decode('latin-1'))}"
+    )
+
+
+def _flag(parameters: dict[str, Any], name: str, default: bool) -> bool:
+    if not isinstance(value := parameters.get(name, default), bool):
+        raise InvalidInputError(f"the parameter {quote(name)} must be true or false, got {quote(plain(value))}")
+    return value
+
+
+def _count(parameters: dict[str, Any], name: str) -> int:
+    if type(value := parameters.get(name, 0)) is not int or value < 0:
+        raise InvalidInputError(f"the parameter {quote(name)} must be a whole number, got {quote(plain(value))}")
+    return value

@@ -1,0 +1,95 @@
+"""The input tensors of an Open Inference Protocol request."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from modelpool.runtime.errors import InvalidInputError, quote, unknown
+from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.values import convert
+from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.service.codecs.raw_tensors import DATATYPES, read_raw
+
+_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_FIELDS = frozenset({"name", "shape", "datatype", "parameters", "data"})
+
+
+def read_listed(document: JsonDocument, listed: Any, raw: memoryview, method: MethodSpec) -> Values:
+    """`raw` is what follows the JSON: the binary tensors, in the order listed."""
+    values: Values = {}
+    for node in document.items(listed, '"inputs"'):
+        fields = document.fields(node, "an input", _FIELDS)
+        if type(name := fields.get("name")) is not str:
+            raise InvalidInputError(f'each input needs a "name", got {quote(plain(name))}')
+        spec = method.input(name)
+        if name in values:
+            raise spec.invalid("given twice")
+        declared, shape = _declared(spec, fields.get("datatype")), _shape(document, spec, fields.get("shape"))
+        size = tensor_parameters(document, fields).get("binary_data_size") if "parameters" in fields else None
+        if (size is None) == ((data := fields.get("data")) is None):
+            raise spec.invalid('expected either "data" or the parameter "binary_data_size"')
+        if size is None:
+            array = _shaped(document.tensor(data, declared), spec, shape)
+        elif type(size) is int and 0 <= size <= len(raw):
+            array, raw = read_raw(raw[:size], declared, shape), raw[size:]
+        else:
+            raise spec.invalid(f"binary_data_size is {quote(plain(size))}, but the body has {len(raw)} bytes left")
+        values[name] = array if declared.dtype == spec.dtype else convert(spec, array)
+    if raw:
+        raise InvalidInputError(f"{len(raw)} bytes are left after the binary inputs")
+    document.finish()
+    method.check_complete(values)
+    return values
+
+
+def read_bare(raw: memoryview, method: MethodSpec) -> Values:
+    """A body that is nothing but one row of the model's only input."""
+    spec = method.only_input()
+    sizes = [1, *spec.shape[1:]] if spec.shape and method.takes_rows else list(spec.shape or ())
+    if spec.kind != "tensor" or spec.shape is None or sizes.count(-1) > 1 or 0 in sizes:
+        raise spec.invalid("a body with no JSON header needs a tensor with at most one free axis")
+    if spec.dtype == "string":
+        raw, free = memoryview(len(raw).to_bytes(4, "little") + raw), 1
+    else:
+        free = len(raw) // (abs(math.prod(sizes)) * spec.numpy_dtype.itemsize)
+    spec.check_shape(shape := tuple(free if size < 0 else size for size in sizes))
+    return {spec.name: read_raw(raw, spec, shape)}
+
+
+def tensor_parameters(document: JsonDocument, fields: dict[str, Any]) -> dict[str, Any]:
+    parameters = {} if (node := fields.get("parameters")) is None else document.fields(node, '"parameters"')
+    if "shared_memory_region" in parameters:
+        raise InvalidInputError(
+            'the parameter "shared_memory_region" needs the shared memory extension, which is not supported'
+        )
+    return parameters
+
+
+def _declared(spec: TensorSpec, datatype: Any) -> TensorSpec:
+    if spec.kind != "tensor":
+        raise spec.invalid(f"it is a {spec.kind}, and this protocol has only tensors; use /predict")
+    if type(datatype) is not str:
+        raise spec.invalid(f'expected a "datatype" such as {DATATYPES[spec.dtype]}, got {quote(plain(datatype))}')
+    if (dtype := _DTYPES.get(datatype) or _DTYPES.get(datatype.upper())) is None:
+        raise spec.invalid(unknown("datatype", datatype, _DTYPES))
+    return _of_any_shape(spec.name, dtype)
+
+
+@lru_cache(maxsize=4096)
+def _of_any_shape(name: str, dtype: str) -> TensorSpec:
+    return TensorSpec(name, dtype, None)
+
+
+def _shape(document: JsonDocument, spec: TensorSpec, node: Any) -> tuple[int, ...]:
+    shape = tuple(document.items(node, 'an input\'s "shape"'))
+    for size in shape:
+        if type(size) is not int or size < 0 or len(shape) > MAX_RANK:
+            raise spec.invalid(f"expected a shape of up to {MAX_RANK} sizes, 0 or more, got {quote(plain(node))}")
+    spec.check_shape(shape)
+    return shape
+
+
+def _shaped(array: Array, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
+    if array.size != math.prod(shape) or (array.ndim > 1 and array.shape != shape):
+        raise spec.invalid(f"its shape is {quote(shape)}, but its data has the shape {list(array.shape)}")
+    return array.reshape(shape)

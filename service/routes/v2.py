@@ -1,0 +1,156 @@
+"""The Open Inference Protocol's routes, all but `infer`."""
+
+from importlib.metadata import version as package_version
+from typing import Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse
+
+from modelpool.runtime.errors import InvalidInputError, NotReadyError, quote
+from modelpool.runtime.repository.deployment import Deployment
+from modelpool.runtime.specs import TensorSpec
+from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.service.codecs.raw_tensors import DATATYPES
+from modelpool.service.exchange import EXCHANGE
+from modelpool.service.routes.common import ADMIN_ONLY, VERSION_IN_PATH, Leased, TheService, Version
+from modelpool.service.state import Service
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+Json = dict[str, Any]
+
+_EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "model_repository", "statistics")
+_STATES = {"ready": "READY", "loading": "LOADING", "unloading": "UNLOADING"}
+
+
+@router.get("")
+async def server_metadata() -> Json:
+    return {"name": "modelpool", "version": package_version("modelpool"), "extensions": _EXTENSIONS}
+
+
+@router.get("/health/live")
+async def server_live() -> Json:
+    return {"live": True}
+
+
+@router.get("/health/ready")
+async def server_ready(service: TheService) -> Json:
+    service.check_ready()
+    return {"live": True, "ready": True}  # the specification shows one key, and KServe's client reads the other
+
+
+@router.get("/models/stats")
+async def all_statistics(service: TheService) -> Json:
+    return {"model_stats": [*map(_statistics, service.repository.deployments())]}
+
+
+@router.get("/models/{name}/versions/{version}/stats", openapi_extra=VERSION_IN_PATH)
+@router.get("/models/{name}/stats")
+async def statistics(service: TheService, deployment: Leased, version: Version) -> Json:
+    """Totals since each version loaded. Decoding and encoding are not timed, and show as 0."""
+    chosen = [deployment] if version else service.repository.model(deployment.name).serving.values()
+    return {"model_stats": [*map(_statistics, chosen)]}
+
+
+@router.get("/models/{name}/versions/{version}/ready", openapi_extra=VERSION_IN_PATH)
+@router.get("/models/{name}/ready")
+async def model_ready(service: TheService, name: str, version: Version) -> JSONResponse:
+    try:
+        service.repository.model(name).check_ready(version)
+    except NotReadyError as error:
+        return JSONResponse({"name": name, "ready": False, "error": str(error), "code": "not_ready"}, 503)
+    return JSONResponse({"name": name, "ready": True})
+
+
+@router.get("/models/{name}/versions/{version}", openapi_extra=VERSION_IN_PATH)
+@router.get("/models/{name}")
+async def model_metadata(service: TheService, deployment: Leased, method: str | None = None) -> Json:
+    spec = deployment.pool.program.method(method)
+    inputs, outputs = (
+        [{"name": one.name, "datatype": DATATYPES[one.dtype], "shape": _shape(one)} for one in specs]
+        for specs in (spec.inputs, spec.outputs)
+    )
+    return {
+        "name": deployment.name,
+        "versions": sorted(service.repository.model(deployment.name).serving, key=int),
+        "platform": deployment.pool.program.engine,
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+
+
+@router.get("/models/{name}/versions/{version}/config", openapi_extra=VERSION_IN_PATH)
+@router.get("/models/{name}/config")
+async def configuration(deployment: Leased, method: str | None = None) -> Json:
+    """The model as Triton would describe it. `dims` leave out the batch axis, if there is one."""
+    model, spec = deployment.pool.model, deployment.pool.program.method(method)
+
+    def tensor(one: TensorSpec) -> Json:
+        data_type = "STRING" if one.dtype == "string" else DATATYPES[one.dtype]
+        return {"name": one.name, "data_type": f"TYPE_{data_type}", "dims": _shape(one)[spec.takes_rows :]}
+
+    return {
+        "name": deployment.name,
+        "platform": model.program.engine,
+        "backend": model.program.engine,
+        "max_batch_size": model.options.max_batch if spec.takes_rows else 0,
+        "input": [tensor(one) | {"optional": one.optional} for one in spec.inputs],
+        "output": [*map(tensor, spec.outputs)],
+        **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if model.batcher.enabled else {}),
+    }
+
+
+@router.post("/repository/index")
+async def index(service: TheService, request: Request) -> list[Json]:
+    only_ready = (await _read_field(service, request, "ready")) is True
+    return [
+        {"name": row.name, "state": _STATES.get(row.state, "UNAVAILABLE")}
+        | ({"version": row.version} if row.version else {})
+        | {"reason": row.error or ("" if row.state in _STATES else row.state)}
+        for row in service.repository.status()
+        if row.state == "ready" or not only_ready
+    ]
+
+
+@router.post("/repository/models/{name}/load", dependencies=[ADMIN_ONLY])
+async def load_model(service: TheService, name: str, request: Request) -> Json:
+    if parameters := await _read_field(service, request, "parameters"):
+        names = list(parameters) if isinstance(parameters, dict) else parameters
+        raise InvalidInputError(f"a model loads only from its files, so these parameters are refused: {quote(names)}")
+    await service.repository.load(name)
+    return {}
+
+
+@router.post("/repository/models/{name}/unload", dependencies=[ADMIN_ONLY])
+async def unload_model(service: TheService, name: str) -> Json:
+    await service.repository.unload(name)
+    return {}
+
+
+async def _read_field(service: Service, request: Request, name: str) -> Any:
+    """The one field that a body, which may be empty, can have."""
+    document = JsonDocument(await service.uploads.read(request.scope[EXCHANGE]) or b"{}")
+    return plain(document.fields(document.root, "the body", frozenset({name})).get(name))
+
+
+def _shape(spec: TensorSpec) -> tuple[int, ...]:
+    return (-1,) if spec.tensor_shape is None else spec.tensor_shape
+
+
+def _statistics(deployment: Deployment) -> Json:
+    stats = deployment.pool.stats
+    requests, waited = stats.queue_seconds.count, stats.queue_seconds.total
+    totals = {
+        "success": (stats.answered, stats.answered_seconds),
+        "fail": (requests - stats.answered, max(0, waited + stats.run_seconds - stats.answered_seconds)),
+        "queue": (requests, waited),
+        "compute_infer": (requests, stats.run_seconds),
+        **dict.fromkeys(("compute_input", "compute_output"), (requests, 0)),  # perf_analyzer needs equal counts
+        **dict.fromkeys(("cache_hit", "cache_miss"), (0, 0)),
+    }
+    return {
+        "name": deployment.name,
+        "version": deployment.version,
+        "inference_count": stats.answered_rows if deployment.pool.program.method().takes_rows else stats.answered,
+        "execution_count": stats.batch_size.count,
+        "inference_stats": {key: {"count": count, "ns": round(time * 1e9)} for key, (count, time) in totals.items()},
+    }
