@@ -4,33 +4,29 @@ import argparse
 import json
 import os
 import shlex
-import statistics
 import sys
 import time
 from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
-from benchmarks import BUILD, HERE, wire
+from benchmarks import HERE, report, wire
 from benchmarks.contenders import CONTENDERS, Contender, modelpool
+from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment
-from benchmarks.loads import LOADS, expected_outputs, inputs_for, model_path
+from benchmarks.loads import LOADS, engine_call, expected_outputs, inputs_for, model_path
 from benchmarks.process import CORES, free_port, running
+from benchmarks.tuned import tuned_copy
 
-COLUMNS = {
-    "rps": ("req/s", ",.1f"),
-    "p50_ms": ("p50 ms", ".3f"),
-    "p99_ms": ("p99 ms", ".2f"),
-    "cpu_ms": ("CPU ms/req", ".3f"),
-    "pss_mb": ("PSS MB", ".0f"),
-    "start_s": ("Start s", ".2f"),
-}
+ENGINE_ALONE = "engine-alone"
 
 
-def launch(contender: Contender, load_name: str, setting: str):
+def launch(contender: Contender, load_name: str, setting: str, model: Path):
     load, workers = LOADS[load_name], int(setting[0])
     fields = {
         "bin": environment(contender.environment, contender.packages),
         "servers": HERE / "servers",
-        "model": model_path(load.model),
+        "model": model,
         "port": free_port(),
         "port2": free_port(),
         "workers": workers,
@@ -51,11 +47,17 @@ def measure(contender: Contender, load_name: str, setting: str, seconds: int) ->
     load = LOADS[load_name]
     path, style = contender.binary if load.binary else contender.json
     message, expected = style(inputs_for(load.model)), expected_outputs(load.model)
-    with launch(contender, load_name, setting) as server:
+    model, note, tolerance = model_path(load.model), None, 1e-4
+    if contender.tolerance:
+        model, note = tuned_copy(
+            environment(contender.environment, contender.packages), load.model, contender.tolerance
+        )
+        tolerance = contender.tolerance * max(abs(array).max() for array in expected.values())
+    with launch(contender, load_name, setting, model) as server:
         answer = server.first_answer(path, message)
         start_s = time.monotonic() - server.started
         if contender.runs_model:
-            wire.check_outputs(answer, expected)
+            wire.check_outputs(answer, expected, tolerance)
         server.settle()
         server.wrk(path, message, load.connections, 1)
         server.settle()
@@ -65,31 +67,26 @@ def measure(contender: Contender, load_name: str, setting: str, seconds: int) ->
     if result["non_2xx"] or result["socket_errors"]:
         raise RuntimeError(f"requests failed under load: {result}")
     rates = {"rps": result["requests"] / result["seconds"], "cpu_ms": 1e3 * cpu / result["requests"]}
-    return result | rates | {"pss_mb": pss_mb, "start_s": start_s}
+    return result | rates | {"pss_mb": pss_mb, "start_s": start_s, "note": note}
 
 
-def table(runs_by_server: dict[str, list[dict[str, float]]]) -> str:
-    head = ["Server", *(title for title, _ in COLUMNS.values()), "req/s, least to most"]
-    lines = [head, ["---", *["--:"] * (len(head) - 1)]]
-    for name, runs in runs_by_server.items():
-        cells = [
-            format(statistics.median(run[key] for run in runs), style) if key in runs[0] else ""
-            for key, (_, style) in COLUMNS.items()
-        ]
-        rates = [run["rps"] for run in runs]
-        lines.append([name, *cells, f"{min(rates):,.1f} to {max(rates):,.1f}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def measure_engine(load_name: str, seconds: int) -> dict[str, float]:
+    load = LOADS[load_name]
+    # The batches that the load's connections could make, in the few cases where batches are faster.
+    rows = 1 if load.model == "resnet50" else max(1, load.connections // CORES)
+    processes = min(CORES, load.connections)
+    return {"rps": rows * calls_a_second(partial(engine_call, load.model, rows), seconds, processes)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--servers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--servers", nargs="+", choices=(everyone := [*CONTENDERS, ENGINE_ALONE]), default=everyone)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--against", metavar="COMMIT", help="also run modelpool as it was at this commit")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=5)
     options = parser.parse_args()
-    contenders = {name: CONTENDERS[name] for name in options.servers}
+    contenders = {name: CONTENDERS[name] for name in options.servers if name in CONTENDERS}
     if options.against:
         contenders[f"modelpool at {options.against}"] = modelpool(options.against)
     results = defaultdict(lambda: defaultdict(list))
@@ -99,8 +96,12 @@ def main() -> None:
                 if (setting := contender.settings.split()[list(LOADS).index(load)]) != "-":
                     results[load][name].append(run := measure(contender, load, setting, options.seconds))
                     print(f"{load} {name}: {run['rps']:,.1f} req/s", file=sys.stderr)
-        print(f"\n{load}\n\n{table(results[load])}", flush=True)
-        (BUILD / "results.json").write_text(json.dumps(results, indent=1))
+            if ENGINE_ALONE in options.servers:
+                results[load][ENGINE_ALONE].append(measure_engine(load, options.seconds))
+        print(f"\n{load}\n\n{report.table(results[load])}", flush=True)
+    if options.servers == everyone and options.loads == list(LOADS) and options.runs >= 3 and not options.against:
+        report.RESULTS.write_text(json.dumps(results, indent=1))
+        report.redraw()
 
 
 if __name__ == "__main__":

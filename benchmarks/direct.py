@@ -8,13 +8,13 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.process import CORES
 
 
-def calls_a_second(prepare: Callable[[], Callable[[], object]], seconds: float) -> float:
+def calls_a_second(prepare: Callable[[], Callable[[], object]], seconds: float, cores: int = CORES) -> float:
     """`prepare` runs in each process, and returns the call to repeat."""
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(CORES, context) as processes:
-        together = manager.Barrier(CORES)
+    with context.Manager() as manager, ProcessPoolExecutor(cores, context) as processes:
+        together = manager.Barrier(cores)
         return sum(
-            one.result() for one in [processes.submit(_repeat, prepare, together, seconds) for _ in range(CORES)]
+            one.result() for one in [processes.submit(_repeat, prepare, together, seconds) for _ in range(cores)]
         )
 
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +59,15 @@ def engine_outputs(path: Path, inputs: dict[str, np.ndarray]) -> dict[str, np.nd
 
     session = ort.InferenceSession(path)
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True))
+
+
+def engine_call(model: str, rows: int):
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    inputs = {name: array.repeat(rows, 0) for name, array in inputs_for(model).items()}
+    return partial(ort.InferenceSession(model_path(model), options).run, None, inputs)
 
 
 @cache

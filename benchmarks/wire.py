@@ -1,8 +1,10 @@
 """Request styles. Each turns named arrays into a body and its headers."""
 
+import base64
 import io
 import json
 
+import msgpack
 import numpy as np
 
 Tensors = dict[str, np.ndarray]
@@ -36,6 +38,45 @@ def npz(inputs: Tensors) -> Message:
     buffer = io.BytesIO()
     np.savez(buffer, **inputs)
     return buffer.getvalue(), {"Content-Type": "application/x-npz", "Accept": "application/x-npz"}
+
+
+def named_list(inputs: Tensors) -> Message:
+    """BentoML batches over one argument that is a list."""
+    return _json({"inputs": [{name: array.tolist() for name, array in inputs.items()}]})
+
+
+def multipart(inputs: Tensors) -> Message:
+    mark = "bench-7f3a9c1e5b"
+    head = '--{0}\r\nContent-Disposition: form-data; name="{1}"; filename="{1}.npy"\r\n\r\n'
+    parts = b"".join(head.format(mark, name).encode() + _npy(array) + b"\r\n" for name, array in inputs.items())
+    return parts + f"--{mark}--\r\n".encode(), {"Content-Type": f"multipart/form-data; boundary={mark}"}
+
+
+def packed(inputs: Tensors) -> Message:
+    body = msgpack.packb({name: {"shape": array.shape, "data": array.tobytes()} for name, array in inputs.items()})
+    return body, {"Content-Type": "application/msgpack"}
+
+
+def _described(name: str, array: np.ndarray) -> dict[str, object]:
+    return {"name": name, "shape": array.shape, "datatype": {"float32": "FP32", "int64": "INT64"}[array.dtype.name]}
+
+
+def v2(inputs: Tensors) -> Message:
+    return _json({"inputs": [_described(*pair) | {"data": pair[1].ravel().tolist()} for pair in inputs.items()]})
+
+
+def v2_binary(inputs: Tensors) -> Message:
+    sized = [_described(*pair) | {"parameters": {"binary_data_size": pair[1].nbytes}} for pair in inputs.items()]
+    head, _ = _json({"inputs": sized})
+    headers = {"Content-Type": "application/octet-stream", "Inference-Header-Content-Length": str(len(head))}
+    return head + b"".join(array.tobytes() for array in inputs.values()), headers
+
+
+def v2_base64(inputs: Tensors) -> Message:
+    """MLServer has no binary tensors over HTTP."""
+    texts = {name: base64.b64encode(_npy(array)).decode() for name, array in inputs.items()}
+    listed = [{"name": name, "shape": [1, 1], "datatype": "BYTES", "data": [text]} for name, text in texts.items()]
+    return _json({"inputs": listed})
 
 
 def read_outputs(body: bytes) -> Tensors:

@@ -41,6 +41,9 @@ CommaList = BeforeValidator(_list)
 AnyCase = BeforeValidator(_word)
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_not_boolean)]
+Batching = Annotated[Literal["auto", "on", "off"], AnyCase]
+Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)]
+TUNABLE = ("engine", "precision", "clones", "threads", "batching")
 
 
 class PoolOptions(BaseModel):
@@ -50,9 +53,7 @@ class PoolOptions(BaseModel):
 
     clones: Count | None = Field(None, description="Runs of one model at a time. Default: from its measured cost.")
     threads: Count | None = Field(None, description="Threads for one run. Default: from the model's measured cost.")
-    batching: Annotated[Literal["auto", "on", "off"], AnyCase] = Field(
-        "auto", description="auto, on or off: whether waiting requests run together."
-    )
+    batching: Batching = Field("auto", description="auto, on or off: whether waiting requests run together.")
     max_batch: Count = Field(64, description="The most rows in a batch of several requests.")
     max_queue: Count = Field(1024, description="The most requests that may wait for one model.")
     timeout: Seconds = Field(60, gt=0, description="Seconds that a request may wait and run.")
@@ -65,12 +66,29 @@ class PoolOptions(BaseModel):
     )
 
 
+class Tuned(BaseModel):
+    """What `modelpool tune` chose, and the model and CPUs that it holds for."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    engine: str | None = None
+    precision: Precision | None = None
+    clones: Count | None = None
+    threads: Count | None = None
+    batching: Batching | None = None
+    error: float = 0
+    model: str
+    cpu: str
+    cpus: Count
+
+
 class ModelOptions(PoolOptions):
     """Everything that decides how one version is loaded and run."""
 
     engine: Annotated[str, AnyCase] | None = None
     device: Annotated[Literal["cpu", "cuda"], AnyCase] = "cpu"
-    precision: Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)] = "float32"
+    precision: Precision = "float32"
+    tuned: Tuned | None = None
 
     def over(self, base: LoadOptions, threads: int) -> LoadOptions:
         shared = self.model_dump(include={"verification", "isolate", "providers", "device", "precision"})
@@ -96,8 +114,10 @@ def read_settings(path: Path | None, defaults: PoolOptions) -> ModelSettings:
     if path is None:
         return narrow(narrow(defaults, PoolOptions), ModelSettings)
     try:
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return ModelSettings.model_validate(narrow(defaults, PoolOptions).model_dump() | _respell(written))
+        written = respell(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        if isinstance(tuned := written.get("tuned"), dict):  # the user's own lines win
+            written["tuned"] = {key: value for key, value in tuned.items() if key not in written}
+        return ModelSettings.model_validate(narrow(defaults, PoolOptions).model_dump() | written)
     except ValidationError as error:
         raise LoadError(f"{path.name}: {explain(error, ModelSettings)}") from error
     except UnicodeDecodeError as error:
@@ -108,7 +128,7 @@ def read_settings(path: Path | None, defaults: PoolOptions) -> ModelSettings:
         raise LoadError(f"{path.name}: {error.strerror}") from error
 
 
-def _respell(written: dict[str, Any]) -> dict[str, Any]:
+def respell(written: dict[str, Any]) -> dict[str, Any]:
     """Keys may be spelt as their flags are."""
     settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
     if len(settings) < len(written):
@@ -122,7 +142,7 @@ def explain(error: ValidationError, kind: type[BaseModel], noun: str = "setting"
     message = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
         return message
-    name = str(problem["loc"][0])
+    name = ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "extra_forbidden":
         return unknown(noun, name, kind.model_fields)
     return f"{noun} {quote(name)}: {message[:1].lower()}{message[1:]}, got {quote(problem['input'])}"

@@ -90,6 +90,7 @@ class PoolInfo(Record):
 class LoadInfo(Record):
     verification: str
     precision: str = Field(description="float32 means that the model runs as its file says.")
+    tuning: str | None = Field(description="Whether the choice of `modelpool tune` is in use, if there is one.")
     phases_ms: dict[str, float]
 
 

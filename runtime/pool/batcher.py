@@ -23,6 +23,7 @@ class Batcher:
 
     enabled: bool
     reason: str
+    proven: bool = True
     batches: int = 0
 
     def run(self, predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:

@@ -65,7 +65,7 @@ def _obstacle(method: MethodSpec) -> str | None:
 
 
 def _unproven(mode: str, why: str) -> Batcher:
-    return Batcher(True, f"batching is set to on, unchecked: {why}") if mode == "on" else Batcher(False, why)
+    return Batcher(True, f"batching is set to on, unchecked: {why}", False) if mode == "on" else Batcher(False, why)
 
 
 def _varied_requests(method: MethodSpec, sample: Values) -> list[Values]:

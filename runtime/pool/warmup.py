@@ -40,6 +40,7 @@ class WarmModel:
     batch_bytes: float
     inline_bytes: float
     """The largest request that may run on the event loop, or -1."""
+    tuning: str | None = None
 
     def try_sample_of(self, other: "WarmModel") -> None:
         """A new version that takes the same inputs as the last must run on what that one ran on."""

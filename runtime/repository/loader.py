@@ -1,16 +1,20 @@
 """Turns a version on disk into a running pool."""
 
 import asyncio
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.errors import LoadError
+from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import WarmModel, warm_up
 from modelpool.runtime.repository.budget import MemoryBudget
 from modelpool.runtime.repository.deployment import Deployment
 from modelpool.runtime.repository.scanner import Snapshot
+from modelpool.runtime.repository.tuned import apply_tuning
+
+logger = logging.getLogger(__name__)
 
 
 class Loader:
@@ -44,7 +48,12 @@ class Loader:
 
     def _warm_up(self, snapshot: Snapshot, predecessor: WarmModel | None) -> WarmModel:
         file = snapshot.file
-        model = warm_up(file.path, file.example, snapshot.options, self.scheduler.cpus, self._options)
+        options, objection = apply_tuning(snapshot.options, file.path, self.scheduler.cpus)
+        model = warm_up(file.path, file.example, options, self.scheduler.cpus, self._options)
+        if objection:
+            logger.warning("%s runs with the exact defaults, since %s", quote(file.name), objection)
+        if options.tuned:
+            model.tuning = f"not used, since {objection}" if objection else "in use"
         try:
             if not snapshot.is_current():
                 raise LoadError(f"{file.path.name}: it changed while it was being loaded")

@@ -88,7 +88,10 @@ class ServedModel:
     def status(self) -> list[VersionStatus]:
         """The served versions, the default first, then any on their way in or out, then any that failed."""
         problem = self._problem()
-        rows = [self._row(deployment.snapshot, "ready", problem) for deployment in self.serving.values()]
+        rows = [
+            VersionStatus(self.name, version, "ready", deployment.pool.program.engine, problem)
+            for version, deployment in self.serving.items()
+        ]
         if not rows and problem:
             return [VersionStatus(self.name, None, "failed", None, problem)]
         if not rows and (untried := self._untried()):

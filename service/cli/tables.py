@@ -1,8 +1,19 @@
-"""Tables for the terminal, in which a model's own text is never markup or an escape code."""
+"""Tables and progress bars for the terminal, in which a model's own text is never markup or an escape code."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from modelpool.service.text import printable
+
+Step = TypeVar("Step")
+
+
+def progress(steps: Sequence[Step], title: str) -> Iterable[Step]:
+    from rich.console import Console
+    from rich.progress import track
+
+    # Drawn only between steps, since a thread that redraws it would disturb the timing.
+    return track(steps, title, auto_refresh=False, console=Console(stderr=True))
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -56,7 +56,12 @@ async def metadata(service: TheService, deployment: Leased, method: str | None =
             runs=pool.stats.batch_size.count,
             largest_batch=pool.stats.largest_batch,
         ),
-        load=LoadInfo(verification=program.verification, precision=program.precision, phases_ms=program.phases_ms),
+        load=LoadInfo(
+            verification=program.verification,
+            precision=program.precision,
+            tuning=model.tuning,
+            phases_ms=program.phases_ms,
+        ),
         memory=MemoryInfo(weights_bytes=program.weight_bytes, scratch_bytes=scratch, resident_bytes=resident),
         properties=dict(program.properties),
     )

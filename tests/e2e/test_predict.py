@@ -1,12 +1,14 @@
 import io
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 from support import models
-from support.server import assert_error, npy, npz
+from support.server import assert_error, npy, npz, serving
 
 FLOWERS = np.float32([[5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]])
 
@@ -107,7 +109,7 @@ def test_the_api_reference_is_served_locally(server):
     )
 
 
-def test_concurrent_requests_are_batched_and_bad_ones_harm_nobody(server):
+def test_bad_requests_harm_no_concurrent_one(server):
     rows = np.random.default_rng(0).integers(0, 17, (400, 1, 64)).astype(np.float32)
     expected = models.direct(models.forest(), {"X": rows[:, 0]})["probabilities"]
 
@@ -120,5 +122,21 @@ def test_concurrent_requests_are_batched_and_bad_ones_harm_nobody(server):
 
     with ThreadPoolExecutor(32) as threads:
         list(threads.map(ask, range(len(rows))))
-    assert server.meta("forest")["pool"]["largest_batch"] > 1
     assert server.meta("mixer")["pool"].items() >= {"batching": False, "largest_batch": 1}.items()
+
+
+def test_requests_that_arrive_together_run_as_one_batch(tmp_path):
+    rows = np.random.default_rng(0).integers(0, 17, (16, 1, 64)).astype(np.float32)
+    expected = models.direct(models.forest(), {"X": rows[:, 0]})["probabilities"]
+    path = models.save(models.forest(), tmp_path / "forest.onnx")
+    with serving(path, "--batching", "on") as server, ExitStack() as stack:
+        connections = [stack.enter_context(server.sending("/shrink", b"{}")) for _ in rows]
+        for connection in connections:
+            connection.getresponse().read()
+        server.process.send_signal(signal.SIGSTOP)
+        for connection, row in zip(connections, rows, strict=True):
+            connection.request("POST", "/predict", json.dumps({"inputs": row.tolist()}))
+        server.process.send_signal(signal.SIGCONT)
+        answers = [json.load(connection.getresponse())["outputs"]["probabilities"][0] for connection in connections]
+        np.testing.assert_allclose(answers, expected, rtol=1e-4, atol=1e-5)
+        assert server.meta("forest")["pool"]["largest_batch"] > 1

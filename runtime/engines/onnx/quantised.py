@@ -14,5 +14,7 @@ def quantise(source: Path | bytes) -> bytes:
     with failing_as(LoadError, "it can't be quantised"), tempfile.TemporaryDirectory(prefix="modelpool-") as folder:
         model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source, "protobuf")
         # Convolutions are left alone, since their integer form is slower.
-        quantize_dynamic(model, Path(folder, "int8.onnx"), op_types_to_quantize=["MatMul"], per_channel=True)
-        return Path(folder, "int8.onnx").read_bytes()
+        # Weights get 7 bits, since sums of 8-bit products saturate on a CPU without VNNI.
+        target = Path(folder, "int8.onnx")
+        quantize_dynamic(model, target, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)
+        return target.read_bytes()

@@ -1,0 +1,1 @@
+"""Finds the best way to run one model on this machine."""

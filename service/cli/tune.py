@@ -1,0 +1,67 @@
+"""`modelpool tune`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelpool.runtime.cgroup import cpu_budget
+from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.errors import ModelpoolError
+from modelpool.runtime.options import TUNABLE, PoolOptions, Tuned, read_settings
+from modelpool.service.cli.arguments import File, TrustModels, model_file
+from modelpool.service.cli.tables import print_table, progress
+from modelpool.service.text import printable
+
+if TYPE_CHECKING:
+    from modelpool.runtime.tuning.search import Result
+
+
+def tune(
+    file: File,
+    max_latency: Annotated[
+        float | None, typer.Option(min=0.001, help="A limit on p99, in milliseconds. Default: go for throughput.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="Try lower precision too, up to this relative error, such as 0.02.")
+    ] = None,
+    example: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Sample inputs. Default: the example file.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long each trial runs.")] = 1,
+    cpus: Annotated[int | None, typer.Option(min=1, envvar="MODELPOOL_CPUS", help="As for serve.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the table, and write nothing.")] = False,
+    trust_models: TrustModels = False,
+) -> None:
+    """Find the best way to run a model on this machine, and write it to the model's settings file."""
+    from modelpool.runtime.repository.tuned import identity
+    from modelpool.runtime.tuning.search import Search
+    from modelpool.runtime.tuning.settings_file import record, set_by_user, settings_path
+
+    found = model_file(file)
+    found, cpus = replace(found, example=example or found.example), cpus or cpu_budget()
+    options, path = read_settings(found.settings, PoolOptions()).options(), settings_path(found)
+    fixed, limit = set_by_user(path), max_latency and max_latency / 1e3
+    search = Search(found, options, fixed, cpus, LoadOptions(trust=trust_models), seconds, limit, tolerance)
+    winner = search.run(progress)
+    rows = [
+        _row(result, "chosen" if result is winner else "", result is search.results[0]) for result in search.results
+    ]
+    columns = [*map(str.capitalize, TUNABLE), "In flight", "req/s", "p99 ms", "Error", ""]
+    print_table(f"{found.path.name} on {cpus} CPUs", columns, rows)
+    if winner is None:
+        raise ModelpoolError(f"no way to run it has a p99 within {max_latency:g} ms, so nothing is written")
+    if fixed:
+        print(printable(f"Left as {path.name} sets them: {', '.join(sorted(fixed))}"))
+    if not dry_run:
+        choice = {key: value for key, value in winner.choice.items() if key not in fixed}
+        record(path, Tuned.model_validate(choice | identity(found.path, cpus) | {"error": f"{winner.error:.2g}"}))
+        print(printable(f"Wrote {path}"))
+
+
+def _row(result: "Result", verdict: str, is_default: bool) -> list[object]:
+    speed = result.speed
+    figures = [speed.in_flight, f"{speed.rate:,.1f}", f"{speed.p99 * 1e3:.2f}"] if speed else [None] * 3
+    note = ", ".join(filter(None, ["the defaults" * is_default, verdict, result.objection]))
+    return [*map(result.choice.get, TUNABLE), *figures, None if result.error is None else f"{result.error:.2g}", note]
