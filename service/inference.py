@@ -13,7 +13,7 @@ from modelpool.service.codecs.call import Call, Message, Target
 from modelpool.service.compression import asks_for_compression, compress
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.exchange import Exchange
-from modelpool.service.http import BODY_HAS_ARRIVED
+from modelpool.service.http import WHOLE_REQUEST
 from modelpool.service.state import Service
 from modelpool.service.traces import Sampler, StoredTrace
 
@@ -23,7 +23,7 @@ _STAGES = ("decode", "queue", "run", "encode")
 
 
 async def infer(service: Service, exchange: Exchange, dialect: type[Call], target: Target) -> None:
-    if target.model is not None and BODY_HAS_ARRIVED not in exchange.scope:
+    if target.model is not None and WHOLE_REQUEST not in exchange.scope:
         _refuse_early_if_full(service, exchange, target)
     body = await service.uploads.read(exchange)
     message = Message(target, exchange.scope["query_string"], exchange.headers, body, service.settings.max_body)
@@ -66,7 +66,10 @@ async def infer(service: Service, exchange: Exchange, dialect: type[Call], targe
     if (coding := exchange.headers.get(b"accept-encoding")) and asks_for_compression(coding):
         body = await asyncio.to_thread(compress, body, coding) if len(body) > _LARGE // 16 else compress(body, coding)
         headers += [(b"content-encoding", coding), (b"vary", b"accept-encoding")]
-    await exchange.reply(200, headers, body)
+    if (cycle := exchange.scope.get(WHOLE_REQUEST)) and cycle.reply_at_once(headers + exchange.reply_headers, body):
+        exchange.status = 200
+    else:
+        await exchange.reply(200, headers, body)
 
 
 def _refuse_early_if_full(service: Service, exchange: Exchange, target: Target) -> None:

@@ -6,7 +6,7 @@ from modelpool.runtime.errors import OverloadedError, TooLargeError
 from modelpool.service.compression import decompress
 from modelpool.service.errors import CallerLeftError, UploadTimeoutError
 from modelpool.service.exchange import Exchange
-from modelpool.service.http import BODY_HAS_ARRIVED
+from modelpool.service.http import WHOLE_REQUEST
 
 # Smaller bodies are bounded by their count, so that a flood of large ones can't shut them out.
 _SMALLEST_COUNTED = 64 * 1024
@@ -23,8 +23,8 @@ class Uploads:
 
     async def read(self, exchange: Exchange, limit: int | None = None) -> bytes:
         limit = limit or self._max_body
-        if BODY_HAS_ARRIVED in exchange.scope:  # the usual case, in which a timer would cost more than the read
-            body: bytes = (await exchange.receive()).get("body", b"")
+        if cycle := exchange.scope.get(WHOLE_REQUEST):  # the usual case, in which a timer would cost more than the read
+            body: bytes = cycle.take_body()
             if len(body) > _SMALLEST_COUNTED or len(body) > limit:
                 self._hold(exchange, len(body), limit)
         else:

@@ -4,5 +4,5 @@ uvicorn's own class spends a task, a timer and two writes on each request, which
 inference. This one has a task and a timer for each connection, and one write for each reply.
 """
 
-BODY_HAS_ARRIVED = "modelpool.body_has_arrived"
-"""A key in the ASGI scope, which says that one `receive` will give the whole body without waiting."""
+WHOLE_REQUEST = "modelpool.whole_request"
+"""A key in the ASGI scope once all of the body has arrived. Its Cycle reads and replies with no messages or waiting."""

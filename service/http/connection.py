@@ -11,7 +11,7 @@ import orjson
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from modelpool.service.http import BODY_HAS_ARRIVED
+from modelpool.service.http import WHOLE_REQUEST
 from modelpool.service.http.cycle import Cycle
 
 logger = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if cycle := self._incoming:
             self._incoming, self._url, self._headers, self._head_bytes = None, b"", [], 0
-            cycle.complete = cycle.scope[BODY_HAS_ARRIVED] = True
+            cycle.complete, cycle.scope[WHOLE_REQUEST] = True, cycle
             cycle.wake()
 
     def default_headers(self) -> list[tuple[bytes, bytes]]:
@@ -170,6 +170,7 @@ class Connection(asyncio.Protocol):
             if not (cycle.replied and cycle.keep_alive):
                 transport.close()
             cycle.chunks.clear()
+            cycle.scope.pop(WHOLE_REQUEST, None)  # or only the collector could free it
             self._idle_since = self._loop.time()
             if self._paused:
                 self.resume_reading()

@@ -43,12 +43,26 @@ class Cycle:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
+    def take_body(self) -> bytes:
+        body, self.chunks, self.buffered, self._delivered = b"".join(self.chunks), [], 0, self.complete
+        return body
+
+    def reply_at_once(self, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
+        """The usual reply: a short 200, on a connection that stays open. False if it must go through `send`."""
+        link = self._link
+        if len(body) > _LARGEST_JOINED or link.closing or not self.keep_alive or not link.writable.is_set():
+            return False
+        fields = b"\r\n".join(map(b": ".join, link.default_headers() + headers))
+        if not link.transport.is_closing():
+            link.transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n%b\r\n\r\n%b" % (len(body), fields, body))
+        self.replied = True
+        return True
+
     async def receive(self) -> Message:
         transport = self._link.transport
         while not (self.replied or transport.is_closing()):
             if self.chunks or (self.complete and not self._delivered):
-                body, self.chunks, self.buffered, self._delivered = b"".join(self.chunks), [], 0, self.complete
-                return {"type": "http.request", "body": body, "more_body": not self.complete}
+                return {"type": "http.request", "body": self.take_body(), "more_body": not self.complete}
             if self.expects_continue:
                 self.expects_continue = False
                 transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
