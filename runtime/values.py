@@ -3,6 +3,7 @@
 The only change ever made to a value is rounding a number to the nearest one of the model's float type.
 """
 
+import contextvars
 import math
 from collections.abc import Mapping
 from itertools import chain
@@ -15,6 +16,9 @@ from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Val
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _FIRST_INEXACT_INTEGER = 2**53
+# numpy keeps its error state in the context, and copying one costs a tenth of what `errstate` does.
+_OVERFLOW_RAISES = contextvars.Context()
+_OVERFLOW_RAISES.run(np.seterr, over="raise", invalid="ignore", under="ignore")
 
 
 def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
@@ -141,10 +145,9 @@ def convert(spec: TensorSpec, array: Array) -> Array:
     return array.astype(target)
 
 
-@np.errstate(over="raise", invalid="ignore", under="ignore")
 def _round(spec: TensorSpec, array: Array) -> Array:
     try:
-        rounded = array.astype(spec.numpy_dtype)
+        rounded = _OVERFLOW_RAISES.copy().run(array.astype, spec.numpy_dtype)
         # bfloat16's cast raises no overflow flag.
         if spec.dtype != "bfloat16" or (np.isinf(rounded) == np.isinf(array)).all():
             return rounded

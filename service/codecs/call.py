@@ -1,6 +1,7 @@
 """What every dialect turns a request into."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from modelpool.runtime.specs import MethodSpec, Values
@@ -16,7 +17,8 @@ class Target(NamedTuple):
     version: str | None = None
 
 
-class Message(NamedTuple):
+@dataclass(slots=True)
+class Message:
     """A request as it came, once decompressed."""
 
     target: Target

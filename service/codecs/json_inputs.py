@@ -14,8 +14,9 @@ def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: Me
     if instances is not None:
         values = _rows(document, instances, method)
     elif isinstance(inputs, OBJECTS):
-        nodes = document.fields(inputs, '"inputs"')
-        values = {name: document.tensor(node, method.input(name)) for name, node in nodes.items()}
+        values = document.fields(inputs, '"inputs"')
+        for name, node in values.items():
+            values[name] = document.tensor(node, method.input(name))
     else:
         spec = method.only_input()
         values = {spec.name: document.tensor(inputs, spec)}

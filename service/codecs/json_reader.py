@@ -40,7 +40,9 @@ class JsonDocument:
         if (count := len(node)) > MAX_FIELDS:
             raise TooLargeError(f"{what} has {count} fields, over the limit of {MAX_FIELDS}")
         try:
-            fields = {name: node[name] for name in node}
+            fields = {}
+            for name in node:
+                fields[name] = node[name]
         except KeyError:
             raise InvalidInputError(f"{what} has a field with NUL in its name") from None
         if len(fields) < count:
@@ -79,8 +81,8 @@ class JsonDocument:
         except (TypeError, ValueError):
             return None
         shape, level, arrays = [len(node)], [node], 1
-        while shape[-1] and type(level[0][0]) is simdjson.Array:
-            level = [row for parent in level for row in parent]
+        while shape[-1] and type(first := level[0][0]) is simdjson.Array:
+            level = [first] if len(level) == shape[-1] == 1 else [row for parent in level for row in parent]
             length = len(level[0])
             for row in level:
                 if type(row) is not simdjson.Array or len(row) != length:

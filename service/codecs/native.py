@@ -17,16 +17,16 @@ NPY, NPZ = b"application/x-npy", b"application/x-npz"
 
 class NativeCall(Call):
     def __init__(self, message: Message) -> None:
-        (self.model, self.version), query, headers, body, max_bytes = message
-        if query:
-            set_from_query(self, query)
+        (self.model, self.version), headers, body = message.target, message.headers, message.body
+        if message.query:
+            set_from_query(self, message.query)
         self._wants_npz = NPZ in headers.get(b"accept", b"").lower()
         media_type = headers.get(b"content-type", b"").lower()
         self._content: Any
         if media_type.startswith(NPY):
             self._content = read_npy(body)
         elif media_type.startswith(NPZ):
-            self._content = read_npz(body, max_bytes)
+            self._content = read_npz(body, message.max_bytes)
         else:
             self._content = self._read_json(JsonDocument(body))
 

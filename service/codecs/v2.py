@@ -25,9 +25,9 @@ class V2Call(Call):
     """For each output that was named: whether it is binary, and how many of its classes to give."""
 
     def __init__(self, message: Message) -> None:
-        (self.model, self.version), query, headers, body, _ = message
-        if query:
-            set_from_query(self, query, skip_unknown=True)  # Triton's own examples send some
+        (self.model, self.version), headers, body = message.target, message.headers, message.body
+        if message.query:
+            set_from_query(self, message.query, skip_unknown=True)  # Triton's own examples send some
         length = len(body) if (given := headers.get(_JSON_LENGTH)) is None else _json_length(given, body)
         self._raw = memoryview(body)[length:]
         self._listed: tuple[JsonDocument, Any] | None = None
