@@ -20,6 +20,7 @@ Progress = Callable[[list[Any], str], Iterable[Any]]
 
 _EXACT = 1e-4  # what another order of summation may change
 _LEAST_GAIN = 1.05
+_LEAST_GAIN_FOR_LOST_PRECISION = 1.2
 _REMATCHES = 3
 
 
@@ -133,7 +134,9 @@ class Search:
         for result, speeds in zip((defaults, challenger), zip(*rounds, strict=True), strict=True):
             result.speed = sorted(speeds, key=self._rank)[_REMATCHES // 2]
         within, rate = self._rank(defaults.speed)
-        return challenger if self._rank(challenger.speed) > (within, rate * _LEAST_GAIN) else defaults
+        as_exact = challenger.choice["precision"] == defaults.choice["precision"]
+        gain = _LEAST_GAIN if as_exact else _LEAST_GAIN_FOR_LOST_PRECISION
+        return challenger if self._rank(challenger.speed) > (within, rate * gain) else defaults
 
     def _best(self) -> Result:
         return max(self.results, key=lambda result: self._rank(result.speed))
