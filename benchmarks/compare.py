@@ -99,9 +99,8 @@ def main() -> None:
             if ENGINE_ALONE in options.servers:
                 results[load][ENGINE_ALONE].append(measure_engine(load, options.seconds))
         print(f"\n{load}\n\n{report.table(results[load])}", flush=True)
-    if options.servers == everyone and options.loads == list(LOADS) and options.runs >= 3 and not options.against:
-        report.RESULTS.write_text(json.dumps(results, indent=1))
-        report.redraw()
+        if options.servers == everyone and options.runs >= 3 and not options.against:
+            report.keep(load, results[load])
 
 
 if __name__ == "__main__":

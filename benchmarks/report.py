@@ -1,4 +1,4 @@
-"""Redraws the manual's tables and chart from the last full run: `python -m benchmarks.report`."""
+"""Redraws the manual's tables and chart from the last run of each load: `python -m benchmarks.report`."""
 
 import json
 import re
@@ -73,9 +73,17 @@ def draw(results: dict[str, Runs]) -> None:
     figure.savefig(ROOT / "docs" / "benchmarks.png", dpi=110)
 
 
+def keep(load: str, runs: Runs) -> None:
+    """Saves one load's results, and redraws once every load has some."""
+    results = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {load: runs}
+    RESULTS.write_text(json.dumps(results, indent=1))
+    if results.keys() == LOADS.keys():
+        redraw()
+
+
 def redraw() -> None:
     results, page = json.loads(RESULTS.read_text()), ROOT / "docs" / "benchmarks.md"
-    tables = "\n\n".join([summary(results), *(f"### {load}\n\n{table(runs)}" for load, runs in results.items())])
+    tables = "\n\n".join([summary(results), *(f"### {load}\n\n{table(results[load])}" for load in LOADS)])
     page.write_text(re.sub(r"(?s)(?<=<!-- results -->\n).*(?=<!-- end -->)", f"{tables}\n", page.read_text()))
     draw(results)
 

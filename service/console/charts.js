@@ -1,0 +1,89 @@
+import { h, show, svg } from "./dom.js";
+import { percent } from "./format.js";
+
+const HUES = [217, 28, 152, 285, 350, 187, 52];
+
+export const colour = (index, lightness = 58) => `hsl(${HUES[index % HUES.length]} 72% ${lightness}%)`;
+
+export function legend(labels) {
+  const entry = (label, index) => h("span", {}, h("i", { style: { background: colour(index) } }), label);
+  return h("div", { class: "legend" }, labels.map(entry));
+}
+
+/** Round numbers from `low` to `high`: about `count` of them. */
+export function ticks(low, high, count) {
+  const rough = (high - low) / count || 1;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step || 0);
+}
+
+export const share = (part) => [
+  percent(part),
+  h("span", { class: "share" }, h("i", { style: { width: `${100 * (part ?? 0)}%` } })),
+];
+
+/** Parts are `[label, size]`. */
+export function stackedBar(parts) {
+  const piece = ([title, size], index) => h("i", { title, style: { flex: `${size} 0 1px`, background: colour(index) } });
+  return [h("div", { class: "stacked" }, parts.map(piece)), legend(parts.map(([label]) => label))];
+}
+
+/** Items are `{ label, size, text }`. Negative ones grow leftwards from zero. */
+export function bars(items) {
+  const sizes = items.map(({ size }) => size).filter(Number.isFinite);
+  const low = Math.min(0, ...sizes);
+  const scale = 100 / (Math.max(0, ...sizes) - low || 1);
+  const row = ({ label, size, text }) => {
+    const style = { marginLeft: `${scale * (Math.min(0, size) - low)}%`, width: `${scale * Math.abs(size)}%` };
+    const bar = h("div", {}, Number.isFinite(size) && h("i", { style }));
+    return [h("span", { class: "quiet" }, label), bar, h("code", {}, text)];
+  };
+  return h("div", { class: "bars" }, items.map(row));
+}
+
+export function sparkline(values) {
+  const most = Math.max(1, ...values);
+  const points = values.map((value, index) => [90 - 2.25 * (values.length - 1 - index), 19 - (18 * value) / most]);
+  return svg("svg", { class: "sparkline", "aria-hidden": "true" }, svg("polyline", { points: points.join(" ") }));
+}
+
+/** Returns the element, and a function that draws `series` of `[x, y]` points, and `marks` of `[x, label]`. */
+export function lineChart(label, formatX, formatY) {
+  const drawing = svg("svg", { role: "img", "aria-label": label });
+  const element = h("div", { class: "chart" }, drawing);
+  let latest = null;
+
+  function draw(data) {
+    latest = data;
+    if (!data || !element.clientWidth) return;
+    const { series, from, to, marks = [] } = data;
+    const [left, right, top, bottom] = [58, element.clientWidth - 20, 18, 238];
+    const most = 1.08 * Math.max(...series.flat().map(([, y]) => y), Number.EPSILON);
+    const x = (value) => left + ((right - left) * (value - from)) / (to - from);
+    const y = (value) => bottom - ((bottom - top) * value) / most;
+    const text = (at, words, anchor) => svg("text", { x: at[0], y: at[1], "text-anchor": anchor }, words);
+    const line = (points, index) => {
+      const path = points.map((point) => [x(point[0]), y(point[1])]).join(" ");
+      return svg("polyline", { points: path, style: { stroke: colour(index) } });
+    };
+    const steps = ticks(from, to, Math.min(to - from, (right - left) / 70));
+    show(
+      drawing,
+      ticks(0, most, 5).map((at) => [
+        svg("line", { x1: left, x2: right, y1: y(at), y2: y(at) }),
+        text([left - 8, y(at) + 4], formatY(at), "end"),
+      ]),
+      steps.map((at) => text([x(at), bottom + 17], formatX(at), "middle")),
+      marks.map(([at, words]) => [
+        svg("line", { class: "mark", x1: x(at), x2: x(at), y1: top - 4, y2: bottom }),
+        text([x(at), top - 8], words, "middle"),
+      ]),
+      series.map(line),
+    );
+  }
+
+  new ResizeObserver(() => draw(latest)).observe(element);
+  return [element, draw];
+}

@@ -1,0 +1,17 @@
+const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const NOTHING = "–";
+
+export const number = (value) => (Number.isFinite(value) ? short.format(value) : NOTHING);
+export const percent = (share) => (share == null ? NOTHING : `${(100 * share).toFixed(1)}%`);
+export const clock = (time) => new Date(time).toLocaleTimeString();
+
+function scaled(value, units) {
+  if (!Number.isFinite(value)) return NOTHING;
+  const power = Math.min(units.length - 1, Math.max(0, Math.floor(Math.log10(Math.abs(value)) / 3)));
+  return `${short.format(value / 1000 ** power)} ${units[power]}`;
+}
+
+export const bytes = (count) => scaled(count, ["B", "kB", "MB", "GB"]);
+export const duration = (microseconds) => scaled(microseconds, ["µs", "ms", "s"]);
+export const clipped = (text, most = 2000) => (text.length > most ? `${text.slice(0, most)}…` : text);
+export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

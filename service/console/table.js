@@ -1,0 +1,43 @@
+import { h, show } from "./dom.js";
+
+const PAGE = 100;
+
+/**
+ * A column is `{ title, cell, number, sortBy }`, and can be sorted if it has `sortBy`.
+ * Rows are drawn a page at a time, so that a long table costs no more than a short one.
+ */
+export function table(columns, rows, { sortedBy = null } = {}) {
+  let descending = true;
+  let shown = PAGE;
+  const body = h("tbody");
+  const more = h("button", { onclick: () => draw((shown *= 2)) });
+  const kind = (column) => ({ class: column.number && "number" });
+  const heads = columns.map((column) => {
+    const sorter = column.sortBy && h("button", { class: "plain", onclick: () => sort(column) }, column.title);
+    return h("th", { scope: "col", ...kind(column) }, sorter || column.title);
+  });
+
+  function sort(column) {
+    descending = column === sortedBy ? !descending : Boolean(column.number);
+    sortedBy = column;
+    draw();
+  }
+
+  function order(one, other) {
+    const [a, b] = [sortedBy.sortBy(one), sortedBy.sortBy(other)];
+    return (descending ? -1 : 1) * ((a > b) - (a < b));
+  }
+
+  function draw() {
+    const page = (sortedBy ? rows.toSorted(order) : rows).slice(0, shown);
+    show(body, page.map((row) => h("tr", {}, columns.map((column) => h("td", kind(column), column.cell(row))))));
+    heads.forEach((head, index) => {
+      head.ariaSort = columns[index] === sortedBy ? (descending ? "descending" : "ascending") : null;
+    });
+    more.hidden = shown >= rows.length;
+    more.textContent = `Show more (${page.length} of ${rows.length})`;
+  }
+
+  draw();
+  return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, h("tr", {}, heads)), body), more);
+}

@@ -1,0 +1,65 @@
+import { get } from "../api.js";
+import { stackedBar } from "../charts.js";
+import { card, errorLine, facts, h, note, show, tiles } from "../dom.js";
+import { bytes, clipped, duration, number, sum } from "../format.js";
+import { traffic, watch } from "../live.js";
+import { operatorTable } from "../operators.js";
+import { table } from "../table.js";
+
+export function overview({ meta, route, signal }) {
+  const [now, plan] = [h("div"), h("div", {}, note("Timing a run…"))];
+  watch(signal, () => {
+    const { rate, latency, queued, batch } = traffic(meta.name);
+    show(now, tiles([
+      ["Requests a second", number(rate)],
+      ["Mean latency", duration(latency)],
+      ["Queue", number(queued)],
+      ["Mean batch", number(batch)],
+    ]));
+  });
+  get(route("plan")).then(
+    ({ operators }) => show(plan, operatorTable(operators)),
+    (error) => show(plan, errorLine(error.message)),
+  );
+  const properties = Object.entries(meta.properties).map(([name, text]) => [name, clipped(text)]);
+  return [
+    now,
+    h("div", { class: "columns" },
+      card("Inputs and outputs", signature(meta)),
+      card("How it runs", running(meta)),
+      card("Load", loading(meta.load)),
+      card("Properties", properties.length ? facts(properties) : note("The file has no metadata.")),
+    ),
+    card("Plan", plan),
+  ];
+}
+
+function signature({ inputs, outputs }) {
+  const shape = (spec) => (spec.shape ? `[${spec.shape.map((size, axis) => spec.axes?.[axis] ?? size).join(", ")}]` : "any");
+  const columns = [
+    { title: "Role", cell: ({ role, optional }) => h("span", { class: "quiet" }, optional ? `optional ${role}` : role) },
+    { title: "Name", cell: ({ name }) => name },
+    { title: "Type", cell: ({ kind, dtype }) => (kind === "tensor" ? dtype : `${kind} of ${dtype}`) },
+    { title: "Shape", cell: (spec) => h("code", {}, shape(spec)) },
+  ];
+  const withRole = (specs, role) => specs.map((spec) => ({ ...spec, role }));
+  return table(columns, [...withRole(inputs, "input"), ...withRole(outputs, "output")]);
+}
+
+function running({ engine, methods, pool, load, memory }) {
+  return facts([
+    ["Engine", `${engine}, ${load.precision}`],
+    ["Methods", Object.keys(methods).join(", ")],
+    ["Clones", `${pool.clones}${pool.isolated ? ", in worker processes" : ""}`],
+    ["Threads a run", pool.threads],
+    ["One run", pool.cost_ms && duration(1000 * pool.cost_ms)],
+    ["Batching", [h("strong", {}, pool.batching ? "On" : "Off"), `: ${pool.batching_reason}`]],
+    ["Weights", `${bytes(memory.weights_bytes)}, ${pool.shared_weights ? "shared by the clones" : "in each clone"}`],
+    ["Tuning", load.tuning],
+  ]);
+}
+
+function loading({ phases_ms, verification }) {
+  const phases = Object.entries(phases_ms).map(([name, ms]) => [`${name} ${duration(1000 * ms)}`, 1000 * ms]);
+  return [note(`${duration(sum(phases, ([, time]) => time))}, with ${verification} verification`), stackedBar(phases)];
+}

@@ -1,0 +1,57 @@
+import { address, get, link, request } from "../api.js";
+import { legend } from "../charts.js";
+import { action, actions, card, download, errorLine, facts, h, note, show, tiles } from "../dom.js";
+import { clipped, clock, duration, percent } from "../format.js";
+import { operatorTable, timeOf } from "../operators.js";
+import { HELP, nameOf, timeline, unitsOf } from "../timeline.js";
+import { Viewport } from "../viewport.js";
+
+export const lengthOf = (trace) => trace.stages.at(-1).end_us;
+export const describe = (trace) => `Version ${trace.version}, ${trace.method}, at ${clock(trace.started_at)}`;
+
+export async function traceView({ parts: [id] }) {
+  const trace = await get(address(["traces", id]));
+  const [errors, details] = [errorLine(), detailsCard()];
+  const [viewport, units] = [new Viewport(lengthOf(trace)), unitsOf(trace)];
+  const [canvas, select] = timeline(trace, viewport, units, (span) => showDetails(details, span));
+  const forPerfetto = async () => {
+    download(`trace-${id}.json`, await (await request(address(["traces", id], { format: "chrome" }))).blob());
+  };
+  const fromTable = (operator) => {
+    select(operator);
+    viewport.reveal(operator);
+  };
+  return [
+    actions(
+      h("h1", {}, "Trace of ", h("a", { href: link(["models", trace.model, "traces"]) }, trace.model)),
+      note(describe(trace)),
+      action("Download for Perfetto", errors, forPerfetto),
+    ),
+    errors,
+    tiles([["total", duration(lengthOf(trace))], ...trace.stages.map((stage) => [stage.name, duration(timeOf(stage))])]),
+    card(
+      null,
+      actions(h("h2", {}, "Timeline"), legend(units), viewport.buttons()),
+      canvas,
+      note(HELP, trace.timing === "estimated" && " The engine gives only durations, so the starts are estimated."),
+    ),
+    h("div", { class: "with-side" }, card("Operators", operatorTable(trace.operators, fromTable)), details),
+  ];
+}
+
+export const detailsCard = () => showDetails(h("section", { class: "card details", "aria-live": "polite" }), null);
+
+export function showDetails(element, span) {
+  if (!span) return show(element, h("h2", {}, "Details"), note("Select a stage or an operator."));
+  const text = (value) => clipped(typeof value === "string" ? value : JSON.stringify(value));
+  return show(element, h("h2", {}, nameOf(span)), facts([
+    ["Time", duration(timeOf(span))],
+    ["Start", duration(span.start_us)],
+    ["Share", span.estimated_cost && percent(span.estimated_cost)],
+    ["Node", span.node_name || null],
+    ["Outputs", span.output_names && clipped(span.output_names.join(", "))],
+    ["Runs on", span.preferred_compute_unit],
+    ["Could run on", span.supported_compute_units?.join(", ")],
+    ...Object.entries(span.metadata ?? {}).map(([name, value]) => [name, h("code", {}, text(value))]),
+  ]));
+}
