@@ -6,7 +6,7 @@ export PATH := $(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install test-api test-engines test-clients test-image test-chart test-deploy lint format bench bench-engines constraints
+.PHONY: serve test test-install test-api test-engines test-clients test-console test-image test-chart test-deploy lint format bench bench-engines constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -25,6 +25,9 @@ test-engines: build/engines/installed
 
 test-clients: .venv/base build/clients/installed build/perf-analyzer
 	SERVER_PYTHON=$(CURDIR)/$(BIN)/python build/clients/bin/pytest tests/clients $(ARGS)
+
+test-console: .venv/dev  ## Needs Debian's chromium
+	$(BIN)/pytest tests/console $(ARGS)
 
 test-image: .venv/dev  ## Needs Docker, or else root with Debian's buildah and mmdebstrap
 	$(BIN)/pytest tests/deploy/test_image.py
@@ -53,7 +56,7 @@ bench-engines: build/engines/installed
 
 constraints:  ## Pin the newest releases of everything but torch, whose newer builds pull in gigabytes
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet --editable '$(EVERYTHING)' torch==2.13.0
+	build/pins/bin/python -m pip install --quiet --editable '$(EVERYTHING)' onnxscript torch==2.13.0
 	build/pins/bin/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
@@ -70,7 +73,7 @@ $(BIN)/python:
 # An environment of their own, so that `make test` proves that the base install needs none of them.
 build/engines/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable '$(EVERYTHING)'
+	$(@D)/bin/python $(INSTALL) --editable '$(EVERYTHING)' onnxscript
 	touch $@
 
 build/clients/installed: tests/clients/requirements.txt | .venv/dev

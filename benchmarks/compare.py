@@ -1,7 +1,6 @@
 """Runs the loads against several servers, in turns, and prints the medians: `python -m benchmarks.compare`."""
 
 import argparse
-import json
 import os
 import shlex
 import sys

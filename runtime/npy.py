@@ -6,6 +6,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
+from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -44,10 +45,10 @@ def read_npy(content: bytes) -> Array:
     return np.require(array.reshape(shape, order="F" if fortran_order else "C"), requirements="A")
 
 
-def read_npz(content: bytes, max_bytes: float = math.inf) -> dict[str, Array]:
+def read_npz(content: bytes | BinaryIO, max_bytes: float = math.inf) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        with zipfile.ZipFile(io.BytesIO(content) if isinstance(content, bytes) else content) as archive:
             members = archive.infolist()
             if (unpacked := sum(member.file_size for member in members)) > max_bytes:
                 raise TooLargeError(f"the .npz unpacks to {unpacked} bytes, over the limit of {max_bytes}")

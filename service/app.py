@@ -17,7 +17,7 @@ from modelpool.runtime.errors import InvalidInputError, NotFoundError, quote, un
 from modelpool.service.codecs.dialects import unsupported_feature
 from modelpool.service.errors import MethodNotAllowedError
 from modelpool.service.gateway import Gateway
-from modelpool.service.routes import admin, docs, health, memory, models, predict, traces, v1, v2
+from modelpool.service.routes import admin, console, docs, health, memory, models, predict, traces, training, v1, v2
 from modelpool.service.schemas import Error
 from modelpool.service.settings import Settings, read_settings
 from modelpool.service.state import Service
@@ -47,7 +47,7 @@ class App(FastAPI):
         )
         self.state.service = service
         self.gateway = Gateway(service, super().__call__)
-        for routes in (predict, models, traces, memory, admin, health, v2, v1, docs):
+        for routes in (predict, models, traces, memory, admin, training, health, v2, v1, docs, console):
             self.include_router(routes.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,4 +80,6 @@ async def _translate_routing(request: Request, error: HTTPException) -> NoReturn
 
 async def _translate_validation(_: Request, error: RequestValidationError) -> NoReturn:
     problem = error.errors()[0]
+    if problem["type"] == "extra_forbidden":
+        raise InvalidInputError(unknown("query parameter", problem["loc"][-1], training.TrainingQuery.model_fields))
     raise InvalidInputError(f"{quote(problem['loc'][-1])}: {problem['msg']}, got {quote(problem.get('input'))}")

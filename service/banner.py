@@ -12,7 +12,7 @@ _MOST_MODELS_SHOWN = 20
 
 
 def banner(service: Service, url: str) -> str:
-    lines = [f"modelpool is serving at {url} (API reference: {url}/docs)", ""]
+    lines = [f"modelpool is serving at {url} (open it for the console, or /docs for the API)", ""]
     models = sorted(service.repository.models.items())
     for name, model in models[:_MOST_MODELS_SHOWN]:
         status = model.status()[0]

@@ -13,7 +13,7 @@ from modelpool.service.exchange import Exchange
 from modelpool.service.settings import Settings
 
 _OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/ping", "/", "/docs", "/openapi.json"}
-_OPEN_FOLDERS = ("/docs/",)
+_OPEN_FOLDERS = ("/docs/", "/console/")
 
 
 class Keys:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from modelpool.runtime.tracing import Operator
+from modelpool.runtime.training_records import Epoch, Progress, Report, TrainingOptions, TrainingRecord
 
 State = Literal["loading", "ready", "unloading", "unloaded", "failed"]
 
@@ -49,6 +50,7 @@ class ModelStatus(Record):
     state: State
     engine: str | None
     error: str | None
+    candidate: bool = Field(False, description="Whether it answers only requests that name its version.")
 
 
 class ModelList(Record):
@@ -132,3 +134,30 @@ class TraceSummary(Record):
 
 class TraceList(Record):
     traces: list[TraceSummary]
+
+
+class Job(Record):
+    id: str
+    model: str
+    parent: str = Field(description="The version that training starts from.")
+    state: Literal["running", "succeeded", "failed", "cancelled"] = "running"
+    started_at: datetime
+    settings: TrainingOptions
+    progress: Progress
+    epochs: list[Epoch] = []
+    version: str | None = Field(None, description="The candidate, once the job has succeeded.")
+    report: Report | None = None
+    error: str | None = None
+
+
+class JobList(Record):
+    jobs: list[Job]
+
+
+class Candidate(Record):
+    version: str
+    training: TrainingRecord | None
+
+
+class CandidateList(Record):
+    candidates: list[Candidate]

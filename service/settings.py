@@ -55,6 +55,7 @@ class Settings(BaseSettings, PoolOptions):
         default_factory=_room_for_bodies,
         description="The most that bodies in hand may take. Default: 512MiB, or an eighth of the memory limit.",
     )
+    max_training_data: Size = Field(ByteSize(2**30), description="The largest body of training data.")
     upload_timeout: Seconds = Field(60, gt=0, description="Seconds that a body may take to arrive.")
     poll_interval: Seconds = Field(1, description="Seconds between looks at the served files; 0 for never.")
     shutdown_grace: Seconds = Field(5, description="Seconds to keep serving after SIGTERM, while unready.")

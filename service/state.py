@@ -17,6 +17,7 @@ from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.repository import Repository
 from modelpool.runtime.repository.shrinking import Shrinker
 from modelpool.runtime.repository.sources import resolve
+from modelpool.service.jobs import Jobs
 from modelpool.service.keys import Keys, is_loopback
 from modelpool.service.origins import Origins
 from modelpool.service.request_stats import RequestStats
@@ -47,6 +48,7 @@ class Service:
         loader = Loader(scheduler, MemoryBudget(settings.memory_budget), options)
         resolved = [resolve(source) for source in sources or [settings.default_source or str(DEMO)]]
         self.repository = Repository(resolved, settings, loader, settings.default_model)
+        self.jobs = Jobs(self.repository, self.uploads, scheduler.cpus, settings.max_training_data)
         self.shrinker = Shrinker(settings.idle_shrink)
         self.traces = TraceStore(settings.max_traces, settings.max_trace_bytes)
         self.sampler = Sampler(settings.trace_sample)
@@ -71,6 +73,7 @@ class Service:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        await self.jobs.stop()
         await self.repository.close()
 
     async def _shrink(self) -> None:

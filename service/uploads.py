@@ -1,6 +1,7 @@
 """Reads request bodies within the limits on their size, their time, and the bytes that all of them hold."""
 
 import asyncio
+from typing import IO
 
 from modelpool.runtime.errors import OverloadedError, TooLargeError
 from modelpool.service.compression import decompress
@@ -34,6 +35,20 @@ class Uploads:
             self._hold(exchange, len(body), limit)
         return body
 
+    async def save(self, exchange: Exchange, file: IO[bytes], limit: int) -> None:
+        """Training data goes to a file, so that it takes no room from requests. Only a stall times it out."""
+        size, more = int(exchange.headers.get(b"content-length", 0)), True
+        while more and size <= limit:
+            try:
+                chunk, more = await asyncio.wait_for(_next_chunk(exchange), self._seconds)
+            except TimeoutError:
+                raise UploadTimeoutError(f"the body stalled for {self._seconds:g} seconds (--upload-timeout)") from None
+            await asyncio.to_thread(file.write, chunk)
+            size = max(size, file.tell())
+        if size > limit:
+            raise TooLargeError(f"the training data is over the limit of {limit} bytes (--max-training-data)")
+        file.flush()
+
     def release(self, exchange: Exchange) -> None:
         self.held_bytes -= exchange.held_bytes
         exchange.held_bytes = 0
@@ -45,12 +60,9 @@ class Uploads:
         try:
             async with asyncio.timeout(self._seconds):
                 while more:
-                    message = await exchange.receive()
-                    if message["type"] != "http.request":
-                        raise CallerLeftError
-                    chunks.append(message.get("body", b""))
-                    received, more = received + len(chunks[-1]), message.get("more_body", False)
-                    self._hold(exchange, received, limit)
+                    chunk, more = await _next_chunk(exchange)
+                    chunks.append(chunk)
+                    self._hold(exchange, received := received + len(chunk), limit)
         except TimeoutError:
             raise UploadTimeoutError(
                 f"the body took over {self._seconds:g} seconds to arrive (--upload-timeout)"
@@ -69,3 +81,10 @@ class Uploads:
         if size > _SMALLEST_COUNTED:
             self.held_bytes += size - exchange.held_bytes
             exchange.held_bytes = size
+
+
+async def _next_chunk(exchange: Exchange) -> tuple[bytes, bool]:
+    message = await exchange.receive()
+    if message["type"] != "http.request":
+        raise CallerLeftError
+    return message.get("body", b""), message.get("more_body", False)

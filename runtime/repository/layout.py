@@ -8,6 +8,8 @@ from modelpool.runtime.engines import is_model
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.repository.sources import Source, normal_name
 
+CANDIDATES = "candidates"
+
 
 @dataclass(frozen=True)
 class ModelFile:
@@ -18,6 +20,12 @@ class ModelFile:
     """The model's folder, or the file itself if it is a lone one."""
     settings: Path | None
     example: Path | None
+    folder: Path | None = None
+    """The version's own folder, in the versioned layout."""
+
+    @property
+    def is_candidate(self) -> bool:
+        return self.folder is not None and self.folder.parent != self.home
 
 
 def model_files(source: Source) -> list[ModelFile]:
@@ -44,8 +52,13 @@ def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
 def named_file(path: Path) -> ModelFile:
     """A file with the settings and example that it has when its folder is served."""
     in_a_version = _is_version(path.parent) and _fold(path.stem) == "model"
-    versions = _in_model_folder(path.parents[1]) if in_a_version else ()
+    homes = path.parents[2:0:-1] if in_a_version else ()  # a candidate lies one folder deeper
+    versions = (file for home in homes for file in _in_model_folder(home))
     return next((file for file in versions if file.path == path), None) or lone_file(path)
+
+
+def highest_version(home: Path) -> int:
+    return max((int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home))), default=1)
 
 
 def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
@@ -57,23 +70,31 @@ def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
             found += _in_model_folder(entry)
         elif is_model(entry):
             found.append(lone_file(entry, siblings))
-    if found and all(file.home.is_dir() and _is_version(file.home) for file in found):
+    homes = {file.home for file in found} - {folder / CANDIDATES}
+    if homes and all(home.is_dir() and _is_version(home) for home in homes):
         return _in_model_folder(folder)  # the source is itself one model's folder
     return iter(found)
 
 
-def _in_model_folder(folder: Path) -> Iterator[ModelFile]:
-    entries = _entries_if_readable(folder)
-    siblings = _by_folded_name(entries)
-    versions = [(1, entries)]
-    versions += [(int(entry.name), _entries_if_readable(entry)) for entry in entries if _is_version(entry)]
-    for version, files in versions:
+def _in_model_folder(home: Path) -> Iterator[ModelFile]:
+    # Candidates are listed first, so that one that another server is promoting is not missed.
+    candidates, released = _versions(home / CANDIDATES), _versions(home)
+    taken = {int(folder.name) for folder in released}
+    siblings = _by_folded_name(_entries_if_readable(home))
+    for folder in (None, *released, *(one for one in candidates if int(one.name) not in taken)):
+        files, version = _entries_if_readable(folder or home), int(folder.name) if folder else 1
         example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
         for path in files:
             if _fold(path.stem) == "model" and is_model(path):
                 # Triton keeps a model that has external weights in a folder named like the file.
                 file = path / path.name if path.is_dir() else path
-                yield ModelFile(normal_name(folder.name), version, file, folder, siblings.get("model.toml"), example)
+                yield ModelFile(
+                    normal_name(home.name), version, file, home, siblings.get("model.toml"), example, folder
+                )
+
+
+def _versions(folder: Path) -> list[Path]:
+    return [entry for entry in _entries_if_readable(folder) if _is_version(entry)]
 
 
 def _is_version(path: Path) -> bool:

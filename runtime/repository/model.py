@@ -31,6 +31,7 @@ class VersionStatus:
     state: State
     engine: str | None
     error: str | None = None
+    candidate: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class ServedModel:
         return self.default if version is None else self.serving.get(version.lstrip("0") or version[:1])
 
     async def find(self, version: str | None, timeout: float | None = None) -> Deployment:
-        """Loads a dormant model first. Lease the result before the next `await`."""
-        if self.loaded(version) is None and self._dormant and not self.overrides.unloaded:
+        """Loads a dormant model, or a candidate, first. Lease the result before the next `await`."""
+        if self.loaded(version) is None and not self.overrides.unloaded and (self._summon(version) or self._dormant):
             await self._wake(timeout)
         return self.find_loaded(version)
 
@@ -86,10 +87,12 @@ class ServedModel:
             self.find_loaded(version)
 
     def status(self) -> list[VersionStatus]:
-        """The served versions, the default first, then any on their way in or out, then any that failed."""
-        problem = self._problem()
+        """The served versions, the default first, then any on their way in or out, then failures, then candidates."""
+        problem, candidates = self._problem(), self.listing.candidates
         rows = [
-            VersionStatus(self.name, version, "ready", deployment.pool.program.engine, problem)
+            VersionStatus(
+                self.name, version, "ready", deployment.pool.program.engine, problem, int(version) in candidates
+            )
             for version, deployment in self.serving.items()
         ]
         if not rows and problem:
@@ -103,7 +106,13 @@ class ServedModel:
         rows += [
             self._row(one.snapshot, "failed", one.reason) for one in failures if self.serving or not one.lacked_room
         ]
-        return rows or [VersionStatus(self.name, None, "unloaded", None)]
+        waiting = sorted(candidates - {int(row.version) for row in rows if row.version}, reverse=True)
+        rows = rows or [VersionStatus(self.name, None, "unloaded", None)]
+        return rows + [self._row(self.listing.versions[number], "unloaded") for number in waiting]
+
+    def released_versions(self) -> list[str]:
+        """Those in memory, without the candidates."""
+        return sorted(self.serving.keys() - map(str, self.listing.candidates), key=int)
 
     async def refresh(self) -> None:
         """Follow the files. A model that isn't in memory is loaded only if that evicts no other."""
@@ -125,7 +134,7 @@ class ServedModel:
 
     async def unload(self, version: int | None = None) -> None:
         """It stays unloaded until `load`."""
-        self.overrides.unload(version, self.listing.versions, self.listing.settings.version)
+        self.overrides.unload(version, self.listing.released, self.listing.settings.version)
         await self._sync(self.listing.settings.timeout)
 
     def is_busy(self) -> bool:
@@ -142,7 +151,16 @@ class ServedModel:
         logger.info("%s is evicted to make room", quote(self.name))
         self.events["evicted"] += 1
         self._dormant = True
+        self.overrides.named.clear()
         return self._switch_to({})
+
+    def _summon(self, version: str | None) -> bool:
+        """Whether the version is a candidate, which is then wanted."""
+        number = next((one for one in self.listing.candidates if str(one) == (version or "").lstrip("0")), None)
+        if number is not None and number not in self.overrides.named:
+            self.overrides.named.add(number)
+            self._waking = None  # a load that is under way doesn't know of it
+        return number is not None
 
     async def _wake(self, timeout: float | None) -> None:
         settings = self.listing.settings
@@ -175,13 +193,16 @@ class ServedModel:
 
     async def _load_wanted(self, listing: Listing, patience: float) -> dict[str, Deployment]:
         wanted: dict[str, Deployment] = {}
-        for number in self.overrides.preference(listing.versions, listing.settings.version):
+        for number in self.overrides.preference(listing.released, listing.settings.version):
             if len(wanted) >= listing.settings.keep_versions and number not in self.overrides.added:
                 continue
             if deployment := await self._best_of(listing, number, 0 if wanted else patience):
                 wanted[deployment.version] = deployment
             elif number == listing.settings.version or (not wanted and not self.serving and self._lacked_room(number)):
                 break
+        for number in self.overrides.candidates(listing.candidates) if wanted else ():
+            if deployment := await self._best_of(listing, number, patience):
+                wanted[deployment.version] = deployment
         return wanted
 
     async def _best_of(self, listing: Listing, number: int, patience: float) -> Deployment | None:
@@ -228,16 +249,16 @@ class ServedModel:
 
     def _problem(self) -> str | None:
         listing = self.listing
-        if listing.problem is None and listing.settings.version not in (None, *listing.versions):
+        if listing.problem is None and listing.settings.version not in (None, *listing.released):
             return f"its settings pin version {listing.settings.version}, which isn't there"
         return listing.problem
 
     def _untried(self) -> Snapshot | None:
-        order = self.overrides.preference(self.listing.versions, self.listing.settings.version)
-        candidates = order if self.listing.settings.version is None else order[:1]
-        untried = (number for number in candidates if number not in self._failures or self._lacked_room(number))
+        order = self.overrides.preference(self.listing.released, self.listing.settings.version)
+        allowed = order if self.listing.settings.version is None else order[:1]
+        untried = (number for number in allowed if number not in self._failures or self._lacked_room(number))
         return next((self.listing.versions[number] for number in untried), None)
 
     def _row(self, snapshot: Snapshot, state: State, error: str | None = None) -> VersionStatus:
         engine = snapshot.options.engine or choose_engine(snapshot.file.path, None).name
-        return VersionStatus(self.name, str(snapshot.file.version), state, engine, error)
+        return VersionStatus(self.name, str(snapshot.file.version), state, engine, error, snapshot.file.is_candidate)

@@ -11,6 +11,8 @@ class Overrides:
     unloaded: bool = False
     added: set[int] = field(default_factory=set)
     withheld: set[int] = field(default_factory=set)
+    named: set[int] = field(default_factory=set)
+    """Candidates that a request has asked for."""
 
     def load(self, version: int | None) -> None:
         self.unloaded = False
@@ -27,6 +29,12 @@ class Overrides:
         if version is None or not self.preference(available, pinned):
             self.unloaded = True
             self.added.clear()
+            self.named.clear()
+
+    def candidates(self, available: set[int]) -> list[int]:
+        """A candidate takes no memory until someone asks for it."""
+        self.named &= available
+        return sorted((self.named | self.added) & available - self.withheld, reverse=True)
 
     def preference(self, available: Collection[int], pinned: int | None) -> list[int]:
         """The order in which to try versions. The first that loads is the default.

@@ -13,7 +13,9 @@ from modelpool.runtime.errors import (
     unknown,
 )
 from modelpool.runtime.options import PoolOptions
+from modelpool.runtime.repository import candidates
 from modelpool.runtime.repository.deployment import Deployment
+from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.model import ServedModel, VersionStatus
 from modelpool.runtime.repository.scanner import Listing, Scanner
@@ -46,14 +48,14 @@ class Repository:
     async def poll(self) -> None:
         """Look at the sources again, and begin to act on what has changed."""
         if self.started:
-            await self._rescan()
+            await self.rescan()
             for model in self.models.values():
                 self._refreshes.add(task := asyncio.create_task(model.refresh()))
                 task.add_done_callback(self._refreshes.discard)
 
     async def load(self, name: str, version: str | None = None) -> ServedModel:
         """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
-        await self._rescan()
+        await self.rescan()
         model = self.model(name)
         number = _version_number(model, version)
         model.listing.settled = set(model.listing.versions)
@@ -67,6 +69,17 @@ class Repository:
     async def unload(self, name: str, version: str | None = None) -> ServedModel:
         model = self.model(name)
         await model.unload(_version_number(model, version))
+        return model
+
+    async def promote(self, name: str, version: str) -> ServedModel:
+        """The candidate is loaded first, so that one that can't serve stays a candidate."""
+        await self.rescan()
+        _promotable(self.model(name), version)
+        model = await self.load(name, version)
+        async with self._scanning:  # a scan that straddled the rename could miss the version
+            await asyncio.to_thread(candidates.promote, _promotable(model, version))
+        await self.load(name, version)
+        model.overrides.added.discard(int(version))
         return model
 
     async def close(self) -> None:
@@ -101,7 +114,7 @@ class Repository:
         if strict and failed:
             raise NotReadyError(f"these models failed to load: {quote(failed)}")
 
-    async def _rescan(self) -> None:
+    async def rescan(self) -> None:
         async with self._scanning:
             self._adopt(await asyncio.to_thread(self._scanner.scan))
 
@@ -124,6 +137,17 @@ class Repository:
         if not self.models:
             raise NotReadyError("no model is being served")
         raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')
+
+
+def _promotable(model: ServedModel, version: str) -> ModelFile:
+    listing, number, name = model.listing, _version_number(model, version), quote(model.name)
+    if number is None or number not in listing.candidates:
+        raise ConflictError(f"version {version} of model {name} is not a candidate")
+    if (pinned := listing.settings.version) is not None:
+        raise ConflictError(f"the settings of model {name} pin version {pinned}; remove the pin first")
+    if (highest := max(listing.released, default=0)) > number:
+        raise ConflictError(f"model {name} has a higher version, {highest}, which would stay the default")
+    return listing.versions[number].file
 
 
 def _version_number(model: ServedModel, version: str | None) -> int | None:

@@ -45,6 +45,14 @@ class Listing:
     required: bool = False
     """Whether it was named directly, so that the server can't start without it."""
 
+    @property
+    def candidates(self) -> set[int]:
+        return {number for number, snapshot in self.versions.items() if snapshot.file.is_candidate}
+
+    @property
+    def released(self) -> set[int]:
+        return self.versions.keys() - self.candidates
+
 
 class Scanner:
     """Polls, because network mounts and swapped links send no events. `scan` blocks."""
@@ -91,6 +99,7 @@ class Scanner:
         # A version that has just vanished may be the first of many, so no other takes its place yet.
         if before.settings == listing.settings and before.versions.keys() <= listing.versions.keys():
             listing.settled = {number for number, now in listing.versions.items() if before.versions.get(number) == now}
+        listing.settled |= listing.candidates  # which arrive whole, by a rename
         return listing
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import pkgutil
 import signal
 import sys
 import traceback
@@ -21,7 +22,8 @@ def main() -> NoReturn:
     made: list[Any] = []
     try:
         kind, arguments = channel.receive()
-        channel.send(_attempt(lambda: made.append(kind(*arguments))))
+        make = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+        channel.send(_attempt(lambda: made.append(make(*arguments))))
         trim_allocator()
         while True:
             name, arguments = channel.receive()

@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.engines.faults import plain
@@ -26,7 +28,8 @@ _COMPLAINT = re.compile(r"^(?:\[(?!cpuinfo|threadpool)\w+\.cpp:\d+\]|Error durin
 class Worker:
     """One thread at a time may `call` or `close`. Any may `kill` or `wait`."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, background: bool = False) -> None:
+        """A `background` one gets the CPU time that serving leaves, and is the first to go if memory runs out."""
         self.answers = 0
         ours, theirs = socket.socketpair()
         memory, self._output = shared_memory(), shared_memory()
@@ -40,11 +43,16 @@ class Worker:
                 stderr=self._output,
                 pass_fds=(theirs.fileno(), memory),
                 env=os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                # Out of reach of the terminal's Ctrl-C. Linux may ignore priorities between whole sessions.
+                process_group=0,
             )
+        if background:
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, 19)
+            with suppress(OSError):
+                Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
 
     def call(self, what: str | type, *arguments: Any, give_up: Callable[[], bool] = lambda: False) -> Any:
-        """The first call names a class to make in the worker, and later ones its methods. Giving up kills it."""
+        """The first call gives a class to make, or its `module:Name`; later ones name methods. Giving up kills it."""
         os.ftruncate(self._output, 0)
         try:
             self.channel.send((what, arguments))

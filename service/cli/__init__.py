@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from modelpool.runtime.errors import ModelpoolError
-from modelpool.service.cli import inspect, predict, serve, tune
+from modelpool.service.cli import inspect, predict, serve, train, tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve.serve, inspect.inspect, predict.predict, tune.tune):
+for command in (serve.serve, inspect.inspect, predict.predict, tune.tune, train.train):
     app.command()(command)
 
 

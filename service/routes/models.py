@@ -24,7 +24,7 @@ router = APIRouter(tags=["Models"])
 
 @router.get("/models")
 async def list_models(service: TheService) -> ModelList:
-    """Each served version, the default first, and each one that failed."""
+    """Each served version, the default first, each one that failed, and each candidate."""
     return ModelList(models=[ModelStatus.model_validate(row) for row in service.repository.status()])
 
 
@@ -37,7 +37,7 @@ async def metadata(service: TheService, deployment: Leased, method: str | None =
     return Metadata(
         name=deployment.name,
         version=deployment.version,
-        versions=sorted(service.repository.model(deployment.name).serving, key=int),
+        versions=service.repository.model(deployment.name).released_versions(),
         state=deployment.state,
         engine=program.engine,
         inputs=main.inputs,

@@ -71,7 +71,7 @@ async def model_metadata(service: TheService, deployment: Leased, method: str | 
     )
     return {
         "name": deployment.name,
-        "versions": sorted(service.repository.model(deployment.name).serving, key=int),
+        "versions": service.repository.model(deployment.name).released_versions(),
         "platform": deployment.pool.program.engine,
         "inputs": inputs,
         "outputs": outputs,

@@ -10,7 +10,7 @@ from modelpool.service import Settings, create_app
 from support.server import assert_error, eventually, run_cli, serving
 
 OPEN = {"/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"}
-ADMIN = re.compile(r".*/(load|unload)")
+ADMIN = re.compile(r".*/(load|unload|train|candidates|promote)|/jobs.*")
 
 
 def bearer(key):

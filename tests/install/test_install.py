@@ -27,6 +27,9 @@ def test_an_install_serves(tmp_path, package):
         reply = server.post("/predict", content=server.get("/models/digits/example").content)
         assert reply.json()["outputs"]["label"] == [2]
         assert server.get("/docs/swagger-ui.css").is_success
+        assert "console/main.js" in server.get("/").text
+        for file in (ROOT / "service/console").rglob("*.*"):
+            assert server.get(f"/{file.relative_to(ROOT / 'service')}").content == file.read_bytes()
 
 
 def test_a_model_from_the_hub():

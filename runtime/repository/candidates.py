@@ -1,0 +1,80 @@
+"""Writes and promotes candidate versions. Each step is one rename, so no reader sees a part of a version."""
+
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from modelpool.runtime.errors import ConflictError, quote
+from modelpool.runtime.repository.layout import CANDIDATES, ModelFile, highest_version
+from modelpool.runtime.training_records import TrainingRecord
+
+RECORD = "training.json"
+_DRAFT = ".draft-"
+_SECONDS_UNTIL_ABANDONED = 3600  # a younger draft may be another replica's
+
+
+def check_trainable(parent: ModelFile) -> None:
+    if parent.folder is None:
+        folder = parent.home.name if parent.home.is_dir() else parent.name
+        moved = quote(f"{folder}/1/model{parent.path.suffix}")
+        raise ConflictError(
+            f"model {quote(parent.name)} is not in the versioned layout, so a candidate has no place; "
+            f"move {quote(parent.path.name)} to {moved} in a served folder"
+        )
+    if not os.access(parent.home, os.W_OK):
+        raise ConflictError(f"the folder of model {quote(parent.name)} is read-only, so a candidate can't be written")
+
+
+@contextmanager
+def draft(parent: ModelFile) -> Iterator[Path]:
+    """A hidden folder to write a version in. It is removed unless it is published."""
+    folder = parent.home / f"{_DRAFT}{uuid.uuid4().hex}"
+    for other in parent.home.glob(f"{_DRAFT}*"):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
+                shutil.rmtree(other)
+    try:
+        with _writing():
+            folder.mkdir()
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(folder: Path, parent: ModelFile, record: TrainingRecord) -> int:
+    """Makes a draft the next candidate, and returns its version."""
+    with (folder / RECORD).open("w", encoding="utf-8") as file:
+        file.write(record.model_dump_json(indent=2))
+        file.flush()
+        os.fsync(file.fileno())
+    if parent.example and parent.example.parent == parent.folder:
+        shutil.copyfile(parent.example, folder / "example.npz")
+    version = highest_version(parent.home) + 1
+    (parent.home / CANDIDATES).mkdir(exist_ok=True)
+    folder.rename(parent.home / CANDIDATES / str(version))
+    return version
+
+
+def promote(candidate: ModelFile) -> None:
+    assert candidate.folder is not None
+    with _writing():
+        candidate.folder.rename(candidate.home / str(candidate.version))
+
+
+def record_of(file: ModelFile) -> TrainingRecord | None:
+    """None for a version that was made in another way."""
+    with suppress(OSError, ValueError):
+        return TrainingRecord.model_validate_json(((file.folder or file.home) / RECORD).read_text("utf-8-sig"))
+    return None
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConflictError(f"the model's folder can't be changed: {error.strerror}") from None
