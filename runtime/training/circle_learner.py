@@ -3,13 +3,15 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
+from onert.experimental import train
 
 from modelpool.runtime.engines.faults import failing_as, loading
 from modelpool.runtime.engines.onert import model_file
+from modelpool.runtime.engines.onert.session import Session
 from modelpool.runtime.errors import ConflictError, InvalidInputError, unknown
 from modelpool.runtime.specs import Array
 from modelpool.runtime.training.data import Dataset, fixed_rows
@@ -53,8 +55,7 @@ def open_learner(path: Path, options: TrainingOptions, cpus: int) -> Learner:
 
 class CircleLearner:
     def __init__(self, path: Path, options: TrainingOptions) -> None:
-        from onert.experimental import train
-
+        self._suffix = path.suffix.lower()
         with loading("onert"):
             self._kept = path.read_bytes()
             parsed = model_file.parse(self._kept)
@@ -88,33 +89,32 @@ class CircleLearner:
         yield len(self._data)
 
     def learn(self, rows: Array) -> float:
-        return self._objective.loss(self._run(rows, learning=True), rows)[0]
+        batch = np.resize(rows, self._batch_size)  # onert's batches have one size, so a short one repeats its rows
+        inputs = [self._data.inputs[spec.name][batch] for spec in self.method.inputs]
+        expected = self._objective.expected[batch].astype(np.float32).reshape(-1, *self._shape)
+        with _training():
+            return float(self._trainer.train_step(inputs, [expected])["loss"][0])
 
     def outputs(self, rows: Array) -> Array:
-        starts = range(0, len(rows), self._batch_size)
-        return np.concatenate([self._run(rows[start : start + self._batch_size], learning=False) for start in starts])
+        """From the exported file, since the trainer never fills in its own outputs."""
+        inputs = [self._data.inputs[spec.name] for spec in self.method.inputs]
+        with self._exported() as path, _training():
+            session = Session(str(path))
+            output = np.concatenate([session.run([array[[row]] for array in inputs])[0] for row in rows])
+        if self._data.has_labels and self._ends_in == "SOFTMAX":
+            output = np.log(np.maximum(output, np.finfo(np.float32).tiny))
+        return output
 
     def keep(self) -> None:
-        # onert garbles a path of over 15 bytes.
-        with tempfile.TemporaryFile() as file, _training():
-            self._trainer.session.train_export_circle(f"/dev/fd/{file.fileno()}")
-            self._kept = file.read()
+        with self._exported() as path:
+            self._kept = path.read_bytes()
 
     def export(self) -> bytes:
         return self._kept
 
-    def _run(self, rows: Array, learning: bool) -> Array:
-        """onert's batches have one size, so a short one repeats its rows."""
-        native, batch = self._trainer.session, np.resize(rows, self._batch_size)
-        inputs = [self._data.inputs[spec.name][batch] for spec in self.method.inputs]
-        expected = self._objective.expected[batch].astype(np.float32).reshape(-1, *self._shape)
-        output = np.zeros_like(expected)
-        with _training():
-            for index, array in enumerate(inputs):
-                native.train_set_input(index, array)
-            native.train_set_expected(0, expected)
-            native.train_set_output(0, output)
-            native.train(update_weights=learning)
-        if self._data.has_labels and self._ends_in == "SOFTMAX":
-            output = np.log(np.maximum(output, np.finfo(np.float32).tiny))
-        return output[: len(rows)]
+    @contextmanager
+    def _exported(self) -> Iterator[Path]:
+        with tempfile.NamedTemporaryFile(prefix="modelpool-", suffix=self._suffix) as file:
+            with _training():
+                self._trainer.session.train_export_circle(f"/dev/fd/{file.fileno()}")  # it garbles a longer path
+            yield Path(file.name)

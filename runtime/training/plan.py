@@ -75,7 +75,7 @@ def choose_plan(graph: Graph, layers: int, output: str | None) -> Plan:
 
 def _plan(graph: Graph, head: Head, layers: int) -> Plan:
     """Walks back from the head. A value that the engine reads on the way there must stay as it is."""
-    wanted, frozen, steps, stops = {head.scores}, set[str](), [], []
+    wanted, frozen, steps, stops = {head.scores}, set[str](), [], list[str]()
     for index, node in reversed(list(enumerate(graph.nodes))):
         if wanted.isdisjoint(node.output) and frozen.isdisjoint(node.output):
             continue

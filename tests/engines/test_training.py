@@ -20,13 +20,13 @@ LABELS = X[:, :3].argmax(1)
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.trunk = nn.Sequential(nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 3, 2), nn.Flatten(), nn.Linear(9, 6))
+        self.trunk = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Flatten(), nn.Linear(9, 6))
         self.first = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.GELU(), nn.Dropout())
         self.second = nn.Sequential(nn.Linear(6, 6, bias=False), nn.SiLU())
         self.last = nn.Sequential(nn.LayerNorm(6), nn.ReLU6(), nn.Linear(6, 3))
 
     def forward(self, x):
-        hidden = self.first(self.trunk(x))
+        hidden = self.first(self.trunk(x.view(-1, 2, 4)))
         hidden = hidden.view(hidden.size(0), -1)
         return self.last(hidden + self.second(hidden))
 

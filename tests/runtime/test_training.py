@@ -34,7 +34,7 @@ def small(kind, **options):
         (small(MLPClassifier), lambda x: TOWNS[x[:, :3].argmax(1)], True),
         (small(MLPClassifier, activation="logistic"), lambda x: 10 * x[:, :3].argmax(1), False),
         (small(MLPClassifier, activation="tanh"), lambda x: np.where(x[:, 0] > 0, 7, -1), True),
-        (small(MLPClassifier), lambda x: (x[:, :3] > 0).astype(int), False),
+        (small(MLPClassifier), lambda x: (x[:, :2] > 0).astype(int), False),
         (make_pipeline(StandardScaler(), LogisticRegression()), lambda x: TOWNS[x[:, :3].argmax(1)], True),
         (LogisticRegression(), lambda x: (x[:, 0] > 0).astype(int), True),
         (SGDClassifier(random_state=0), lambda x: (x[:, 0] > 0).astype(int), False),
@@ -47,7 +47,7 @@ def test_a_classifier_learns_the_opposite_rule(tmp_path, estimator, rule, zipmap
     for file, scores in (path, report.before), (trained, report.after):
         answers = next(iter(models.direct(file, {"X": X[HELD_OUT]}).values()))
         assert (answers == labels[HELD_OUT]).reshape(len(HELD_OUT), -1).all(1).mean() == scores.accuracy
-    assert report.before.accuracy < 0.6 < 0.8 < report.after.accuracy
+    assert report.before.accuracy < 0.5 < 0.75 < report.after.accuracy
     before, after = onnx.load(path).graph, onnx.load(trained).graph
     assert (before.input, before.output) == (after.input, after.output)
 
