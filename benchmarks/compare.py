@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from random import Random
 
 from benchmarks import HERE, report, wire
 from benchmarks.contenders import CONTENDERS, Contender, modelpool
@@ -90,13 +91,15 @@ def main() -> None:
         contenders[f"modelpool at {options.against}"] = modelpool(options.against)
     results = defaultdict(lambda: defaultdict(list))
     for load in options.loads:
-        for _ in range(options.runs):
-            for name, contender in contenders.items():
+        for turn in range(options.runs):
+            # No server always follows the same one, whose exit may still be using the machine.
+            for name, contender in Random(turn).sample([*contenders.items()], len(contenders)):
                 if (setting := contender.settings.split()[list(LOADS).index(load)]) != "-":
                     results[load][name].append(run := measure(contender, load, setting, options.seconds))
                     print(f"{load} {name}: {run['rps']:,.1f} req/s", file=sys.stderr)
             if ENGINE_ALONE in options.servers:
                 results[load][ENGINE_ALONE].append(measure_engine(load, options.seconds))
+        results[load] = {name: results[load][name] for name in (*contenders, ENGINE_ALONE) if name in results[load]}
         print(f"\n{load}\n\n{report.table(results[load])}", flush=True)
         if options.servers == everyone and options.runs >= 3 and not options.against:
             report.keep(load, results[load])

@@ -55,7 +55,7 @@ def open_learner(path: Path, options: TrainingOptions, cpus: int) -> Learner:
 
 class CircleLearner:
     def __init__(self, path: Path, options: TrainingOptions) -> None:
-        self._suffix = path.suffix.lower()
+        self._suffix, self._has_learnt = path.suffix.lower(), False
         with loading("onert"):
             self._kept = path.read_bytes()
             parsed = model_file.parse(self._kept)
@@ -92,6 +92,7 @@ class CircleLearner:
         batch = np.resize(rows, self._batch_size)  # onert's batches have one size, so a short one repeats its rows
         inputs = [self._data.inputs[spec.name][batch] for spec in self.method.inputs]
         expected = self._objective.expected[batch].astype(np.float32).reshape(-1, *self._shape)
+        self._has_learnt = True
         with _training():
             return float(self._trainer.train_step(inputs, [expected])["loss"][0])
 
@@ -116,5 +117,8 @@ class CircleLearner:
     def _exported(self) -> Iterator[Path]:
         with tempfile.NamedTemporaryFile(prefix="modelpool-", suffix=self._suffix) as file:
             with _training():
-                self._trainer.session.train_export_circle(f"/dev/fd/{file.fileno()}")  # it garbles a longer path
+                if self._has_learnt:
+                    self._trainer.session.train_export_circle(f"/dev/fd/{file.fileno()}")  # it garbles a longer path
+                else:  # it exports only after a step
+                    Path(file.name).write_bytes(self._kept)
             yield Path(file.name)

@@ -26,7 +26,8 @@ export const share = (part) => [
 
 /** Parts are `[label, size]`. */
 export function stackedBar(parts) {
-  const piece = ([title, size], index) => h("i", { title, style: { flex: `${size} 0 1px`, background: colour(index) } });
+  const piece = ([title, size], index) =>
+    h("i", { title, style: { flex: `${size} 0 1px`, background: colour(index) } });
   return [h("div", { class: "stacked" }, parts.map(piece)), legend(parts.map(([label]) => label))];
 }
 

@@ -27,7 +27,11 @@ export const errorLine = (text) => h("p", { class: "error", role: "alert" }, tex
 
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value != null);
-  return h("dl", {}, known.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+  return h(
+    "dl",
+    {},
+    known.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]),
+  );
 }
 
 export function tiles(pairs) {

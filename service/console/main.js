@@ -23,7 +23,10 @@ async function build(signal) {
   const [pattern, view] = VIEWS.find(([candidate]) => candidate.test(path)) ?? [];
   if (!view) throw new Error("There is no such view.");
   if (!live.history.length) await read();
-  const parts = pattern.exec(path).slice(1).map((part = "") => decodeURIComponent(part));
+  const parts = pattern
+    .exec(path)
+    .slice(1)
+    .map((part = "") => decodeURIComponent(part));
   return view({ parts, query: Object.fromEntries(new URLSearchParams(query)), signal });
 }
 
@@ -36,7 +39,11 @@ async function navigate(event) {
   }
   const waiting = setTimeout(() => signal.aborted || show(main, note("Loading…")), 300);
   const content = await build(signal).catch((error) =>
-    card("This view can't be shown", errorLine(error.message), h("p", {}, h("button", { onclick: navigate }, "Try again"))),
+    card(
+      "This view can't be shown",
+      errorLine(error.message),
+      h("p", {}, h("button", { onclick: navigate }, "Try again")),
+    ),
   );
   clearTimeout(waiting);
   if (signal.aborted) return;

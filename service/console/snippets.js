@@ -11,7 +11,9 @@ export function curl({ url, type, text, file }) {
     `--header ${shellWord(`Content-Type: ${type}`)}`,
     hasKey() && '--header "Authorization: Bearer $MODELPOOL_API_KEY"',
     file ? `--data-binary ${shellWord(`@${file}`)}` : `--data-raw ${shellWord(text)}`,
-  ].filter(Boolean).join(" \\\n  ");
+  ]
+    .filter(Boolean)
+    .join(" \\\n  ");
 }
 
 export function python({ url, type, text, file }) {

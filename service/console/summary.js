@@ -5,6 +5,7 @@ import { isRecord, parse } from "./json.js";
 
 const MOST_BARS = 32;
 const LARGEST_SHOWN = 5;
+const LONGEST_LINE = 52;
 
 onmessage = async ({ data }) => {
   try {
@@ -25,7 +26,8 @@ function summary([name, value]) {
 function corner(value, rows, indent = " ") {
   if (!Array.isArray(value)) return clipped(JSON.stringify(value), 400);
   const nested = Array.isArray(value[0]) || isRecord(value[0]);
-  const items = value.slice(0, nested ? rows : 10).map((item) => corner(item, rows, `${indent} `));
+  const items = value.slice(0, nested ? rows : 12).map((item) => corner(item, rows, `${indent} `));
+  while (!nested && items.length > 3 && items.join(", ").length > LONGEST_LINE) items.pop();
   if (items.length < value.length) items.push(`… ${value.length - items.length} more`);
   return `[${items.join(nested ? `,\n${indent}` : ", ")}]`;
 }

@@ -5,8 +5,9 @@ const PAGE = 100;
 /**
  * A column is `{ title, cell, number, sortBy }`, and can be sorted if it has `sortBy`.
  * Rows are drawn a page at a time, so that a long table costs no more than a short one.
+ * With `wraps`, a narrow window shows each row as a block, in place of scrolling sideways.
  */
-export function table(columns, rows, { sortedBy = null } = {}) {
+export function table(columns, rows, { sortedBy = null, wraps = false } = {}) {
   let descending = true;
   let shown = PAGE;
   const body = h("tbody");
@@ -30,7 +31,17 @@ export function table(columns, rows, { sortedBy = null } = {}) {
 
   function draw() {
     const page = (sortedBy ? rows.toSorted(order) : rows).slice(0, shown);
-    show(body, page.map((row) => h("tr", {}, columns.map((column) => h("td", kind(column), column.cell(row))))));
+    const cell = (column, row) => h("td", { ...kind(column), "data-title": column.title }, column.cell(row));
+    show(
+      body,
+      page.map((row) =>
+        h(
+          "tr",
+          {},
+          columns.map((column) => cell(column, row)),
+        ),
+      ),
+    );
     heads.forEach((head, index) => {
       head.ariaSort = columns[index] === sortedBy ? (descending ? "descending" : "ascending") : null;
     });
@@ -39,5 +50,6 @@ export function table(columns, rows, { sortedBy = null } = {}) {
   }
 
   draw();
-  return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, h("tr", {}, heads)), body), more);
+  const head = h("thead", {}, h("tr", {}, heads));
+  return h("div", { class: "scroll" }, h("table", { class: wraps && "wraps" }, head, body), more);
 }

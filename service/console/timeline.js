@@ -17,7 +17,12 @@ export const unitsOf = (...traces) => [...new Set(traces.flatMap((trace) => trac
 export function timeline(trace, viewport, units, onSelect) {
   const boxes = layOut(trace, units);
   const height = RULER + (1 + boxes.reduce((most, box) => Math.max(most, box.lane), 1)) * (LANE + GAP);
-  const canvas = h("canvas", { tabindex: 0, role: "application", "aria-label": `Timeline. ${HELP}`, style: { height: `${height}px` } });
+  const canvas = h("canvas", {
+    tabindex: 0,
+    role: "application",
+    "aria-label": `Timeline. ${HELP}`,
+    style: { height: `${height}px` },
+  });
   const x = (time) => ((time - viewport.start) / viewport.width) * canvas.clientWidth;
   let selected = null;
   let frame = 0;
@@ -37,7 +42,8 @@ export function timeline(trace, viewport, units, onSelect) {
     const lane = Math.floor((offsetY - RULER) / (LANE + GAP));
     const slack = viewport.width / canvas.clientWidth;
     const time = viewport.start + offsetX * slack;
-    const within = (margin) => (box) => box.lane === lane && box.span.start_us - margin <= time && time <= box.span.end_us + margin;
+    const within = (margin) => (box) =>
+      box.lane === lane && box.span.start_us - margin <= time && time <= box.span.end_us + margin;
     return (boxes.find(within(0)) ?? boxes.find(within(2 * slack)))?.span ?? null;
   }
 
@@ -64,21 +70,28 @@ export function timeline(trace, viewport, units, onSelect) {
 function layOut(trace, units) {
   const busyUntil = [];
   const shades = new Map();
-  const operators = trace.operators.toSorted((one, other) => one.start_us - other.start_us).map((span) => {
-    const free = busyUntil.findIndex((end) => end <= span.start_us + 1); // engines round to whole microseconds
-    const lane = free < 0 ? Math.min(busyUntil.length, MOST_LANES - 1) : free;
-    busyUntil[lane] = span.end_us;
-    if (!shades.has(span.operator_name)) shades.set(span.operator_name, SHADES[shades.size % SHADES.length]);
-    return { span, lane: lane + 1, fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)) };
-  });
-  return [...trace.stages.map((span, index) => ({ span, lane: 0, fill: index % 2 ? "#9aa4b2" : "#c3cad4" })), ...operators];
+  const operators = trace.operators
+    .toSorted((one, other) => one.start_us - other.start_us)
+    .map((span) => {
+      const free = busyUntil.findIndex((end) => end <= span.start_us + 1); // engines round to whole microseconds
+      const lane = free < 0 ? Math.min(busyUntil.length, MOST_LANES - 1) : free;
+      busyUntil[lane] = span.end_us;
+      if (!shades.has(span.operator_name)) shades.set(span.operator_name, SHADES[shades.size % SHADES.length]);
+      return { span, lane: lane + 1, fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)) };
+    });
+  return [
+    ...trace.stages.map((span, index) => ({ span, lane: 0, fill: index % 2 ? "#9aa4b2" : "#c3cad4" })),
+    ...operators,
+  ];
 }
 
 function paint(canvas, boxes, viewport, selected) {
   const [width, height] = [canvas.clientWidth, canvas.clientHeight];
   if (!width) return;
   const theme = getComputedStyle(canvas);
-  const pen = Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio }).getContext("2d");
+  const pen = Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio }).getContext(
+    "2d",
+  );
   const x = (time) => ((time - viewport.start) / viewport.width) * width;
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.font = `11px ${theme.fontFamily}`;
@@ -100,18 +113,18 @@ function paint(canvas, boxes, viewport, selected) {
     paintedTo[lane] = left + area[2];
     pen.fillStyle = fill;
     pen.fillRect(...area);
-    if (area[2] > 30) label(pen, area, [nameOf(span), duration(timeOf(span))]);
+    if (area[2] > 30) label(pen, area, span);
   }
   Object.assign(pen, { strokeStyle: theme.color, lineWidth: 2 });
   if (outline) pen.strokeRect(...outline);
 }
 
-function label(pen, [left, top, width, height], lines) {
-  pen.save();
-  pen.beginPath();
-  pen.rect(left, top, width - 3, height);
-  pen.clip();
+function label(pen, [left, top, width], span) {
+  const fits = (text) => pen.measureText(text).width < width - 6;
+  const [whole, time] = [nameOf(span), duration(timeOf(span))];
+  let name = whole;
+  for (let length = Math.min(whole.length, 80); length && !fits(name); length--) name = `${whole.slice(0, length)}…`;
   pen.fillStyle = "#0f1217";
-  lines.forEach((text, index) => pen.fillText(text, left + 4, top + 15 + 14 * index));
-  pen.restore();
+  pen.fillText(name, left + 4, top + 15);
+  if (fits(time)) pen.fillText(time, left + 4, top + 29);
 }

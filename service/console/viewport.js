@@ -50,11 +50,15 @@ export class Viewport extends EventTarget {
   follow(element, onClick) {
     let dragged = 0;
     let lastX = null;
-    element.addEventListener("wheel", (event) => {
-      event.preventDefault();
-      this.pan(event.deltaX / element.clientWidth);
-      this.zoom(Math.exp(-event.deltaY / 300), event.offsetX / element.clientWidth);
-    }, { passive: false });
+    element.addEventListener(
+      "wheel",
+      (event) => {
+        event.preventDefault();
+        this.pan(event.deltaX / element.clientWidth);
+        this.zoom(Math.exp(-event.deltaY / 300), event.offsetX / element.clientWidth);
+      },
+      { passive: false },
+    );
     element.addEventListener("pointerdown", (event) => {
       element.setPointerCapture(event.pointerId);
       [dragged, lastX] = [0, event.clientX];

@@ -16,13 +16,23 @@ export async function compareView({ parts }) {
     actions(h("a", { href: link(["traces", trace.id]) }, `${"AB"[index]}: ${trace.model}`), note(describe(trace))),
     timeline(trace, viewport, units, (span) => showDetails(details, span))[0],
   ]);
-  const stages = traces.map((trace) => [["total", lengthOf(trace)], ...trace.stages.map((one) => [one.name, timeOf(one)])]);
+  const stages = traces.map((trace) => [
+    ["total", lengthOf(trace)],
+    ...trace.stages.map((one) => [one.name, timeOf(one)]),
+  ]);
   const types = traces.map((trace) => byType(trace.operators).map(({ type, time }) => [type, time]));
   return [
     h("h1", {}, "Two traces"),
     card(null, actions(h("h2", {}, "On one scale"), legend(units), viewport.buttons()), timelines, note(HELP)),
-    h("div", { class: "with-side" },
-      h("div", { class: "stack" }, card("Stages", sideBySide("Stage", stages)), card("Operators", sideBySide("Type", types, true))),
+    h(
+      "div",
+      { class: "with-side" },
+      h(
+        "div",
+        { class: "stack" },
+        card("Stages", sideBySide("Stage", stages)),
+        card("Operators", sideBySide("Type", types, true)),
+      ),
       details,
     ),
   ];
@@ -32,11 +42,17 @@ export async function compareView({ parts }) {
 function sideBySide(title, sides, largestChangeFirst = false) {
   const [a, b] = sides.map((side) => new Map(side));
   const change = (name) => (b.get(name) ?? 0) - (a.get(name) ?? 0);
-  const timeIn = (side, label) => ({ title: label, number: true, cell: (name) => duration(side.get(name)), sortBy: (name) => side.get(name) ?? 0 });
+  const timeIn = (side, label) => ({
+    title: label,
+    number: true,
+    cell: (name) => duration(side.get(name)),
+    sortBy: (name) => side.get(name) ?? 0,
+  });
   const difference = {
     title: "B − A",
     number: true,
-    cell: (name) => h("span", { class: change(name) > 0 ? "bad" : "good" }, change(name) > 0 && "+", duration(change(name))),
+    cell: (name) =>
+      h("span", { class: change(name) > 0 ? "bad" : "good" }, change(name) > 0 && "+", duration(change(name))),
     sortBy: (name) => Math.abs(change(name)),
   };
   const columns = [{ title, cell: String, sortBy: String }, timeIn(a, "A"), timeIn(b, "B"), difference];

@@ -6,19 +6,28 @@ import { live, read, value, watch } from "../live.js";
 
 export function memoryView({ signal }) {
   const [errors, totals, outcome] = [errorLine(), h("div"), h("p", { role: "status" })];
-  const [chart, draw] = lineChart("The server's memory over time", (seconds) => (seconds ? `${seconds} s` : "now"), bytes);
+  const [chart, draw] = lineChart(
+    "The server's memory over time",
+    (seconds) => (seconds ? `${seconds} s` : "now"),
+    bytes,
+  );
 
   watch(signal, () => {
     const names = [...new Set(live.models.map((row) => row.name))];
-    show(totals, tiles([
-      ["Server memory", bytes(value("resident_bytes"))],
-      ["Loaded weights", bytes(sum(names, (name) => value("weights_bytes", name) ?? 0))],
-      ["Shrinks", number(value("shrinks_total"))],
-      ["Given back", bytes(value("shrink_released_bytes_total"))],
-    ]));
+    show(
+      totals,
+      tiles([
+        ["Server memory", bytes(value("resident_bytes"))],
+        ["Loaded weights", bytes(sum(names, (name) => value("weights_bytes", name) ?? 0))],
+        ["Shrinks", number(value("shrinks_total"))],
+        ["Given back", bytes(value("shrink_released_bytes_total"))],
+      ]),
+    );
     const age = (reading) => (reading.time - live.history.at(-1).time) / 1000;
     const shrinks = (reading) => value("shrinks_total", "", reading);
-    const shrunk = live.history.filter((reading, index) => index && shrinks(reading) > shrinks(live.history[index - 1]));
+    const shrunk = live.history.filter(
+      (reading, index) => index && shrinks(reading) > shrinks(live.history[index - 1]),
+    );
     draw({
       series: [live.history.map((reading) => [age(reading), value("resident_bytes", "", reading)])],
       marks: shrunk.map((reading) => [age(reading), "shrink"]),
@@ -38,7 +47,11 @@ export function memoryView({ signal }) {
     totals,
     card(
       null,
-      actions(h("h2", {}, "The server and its workers"), outcome, action("Shrink", errors, shrink, { class: "primary" })),
+      actions(
+        h("h2", {}, "The server and its workers"),
+        outcome,
+        action("Shrink", errors, shrink, { class: "primary" }),
+      ),
       errors,
       chart,
       note("Shrinking frees scratch memory and idle clones. Models stay ready."),

@@ -9,7 +9,12 @@ import { traces } from "./traces.js";
 import { train } from "./train.js";
 import { tryIt } from "./try.js";
 
-const TABS = { "": ["Overview", overview], try: ["Try it", tryIt], traces: ["Traces", traces], train: ["Fine-tune", train] };
+const TABS = {
+  "": ["Overview", overview],
+  try: ["Try it", tryIt],
+  traces: ["Traces", traces],
+  train: ["Fine-tune", train],
+};
 
 export async function modelView({ parts: [name, tab], query: { version, method }, signal }) {
   const query = { version, method };

@@ -10,12 +10,15 @@ export function overview({ meta, route, signal }) {
   const [now, plan] = [h("div"), h("div", {}, note("Timing a run…"))];
   watch(signal, () => {
     const { rate, latency, queued, batch } = traffic(meta.name);
-    show(now, tiles([
-      ["Requests a second", number(rate)],
-      ["Mean latency", duration(latency)],
-      ["Queue", number(queued)],
-      ["Mean batch", number(batch)],
-    ]));
+    show(
+      now,
+      tiles([
+        ["Requests a second", number(rate)],
+        ["Mean latency", duration(latency)],
+        ["Queue", number(queued)],
+        ["Mean batch", number(batch)],
+      ]),
+    );
   });
   get(route("plan")).then(
     ({ operators }) => show(plan, operatorTable(operators)),
@@ -24,7 +27,9 @@ export function overview({ meta, route, signal }) {
   const properties = Object.entries(meta.properties).map(([name, text]) => [name, clipped(text)]);
   return [
     now,
-    h("div", { class: "columns" },
+    h(
+      "div",
+      { class: "columns" },
       card("Inputs and outputs", signature(meta)),
       card("How it runs", running(meta)),
       card("Load", loading(meta.load)),
@@ -35,15 +40,19 @@ export function overview({ meta, route, signal }) {
 }
 
 function signature({ inputs, outputs }) {
-  const shape = (spec) => (spec.shape ? `[${spec.shape.map((size, axis) => spec.axes?.[axis] ?? size).join(", ")}]` : "any");
+  const shape = (spec) =>
+    spec.shape ? `[${spec.shape.map((size, axis) => spec.axes?.[axis] ?? size).join(", ")}]` : "any";
   const columns = [
-    { title: "Role", cell: ({ role, optional }) => h("span", { class: "quiet" }, optional ? `optional ${role}` : role) },
+    {
+      title: "Role",
+      cell: ({ role, optional }) => h("span", { class: "quiet" }, optional ? `optional ${role}` : role),
+    },
     { title: "Name", cell: ({ name }) => name },
     { title: "Type", cell: ({ kind, dtype }) => (kind === "tensor" ? dtype : `${kind} of ${dtype}`) },
     { title: "Shape", cell: (spec) => h("code", {}, shape(spec)) },
   ];
   const withRole = (specs, role) => specs.map((spec) => ({ ...spec, role }));
-  return table(columns, [...withRole(inputs, "input"), ...withRole(outputs, "output")]);
+  return table(columns, [...withRole(inputs, "input"), ...withRole(outputs, "output")], { wraps: true });
 }
 
 function running({ engine, methods, pool, load, memory }) {

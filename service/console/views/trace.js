@@ -28,7 +28,10 @@ export async function traceView({ parts: [id] }) {
       action("Download for Perfetto", errors, forPerfetto),
     ),
     errors,
-    tiles([["total", duration(lengthOf(trace))], ...trace.stages.map((stage) => [stage.name, duration(timeOf(stage))])]),
+    tiles([
+      ["total", duration(lengthOf(trace))],
+      ...trace.stages.map((stage) => [stage.name, duration(timeOf(stage))]),
+    ]),
     card(
       null,
       actions(h("h2", {}, "Timeline"), legend(units), viewport.buttons()),
@@ -44,14 +47,18 @@ export const detailsCard = () => showDetails(h("section", { class: "card details
 export function showDetails(element, span) {
   if (!span) return show(element, h("h2", {}, "Details"), note("Select a stage or an operator."));
   const text = (value) => clipped(typeof value === "string" ? value : JSON.stringify(value));
-  return show(element, h("h2", {}, nameOf(span)), facts([
-    ["Time", duration(timeOf(span))],
-    ["Start", duration(span.start_us)],
-    ["Share", span.estimated_cost && percent(span.estimated_cost)],
-    ["Node", span.node_name || null],
-    ["Outputs", span.output_names && clipped(span.output_names.join(", "))],
-    ["Runs on", span.preferred_compute_unit],
-    ["Could run on", span.supported_compute_units?.join(", ")],
-    ...Object.entries(span.metadata ?? {}).map(([name, value]) => [name, h("code", {}, text(value))]),
-  ]));
+  return show(
+    element,
+    h("h2", {}, nameOf(span)),
+    facts([
+      ["Time", duration(timeOf(span))],
+      ["Start", duration(span.start_us)],
+      ["Share", span.estimated_cost && percent(span.estimated_cost)],
+      ["Node", span.node_name || null],
+      ["Outputs", span.output_names && clipped(span.output_names.join(", "))],
+      ["Runs on", span.preferred_compute_unit],
+      ["Could run on", span.supported_compute_units?.join(", ")],
+      ...Object.entries(span.metadata ?? {}).map(([name, value]) => [name, h("code", {}, text(value))]),
+    ]),
+  );
 }

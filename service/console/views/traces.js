@@ -14,12 +14,21 @@ export async function traces({ route }) {
       chosen[target.checked ? "add" : "delete"](id);
       compare.disabled = chosen.size !== 2;
     };
-    return h("input", { type: "checkbox", "aria-label": `Choose the trace of ${clock(started_at)}`, checked: chosen.has(id), onchange });
+    return h("input", {
+      type: "checkbox",
+      "aria-label": `Choose the trace of ${clock(started_at)}`,
+      checked: chosen.has(id),
+      onchange,
+    });
   }
 
   const columns = [
     { title: "Choose", cell: checkbox },
-    { title: "Started", cell: (one) => h("a", { href: link(["traces", one.id]) }, clock(one.started_at)), sortBy: (one) => one.started_at },
+    {
+      title: "Started",
+      cell: (one) => h("a", { href: link(["traces", one.id]) }, clock(one.started_at)),
+      sortBy: (one) => one.started_at,
+    },
     { title: "Version", cell: (one) => one.version },
     { title: "Method", cell: (one) => one.method },
     { title: "Costliest", cell: (one) => one.costliest_operator },
@@ -39,6 +48,10 @@ export async function traces({ route }) {
   }
 
   await refresh();
-  const buttons = [action("Trace the example", errors, traceExample, { class: "primary" }), compare, action("Refresh", errors, refresh)];
+  const buttons = [
+    action("Trace the example", errors, traceExample, { class: "primary" }),
+    compare,
+    action("Refresh", errors, refresh),
+  ];
   return card(null, actions(h("h2", {}, "Traces"), buttons), errors, list);
 }

@@ -3,7 +3,7 @@
 import { address, get, link, post, request } from "../api.js";
 import { legend, lineChart } from "../charts.js";
 import { action, actions, card, errorLine, facts, h, note, show, state } from "../dom.js";
-import { clock, number, percent } from "../format.js";
+import { number, percent } from "../format.js";
 import { read, watch } from "../live.js";
 
 export async function train({ meta: { name }, route, signal }) {
@@ -11,12 +11,18 @@ export async function train({ meta: { name }, route, signal }) {
   let [job, listed] = [null, null];
 
   async function refresh(options) {
-    const [{ jobs }, found] = await Promise.all([get("jobs", options), get(address(["models", name, "candidates"]), options)]);
+    const [{ jobs }, found] = await Promise.all([
+      get("jobs", options),
+      get(address(["models", name, "candidates"]), options),
+    ]);
     const newest = jobs.filter((one) => one.model === name).find((one, index) => !index && one.state !== "succeeded");
     if (newest?.id !== job?.id) show(latest, (job = newest && jobCard(newest.id))?.element);
     job?.update(newest);
     if (listed === (listed = JSON.stringify(found))) return;
-    show(candidates, found.candidates.map((candidate) => candidateCard(name, candidate)));
+    show(
+      candidates,
+      found.candidates.map((candidate) => candidateCard(name, candidate)),
+    );
   }
 
   await refresh();
@@ -28,7 +34,9 @@ function form(route, refresh) {
   const errors = errorLine();
   const data = h("input", { type: "file", accept: ".npz,.json" });
   const settings = { layers: "Layers", epochs: "Most epochs", learning_rate: "Learning rate" };
-  const fields = Object.keys(settings).map((name) => h("input", { type: "number", name, min: 0, step: "any", placeholder: "default" }));
+  const fields = Object.keys(settings).map((name) =>
+    h("input", { type: "number", name, min: 0, step: "any", placeholder: "default" }),
+  );
 
   async function start() {
     if (!data.files.length) throw new Error("Choose a data file first.");
@@ -39,7 +47,9 @@ function form(route, refresh) {
 
   return card(
     "Train a candidate",
-    note("The data is an .npz with each input under its name, and labels or targets. The served version is not changed."),
+    note(
+      "The data is an .npz with each input under its name, and labels or targets. The served version is not changed.",
+    ),
     actions(
       h("label", {}, "Data", data),
       fields.map((field) => h("label", {}, settings[field.name], field)),
@@ -61,7 +71,11 @@ function jobCard(id) {
     cancel.hidden = progress.hidden = job.state !== "running";
     draw(job.epochs);
   };
-  return { id, update, element: card(null, actions(h("h2", {}, "Job"), status, cancel), progress, failure, errors, chart) };
+  return {
+    id,
+    update,
+    element: card(null, actions(h("h2", {}, "Job"), status, cancel), progress, failure, errors, chart),
+  };
 }
 
 function candidateCard(name, { version, training }) {
@@ -79,21 +93,34 @@ function candidateCard(name, { version, training }) {
   if (!training) return card(null, title, errors, note("It has no record of its training."));
   const { parent, finished_at, report } = training;
   const [chart, draw] = lossChart();
-  const change = (key, format) => report.after[key] == null ? null : `${format(report.before[key])} → ${format(report.after[key])}`;
+  const change = (key, format) =>
+    report.after[key] == null ? null : `${format(report.before[key])} → ${format(report.after[key])}`;
   draw(report.epochs, report.best_epoch);
-  return card(null, title, errors, chart, facts([
-    ["Held-out accuracy", change("accuracy", percent)],
-    ["Held-out loss", change("loss", number)],
-    ["Trained", `from version ${parent} on ${report.training_rows} rows, at ${clock(finished_at)}`],
-  ]));
+  return card(
+    null,
+    title,
+    errors,
+    facts([
+      ["Held-out accuracy", change("accuracy", percent)],
+      ["Held-out loss", change("loss", number)],
+      [
+        "Trained",
+        `from version ${parent} on ${report.training_rows} rows, on ${new Date(finished_at).toLocaleString()}`,
+      ],
+    ]),
+    chart,
+  );
 }
 
 function lossChart() {
   const [chart, draw] = lineChart("Loss by epoch", String, number);
   const element = h("div", {}, legend(["training loss", "held-out loss"]), chart);
-  return [element, (epochs, kept) => {
-    const series = ["training_loss", "held_out_loss"].map((key) => epochs.map((epoch) => [epoch.number, epoch[key]]));
-    element.hidden = !epochs.length;
-    draw({ series, from: 1, to: Math.max(2, epochs.length), marks: kept ? [[kept, "kept"]] : [] });
-  }];
+  return [
+    element,
+    (epochs, kept) => {
+      const series = ["training_loss", "held_out_loss"].map((key) => epochs.map((epoch) => [epoch.number, epoch[key]]));
+      element.hidden = !epochs.length;
+      draw({ series, from: 1, to: Math.max(2, epochs.length), marks: kept ? [[kept, "kept"]] : [] });
+    },
+  ];
 }

@@ -22,10 +22,13 @@ export async function tryIt({ meta, route }) {
     file = chosen;
     picker.value = "";
     editor.hidden = Boolean(file);
-    show(attached, file && [
-      h("p", {}, "Sending ", h("code", {}, file.name), `, ${bytes(file.size)}`),
-      h("button", { onclick: () => attach(null) }, "Use the editor"),
-    ]);
+    show(
+      attached,
+      file && [
+        h("p", {}, "Sending ", h("code", {}, file.name), `, ${bytes(file.size)}`),
+        h("button", { onclick: () => attach(null) }, "Use the editor"),
+      ],
+    );
   }
 
   async function reset() {
@@ -52,7 +55,12 @@ export async function tryIt({ meta, route }) {
         h("button", { onclick: () => download("reply.json", reply) }, "Download"),
       ),
       note(`Version ${version}, ${bytes(reply.size)} in ${taken}`),
-      outputs.map((output) => preview(output, meta.outputs.find(({ name }) => name === output.name))),
+      outputs.map((output) =>
+        preview(
+          output,
+          meta.outputs.find(({ name }) => name === output.name),
+        ),
+      ),
     );
   }
 
@@ -66,7 +74,11 @@ export async function tryIt({ meta, route }) {
   const runButton = action("Run", errors, () => run(false), { class: "primary" });
   const input = card(
     null,
-    actions(h("h2", {}, "Request"), h("button", { onclick: () => picker.click() }, "Choose a file"), action("Reset", errors, reset)),
+    actions(
+      h("h2", {}, "Request"),
+      h("button", { onclick: () => picker.click() }, "Choose a file"),
+      action("Reset", errors, reset),
+    ),
     note("Edit the body, or drop a JSON, .npy or .npz file here."),
     [editor, attached, picker, errors],
     actions(
@@ -84,12 +96,15 @@ export async function tryIt({ meta, route }) {
 }
 
 function takeDrops(element, take) {
-  element.ondragover = element.ondragleave = element.ondrop = (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    element.classList.toggle("dropping", event.type === "dragover");
-    if (event.type === "drop") take(event.dataTransfer.files[0]);
-  };
+  element.ondragover =
+    element.ondragleave =
+    element.ondrop =
+      (event) => {
+        if (!event.dataTransfer.types.includes("Files")) return;
+        event.preventDefault();
+        element.classList.toggle("dropping", event.type === "dragover");
+        if (event.type === "drop") take(event.dataTransfer.files[0]);
+      };
 }
 
 /** In a worker, since a reply can be hundreds of megabytes. */
@@ -103,7 +118,9 @@ function summarise(reply) {
 }
 
 function preview({ name, shape, text, chart, caption }, spec) {
-  return h("div", { class: "stack output" },
+  return h(
+    "div",
+    { class: "stack output" },
     h("h3", {}, name, " ", h("code", { class: "quiet" }, `${spec?.dtype ?? ""} [${shape.join(", ")}]`)),
     caption && note(caption),
     chart && bars(chart),
