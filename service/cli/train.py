@@ -43,6 +43,8 @@ def train(file: File, data: Data, out: Out, **flags: Any) -> None:
         _follow(worker)
         report = _save(worker, out)
     _print(report)
+    if report.best_epoch == options.epochs:
+        print("The loss was still falling, so more --epochs may help.")
     print(printable(f"Wrote {out}"))
 
 

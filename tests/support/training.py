@@ -26,7 +26,7 @@ def held_out(rows, seed=0):
 def fine_tune(path, arrays, **options):
     """The trained file, and the report."""
     np.savez(data := path.with_name("data.npz"), **arrays)
-    trainer = Trainer(path, data, TrainingOptions(**options), 2)
+    trainer = Trainer(path, data, TrainingOptions(**{"epochs": 100} | options), 2)
     while trainer.advance():
         pass
     return (out := path.with_stem(f"{path.stem}-trained")), trainer.save(out)
