@@ -90,8 +90,8 @@ class Jobs:
     async def _follow(self, job: Job, parent: ModelFile, worker: Worker) -> None:
         try:
             with closing(worker):
-                await self._train(job, parent, worker)
-            await self._repository.rescan()
+                version = await self._train(job, parent, worker)
+            await self._repository.adopt(job.model, version)
             job.state = "succeeded"
         except Exception as error:
             expected = isinstance(error, ModelpoolError)
@@ -102,18 +102,20 @@ class Jobs:
         finally:
             self._worker = None
 
-    async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> None:
+    async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> int:
+        example = await asyncio.to_thread(candidates.own_example, parent)  # now, since the parent may be moved
         while news := await self._call(worker, "advance"):
             job.progress, epochs = news
             job.epochs += epochs
-        with candidates.draft(parent) as folder:
+        with candidates.draft(parent.home) as folder:
             report = await self._call(worker, "save", folder / f"model{parent.path.suffix.lower()}")
             record = TrainingRecord(
                 parent=job.parent, finished_at=datetime.now(UTC), settings=job.settings, report=report
             )
-            version = await asyncio.to_thread(candidates.publish, folder, parent, record)
+            version = await asyncio.to_thread(candidates.publish, folder, parent.home, record, example)
         job.version, job.report = str(version), report
         logger.info("%s has a new candidate, version %d", quote(job.model), version)
+        return version
 
     async def _call(self, worker: Worker, what: str, *arguments: Any) -> Any:
         answer = await asyncio.to_thread(worker.call, what, *arguments, give_up=lambda: self._cancelled)

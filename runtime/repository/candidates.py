@@ -30,10 +30,10 @@ def check_trainable(parent: ModelFile) -> None:
 
 
 @contextmanager
-def draft(parent: ModelFile) -> Iterator[Path]:
+def draft(home: Path) -> Iterator[Path]:
     """A hidden folder to write a version in. It is removed unless it is published."""
-    folder = parent.home / f"{_DRAFT}{uuid.uuid4().hex}"
-    for other in parent.home.glob(f"{_DRAFT}*"):
+    folder = home / f"{_DRAFT}{uuid.uuid4().hex}"
+    for other in home.glob(f"{_DRAFT}*"):
         with suppress(OSError):
             if time.time() - other.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
                 shutil.rmtree(other)
@@ -45,17 +45,25 @@ def draft(parent: ModelFile) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def publish(folder: Path, parent: ModelFile, record: TrainingRecord) -> int:
+def own_example(version: ModelFile) -> bytes | None:
+    """The example file, if it belongs to this version alone, so that a candidate needs a copy."""
+    with suppress(OSError):
+        if version.example and version.example.parent == version.folder:
+            return version.example.read_bytes()
+    return None
+
+
+def publish(folder: Path, home: Path, record: TrainingRecord, example: bytes | None) -> int:
     """Makes a draft the next candidate, and returns its version."""
     with (folder / RECORD).open("w", encoding="utf-8") as file:
         file.write(record.model_dump_json(indent=2))
         file.flush()
         os.fsync(file.fileno())
-    if parent.example and parent.example.parent == parent.folder:
-        shutil.copyfile(parent.example, folder / "example.npz")
-    version = highest_version(parent.home) + 1
-    (parent.home / CANDIDATES).mkdir(exist_ok=True)
-    folder.rename(parent.home / CANDIDATES / str(version))
+    if example:
+        (folder / "example.npz").write_bytes(example)
+    version = highest_version(home) + 1
+    (home / CANDIDATES).mkdir(exist_ok=True)
+    folder.rename(home / CANDIDATES / str(version))
     return version
 
 

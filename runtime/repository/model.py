@@ -67,7 +67,7 @@ class ServedModel:
     async def find(self, version: str | None, timeout: float | None = None) -> Deployment:
         """Loads a dormant model, or a candidate, first. Lease the result before the next `await`."""
         if self.loaded(version) is None and not self.overrides.unloaded and (self._summon(version) or self._dormant):
-            await self._wake(timeout)
+            await self._wake(version, timeout)
         return self.find_loaded(version)
 
     def find_loaded(self, version: str | None) -> Deployment:
@@ -83,6 +83,9 @@ class ServedModel:
     def check_ready(self, version: str | None) -> None:
         """A model that a request would load counts as ready."""
         resting = self._dormant and not self.overrides.unloaded and self._untried()
+        loadable = self.listing.candidates - self._failures.keys() - self.overrides.withheld
+        if self.default and self._candidate(version) in loadable:
+            return
         if not resting or version not in (None, *map(str, self.listing.versions)):
             self.find_loaded(version)
 
@@ -137,6 +140,14 @@ class ServedModel:
         self.overrides.unload(version, self.listing.released, self.listing.settings.version)
         await self._sync(self.listing.settings.timeout)
 
+    async def adopt(self, version: int) -> None:
+        """Take in a version that has arrived whole, under a number that a deleted one may have had."""
+        self.overrides.forget(version)
+        self.listing.settled.add(version)
+        await self._sync(patience=0)
+        if self._lacked_room(version):  # that switch has freed the version before
+            await self._sync(patience=0)
+
     def is_busy(self) -> bool:
         return bool(self._waiters) or self._turn.locked()
 
@@ -154,15 +165,18 @@ class ServedModel:
         self.overrides.named.clear()
         return self._switch_to({})
 
+    def _candidate(self, version: str | None) -> int | None:
+        return next((one for one in self.listing.candidates if str(one) == (version or "").lstrip("0")), None)
+
     def _summon(self, version: str | None) -> bool:
         """Whether the version is a candidate, which is then wanted."""
-        number = next((one for one in self.listing.candidates if str(one) == (version or "").lstrip("0")), None)
+        number = self._candidate(version)
         if number is not None and number not in self.overrides.named:
             self.overrides.named.add(number)
             self._waking = None  # a load that is under way doesn't know of it
         return number is not None
 
-    async def _wake(self, timeout: float | None) -> None:
+    async def _wake(self, version: str | None, timeout: float | None) -> None:
         settings = self.listing.settings
         if self._waiters >= settings.max_queue:
             raise OverloadedError(f"the model is loading, and its queue is full: max_queue is {settings.max_queue}")
@@ -177,8 +191,9 @@ class ServedModel:
             raise DeadlineExceededError(
                 f"the model is still loading after the request's timeout of {timeout:g} seconds"
             )
-        if crowded := next((one for one in self._failures.values() if one.lacked_room and not self.serving), None):
-            raise OverloadedError(f"model {quote(self.name)} can't load: {crowded.reason}")
+        for number, failure in self._failures.items():
+            if failure.lacked_room and (not self.serving or number == self._candidate(version)):
+                raise OverloadedError(f"model {quote(self.name)} can't load: {failure.reason}")
 
     async def _sync(self, patience: float) -> None:
         """Load the wanted versions, switch to them, and only then free the others."""
@@ -193,6 +208,7 @@ class ServedModel:
 
     async def _load_wanted(self, listing: Listing, patience: float) -> dict[str, Deployment]:
         wanted: dict[str, Deployment] = {}
+        self.overrides.named &= listing.candidates
         for number in self.overrides.preference(listing.released, listing.settings.version):
             if len(wanted) >= listing.settings.keep_versions and number not in self.overrides.added:
                 continue
@@ -200,10 +216,15 @@ class ServedModel:
                 wanted[deployment.version] = deployment
             elif number == listing.settings.version or (not wanted and not self.serving and self._lacked_room(number)):
                 break
-        for number in self.overrides.candidates(listing.candidates) if wanted else ():
-            if deployment := await self._best_of(listing, number, patience):
+        for number in sorted(listing.candidates, reverse=True) if wanted else ():
+            if not self.overrides.wants_candidate(number):
+                continue
+            # A candidate never waits for room, since that would hold up the loads that matter.
+            if deployment := await self._best_of(listing, number, patience=0):
                 wanted[deployment.version] = deployment
-        return wanted
+            elif self._lacked_room(number):
+                self.overrides.forget(number)
+        return {version: deployment for version, deployment in wanted.items() if deployment.state == "ready"}
 
     async def _best_of(self, listing: Listing, number: int, patience: float) -> Deployment | None:
         """A version as it is on disk if that loads, or else as it was when it last did."""
@@ -211,6 +232,8 @@ class ServedModel:
         failed = number in self._failures and not self._lacked_room(number)
         if (current and current.snapshot == snapshot) or failed or number not in listing.settled:
             return current
+        if not self._loader.budget.has_room(snapshot.size):
+            await self._free_idle_candidates(but=number)
         try:
             deployment = await self._loader.load(snapshot, self.default, patience)
         except Exception as error:
@@ -225,6 +248,12 @@ class ServedModel:
         self.events["loaded"] += 1
         logger.info("%s version %d is ready", quote(self.name), number)
         return deployment
+
+    def _free_idle_candidates(self, but: int) -> Awaitable[None]:
+        tried = self.overrides.named - {but}
+        idle = {version for version, one in self.serving.items() if int(version) in tried and not one.leases}
+        self.overrides.named -= set(map(int, idle))
+        return self._switch_to({version: one for version, one in self.serving.items() if version not in idle})
 
     def _switch_to(self, wanted: dict[str, Deployment]) -> Awaitable[None]:
         retired = {deployment for deployment in self.serving.values() if deployment not in wanted.values()}
@@ -250,7 +279,8 @@ class ServedModel:
     def _problem(self) -> str | None:
         listing = self.listing
         if listing.problem is None and listing.settings.version not in (None, *listing.released):
-            return f"its settings pin version {listing.settings.version}, which isn't there"
+            what = "is still a candidate" if listing.settings.version in listing.candidates else "isn't there"
+            return f"its settings pin version {listing.settings.version}, which {what}"
         return listing.problem
 
     def _untried(self) -> Snapshot | None:

@@ -31,10 +31,13 @@ class Overrides:
             self.added.clear()
             self.named.clear()
 
-    def candidates(self, available: set[int]) -> list[int]:
+    def forget(self, version: int) -> None:
+        for asked in (self.added, self.withheld, self.named):
+            asked.discard(version)
+
+    def wants_candidate(self, version: int) -> bool:
         """A candidate takes no memory until someone asks for it."""
-        self.named &= available
-        return sorted((self.named | self.added) & available - self.withheld, reverse=True)
+        return version in (self.named | self.added) - self.withheld
 
     def preference(self, available: Collection[int], pinned: int | None) -> list[int]:
         """The order in which to try versions. The first that loads is the default.

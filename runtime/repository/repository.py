@@ -33,7 +33,7 @@ class Repository:
         self._scanning = asyncio.Lock()
         self._refreshes: set[asyncio.Task[None]] = set()
         self._default_model = default_model and normal_name(default_model)
-        self._adopt(self._scanner.scan())
+        self._update(self._scanner.scan())
         if self._default_model and self.models and self._default_model not in self.models:
             raise LoadError(f"--default-model: {unknown('model', self._default_model, self.models)}")
 
@@ -48,14 +48,14 @@ class Repository:
     async def poll(self) -> None:
         """Look at the sources again, and begin to act on what has changed."""
         if self.started:
-            await self.rescan()
+            await self._rescan()
             for model in self.models.values():
                 self._refreshes.add(task := asyncio.create_task(model.refresh()))
                 task.add_done_callback(self._refreshes.discard)
 
     async def load(self, name: str, version: str | None = None) -> ServedModel:
         """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
-        await self.rescan()
+        await self._rescan()
         model = self.model(name)
         number = _version_number(model, version)
         model.listing.settled = set(model.listing.versions)
@@ -73,14 +73,18 @@ class Repository:
 
     async def promote(self, name: str, version: str) -> ServedModel:
         """The candidate is loaded first, so that one that can't serve stays a candidate."""
-        await self.rescan()
+        await self._rescan()
         _promotable(self.model(name), version)
         model = await self.load(name, version)
         async with self._scanning:  # a scan that straddled the rename could miss the version
             await asyncio.to_thread(candidates.promote, _promotable(model, version))
-        await self.load(name, version)
-        model.overrides.added.discard(int(version))
+        await self.adopt(name, int(version))
         return model
+
+    async def adopt(self, name: str, version: int) -> None:
+        """Take in a version that this server has just put in place."""
+        await self._rescan()
+        await self.model(name).adopt(version)
 
     async def close(self) -> None:
         for task in self._refreshes:
@@ -114,11 +118,11 @@ class Repository:
         if strict and failed:
             raise NotReadyError(f"these models failed to load: {quote(failed)}")
 
-    async def rescan(self) -> None:
+    async def _rescan(self) -> None:
         async with self._scanning:
-            self._adopt(await asyncio.to_thread(self._scanner.scan))
+            self._update(await asyncio.to_thread(self._scanner.scan))
 
-    def _adopt(self, listings: dict[str, Listing]) -> None:
+    def _update(self, listings: dict[str, Listing]) -> None:
         for name, listing in listings.items():
             if name not in self.models:
                 self.models[name] = ServedModel(name, listing, self.loader)

@@ -28,6 +28,8 @@ class Snapshot:
     options: ModelOptions
     stamps: tuple[Stamp, ...]
     size: int
+    is_candidate: bool
+    """Compared, so that a promoted version is loaded again from where its files now are."""
 
     def is_current(self) -> bool:
         return _snapshot(self.file, self.options) == self
@@ -47,7 +49,7 @@ class Listing:
 
     @property
     def candidates(self) -> set[int]:
-        return {number for number, snapshot in self.versions.items() if snapshot.file.is_candidate}
+        return {number for number, snapshot in self.versions.items() if snapshot.is_candidate}
 
     @property
     def released(self) -> set[int]:
@@ -123,7 +125,7 @@ def _snapshot(file: ModelFile, options: ModelOptions) -> Snapshot:
     main = _stamp(file.path)
     weights = (main, *map(_stamp, _companions(file.path, main)))
     size = sum(stamp[0] for stamp in weights if stamp)
-    return Snapshot(file, options, (*weights, _stamp(file.example) if file.example else None), size)
+    return Snapshot(file, options, (*weights, _stamp(file.example) if file.example else None), size, file.is_candidate)
 
 
 def _stamp(path: Path) -> Stamp:

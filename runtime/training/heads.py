@@ -46,7 +46,7 @@ def _head(graph: Graph, output: str) -> Head:
         elif node.op_type not in ("ArgMax", "Binarizer") and not _normalises_a_classifier(graph, node):
             break
         name, node = graph.behind(source, _PASSIVE)
-    last = _sigmoid_of_two_columns(graph, node) or node
+    last = _sigmoid_of_two_columns(graph, node) or graph.behind(name, (*_PASSIVE, "Clip"))[1]
     if last is not None and last.op_type in _LINKS:
         return Head(output, name, graph.behind(last.input[0], _PASSIVE)[0], _LINKS[last.op_type], classes)
     return Head(output, name, name, None, classes)

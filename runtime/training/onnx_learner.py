@@ -55,6 +55,10 @@ class OnnxLearner:
         head, first = self._plan.head, self._trunk.run_first(data)
         if head.classes and not data.has_labels:
             raise InvalidInputError('the model is a classifier, so the data must have "labels", not "targets"')
+        if data.has_labels and self._plan.hides_its_logits:
+            raise InvalidInputError(
+                'the output is neither logits nor plain probabilities, so the data must have "targets"'
+            )
         for step in self._plan.steps.values():
             step.attributes["row_shape"] = first[step.output].shape[1:]
         self._data, self._end = data, head.logits if data.has_labels else head.scores

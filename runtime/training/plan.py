@@ -1,6 +1,7 @@
 """The trainable plan: for each operator's index, the operator, where it runs, and its functions."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,13 @@ class Plan:
     @property
     def layers(self) -> int:
         return sum(step.rule is DENSE for step in self.steps.values())
+
+    @property
+    def hides_its_logits(self) -> bool:
+        """Whether it gives probabilities that were changed afterwards, and that would be mistaken for logits."""
+        last_steps = takewhile(lambda step: step.rule is not DENSE, reversed(self.steps.values()))
+        squashing = [RULES[name] for name in ("Sigmoid", "HardSigmoid", "Softmax", "LogSoftmax")]
+        return self.head.link is None and any(step.rule in squashing for step in last_steps)
 
     @property
     def features(self) -> list[str]:

@@ -88,7 +88,7 @@ def test_train_try_promote_and_roll_back_under_traffic(home):
         assert (ask("2")[0], ask()[0]) == ("2", "1")
         assert {version for version, _ in answers} == {"1"}
 
-    with serving(home, *QUICK) as server, traffic(ask, 2) as answers:
+    with serving(home, *QUICK, "--cache-size", 0) as server, traffic(ask, 2) as answers:
         [candidate] = server.get("/models/digits/candidates").json()["candidates"]
         record = candidate["training"]
         assert (record["parent"], record["settings"]["layers"], record["report"]) == ("1", 2, job["report"])
@@ -157,3 +157,36 @@ def test_what_cannot_be_trained_or_promoted_says_why(home):
         (home / "model.toml").write_text("version = 3")
         assert_error(server.post("/models/digits/versions/5/promote"), 409, "pin version 3")
         assert server.meta("digits")["versions"] == ["3"]
+
+
+def test_a_new_candidate_inherits_nothing_from_a_deleted_one(home):
+    for version in ("2", "3"):
+        models.save(models.dense(), home / f"candidates/{version}/model.onnx")
+    np.savez(home / "1/example.npz", X=np.ones((1, 64), np.float32))
+    with serving(home.parent, "--poll-interval", 0) as server:
+        assert server.get("/v2/models/digits/versions/2/ready").is_success
+        assert "y" in server.outputs("digits", [[0] * 64], version="2")
+        server.post("/models/digits/unload?version=3").raise_for_status()
+        shutil.rmtree(home / "candidates")
+        for version in ("2", "3"):
+            assert ended(server, start(server, "epochs=1"))["version"] == version
+            assert "label" in server.outputs("digits", [[0] * 64], version=version)
+        assert server.get("/models/digits/example?version=3").json()["inputs"]["X"] == [[1] * 64]
+
+
+@pytest.mark.parametrize("room", [1, 2])
+def test_candidates_give_way_under_a_budget(tmp_path, room):
+    for factor, folder in enumerate(("a/1", "a/candidates/2", "a/candidates/3", "b/1"), 1):
+        size = models.save(models.scale(factor), tmp_path / folder / "model.onnx").stat().st_size
+    with serving(tmp_path, "--memory-budget", room * size + 10, "--timeout", 600) as server:
+        for version in (2, 3, 2):
+            reply = server.predict("a", [[1, 1]], version=version)
+            if room == 1:
+                assert_error(reply, 429, "--memory-budget")
+            else:
+                assert reply.json()["outputs"]["y"] == [[version, version]]
+        assert server.post("/models/a/versions/3/promote").status_code == (409 if room == 1 else 200)
+        for model, factor in (("b", 4), ("a", 1 if room == 1 else 3)):
+            assert server.outputs(model, [[1, 1]])["y"] == [[factor, factor]]
+        if room == 2:
+            assert server.states("a") == {"3": "ready", "2": "unloaded"}

@@ -137,3 +137,14 @@ def test_one_of_two_heads_must_be_named(tmp_path):
     outputs = models.direct(fine_tune(path, {"X": X, "targets": X}, output="b", learning_rate=0.05)[0], {"X": X})
     np.testing.assert_equal(outputs["a"], models.direct(path, {"X": X})["a"])
     np.testing.assert_allclose(outputs["b"], X, atol=0.05)
+
+
+def test_probabilities_are_never_taken_for_logits(tmp_path):
+    def ending_in(last):
+        text = f"(float[N, 5] X) => (float[N, 1] y) {{ a = MatMul(X, w) p = Sigmoid(a) y = {last} }}"
+        return models.save(models.build(text, w=W[:, :1], k=np.float32(0.01)), tmp_path / "model.onnx")
+
+    data = {"X": X, "labels": X @ W[:, 0] > 0}
+    assert fine_tune(ending_in("Clip(p, k)"), data, epochs=1)[1].before.accuracy == 1
+    with pytest.raises(InvalidInputError, match="neither logits nor plain probabilities"):
+        fine_tune(ending_in("Div(p, k)"), data)

@@ -101,6 +101,7 @@ function candidateCard(name, { version, training }) {
     title,
     errors,
     facts([
+      ["Warning", report.best_epoch ? null : "No epoch lowered the held-out loss, so the weights are unchanged."],
       ["Held-out accuracy", change("accuracy", percent)],
       ["Held-out loss", change("loss", number)],
       [
