@@ -15,7 +15,7 @@ from support import exports
 
 WIDTHS = (256, 2048, 2048, 2048, 2048, 16)
 ROWS = np.random.default_rng(0).standard_normal((exports.MOST_ROWS, WIDTHS[0]), np.float32)
-RUNS, SECONDS = 3, 3
+RUNS, SECONDS = 5, 5
 
 
 def prepare(path: Path):
