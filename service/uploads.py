@@ -22,17 +22,16 @@ class Uploads:
         self._max_held = max_held
         self._seconds = seconds
 
-    async def read(self, exchange: Exchange, limit: int | None = None) -> bytes:
-        limit = limit or self._max_body
+    async def read(self, exchange: Exchange) -> bytes:
         if cycle := exchange.scope.get(WHOLE_REQUEST):  # the usual case, in which a timer would cost more than the read
             body: bytes = cycle.take_body()
-            if len(body) > _SMALLEST_COUNTED or len(body) > limit:
-                self._hold(exchange, len(body), limit)
+            if len(body) > _SMALLEST_COUNTED or len(body) > self._max_body:
+                self._hold(exchange, len(body))
         else:
-            body = await self._read_in_time(exchange, limit)
+            body = await self._read_in_time(exchange)
         if (coding := exchange.headers.get(b"content-encoding")) and (coding := coding.lower()) != b"identity":
-            body = await asyncio.to_thread(decompress, body, coding, limit)
-            self._hold(exchange, len(body), limit)
+            body = await asyncio.to_thread(decompress, body, coding, self._max_body)
+            self._hold(exchange, len(body))
         return body
 
     async def save(self, exchange: Exchange, file: IO[bytes], limit: int) -> None:
@@ -53,31 +52,31 @@ class Uploads:
         self.held_bytes -= exchange.held_bytes
         exchange.held_bytes = 0
 
-    async def _read_in_time(self, exchange: Exchange, limit: int) -> bytes:
+    async def _read_in_time(self, exchange: Exchange) -> bytes:
         # Only what has arrived is counted, or a few stalled uploads could claim all the room.
-        self._check(exchange, int(exchange.headers.get(b"content-length", 0)), limit)
+        self._check(exchange, int(exchange.headers.get(b"content-length", 0)))
         chunks, received, more = [], 0, True
         try:
             async with asyncio.timeout(self._seconds):
                 while more:
                     chunk, more = await _next_chunk(exchange)
                     chunks.append(chunk)
-                    self._hold(exchange, received := received + len(chunk), limit)
+                    self._hold(exchange, received := received + len(chunk))
         except TimeoutError:
             raise UploadTimeoutError(
                 f"the body took over {self._seconds:g} seconds to arrive (--upload-timeout)"
             ) from None
         return b"".join(chunks)
 
-    def _check(self, exchange: Exchange, size: int, limit: int) -> None:
-        if size > limit:
-            raise TooLargeError(f"the body is over the limit of {limit} bytes (--max-body)")
+    def _check(self, exchange: Exchange, size: int) -> None:
+        if size > self._max_body:
+            raise TooLargeError(f"the body is over the limit of {self._max_body} bytes (--max-body)")
         others = self.held_bytes - exchange.held_bytes
         if size > _SMALLEST_COUNTED and others and others + size > self._max_held:
             raise OverloadedError(f"requests in hand already hold {others} bytes (--max-queue-bytes)")
 
-    def _hold(self, exchange: Exchange, size: int, limit: int) -> None:
-        self._check(exchange, size, limit)
+    def _hold(self, exchange: Exchange, size: int) -> None:
+        self._check(exchange, size)
         if size > _SMALLEST_COUNTED:
             self.held_bytes += size - exchange.held_bytes
             exchange.held_bytes = size
