@@ -78,11 +78,11 @@ def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
 
 def _in_model_folder(home: Path) -> Iterator[ModelFile]:
     # Candidates are listed first, so that one that another server is promoting is not missed.
-    candidates, released = _versions(home / CANDIDATES), _versions(home)
+    candidates, entries = _versions(home / CANDIDATES), _entries_if_readable(home)
+    released, siblings = [*filter(_is_version, entries)], _by_folded_name(entries)
     taken = {int(folder.name) for folder in released}
-    siblings = _by_folded_name(_entries_if_readable(home))
     for folder in (None, *released, *(one for one in candidates if int(one.name) not in taken)):
-        files, version = _entries_if_readable(folder or home), int(folder.name) if folder else 1
+        files, version = (_entries_if_readable(folder), int(folder.name)) if folder else (entries, 1)
         example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
         for path in files:
             if _fold(path.stem) == "model" and is_model(path):
