@@ -63,10 +63,12 @@ class OnnxLearner:
             step.attributes["row_shape"] = first[step.output].shape[1:]
         self._data, self._end = data, head.logits if data.has_labels else head.scores
         self._objective = objective_for(data, first[self._end].shape[1:], head.link, head.classes)
+        for name in (*self._plan.features, self._end):
+            self._features[name] = np.empty((len(data), *first[name].shape[1:]), first[name].dtype)
         return self._objective
 
     def prepare(self) -> Iterator[int]:
-        yield from self._trunk.run_all(self._data, [*self._plan.features, self._end], self._features)
+        yield from self._trunk.run_all(self._data, self._features)
         del self._data
         for array in self._features.values():
             check_finite("the model's own result", array)

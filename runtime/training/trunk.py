@@ -1,10 +1,9 @@
 """Runs the frozen operators on the engine, once for each row, and keeps only what the tail reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
-import numpy as np
 import onnx
 
 from modelpool.runtime.errors import ConflictError, InvalidInputError, quote
@@ -33,10 +32,9 @@ class Trunk:
         with self._program.predictor() as predictor:
             return predictor.run({name: array[: self._rows_in_a_run(data)] for name, array in data.inputs.items()})
 
-    def run_all(self, data: Dataset, names: Sequence[str], kept: Values) -> Iterator[int]:
-        """Fills `kept` with the named values for every row, and yields how many rows are done."""
-        size, first = self._rows_in_a_run(data), self.run_first(data)
-        kept |= {name: np.empty((len(data), *first[name].shape[1:]), first[name].dtype) for name in names}
+    def run_all(self, data: Dataset, kept: Values) -> Iterator[int]:
+        """Fills the arrays of `kept`, by name, for every row, and yields how many rows are done."""
+        size, names = self._rows_in_a_run(data), list(kept)
         idle = SimpleQueue[Predictor]()
 
         def run(start: int) -> int:
