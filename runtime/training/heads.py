@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from modelpool.runtime.engines.onnx.graph import class_labels
 from modelpool.runtime.training.graph import Graph, attributes
 from modelpool.runtime.training.objectives import Classes, Link
 from modelpool.runtime.training.rules import RESHAPES
@@ -38,11 +39,11 @@ def _head(graph: Graph, output: str) -> Head:
         source = node.input[0] if node.input else ""
         if node.op_type == "LinearClassifier":
             link = _LINKS.get(attributes(node).get("post_transform", b"NONE"))
-            return Head(output, node.output[1], node.output[1], link, _classes(node))
+            return Head(output, node.output[1], node.output[1], link, class_labels(node))
         if node.op_type == "ZipMap":
-            classes = _classes(node)
+            classes = class_labels(node)
         elif node.op_type == "ArrayFeatureExtractor" and (labels := graph.constant(source)) is not None:
-            classes, source = labels.ravel().tolist(), node.input[1]
+            classes, source = tuple(labels.ravel().tolist()), node.input[1]
         elif node.op_type not in ("ArgMax", "Binarizer") and not _normalises_a_classifier(graph, node):
             break
         name, node = graph.behind(source, _PASSIVE)
@@ -50,11 +51,6 @@ def _head(graph: Graph, output: str) -> Head:
     if last is not None and last.op_type in _LINKS:
         return Head(output, name, graph.behind(last.input[0], _PASSIVE)[0], _LINKS[last.op_type], classes)
     return Head(output, name, name, None, classes)
-
-
-def _classes(node: Any) -> Classes:
-    lists = (attribute for attribute in node.attribute if attribute.name.startswith("classlabels"))
-    return [label for one in lists for label in (*one.ints, *(text.decode() for text in one.strings))]
 
 
 def _made_by(graph: Graph, name: str, operator: str) -> Any:

@@ -89,13 +89,18 @@ def names_with_known_rank(graph: Any) -> set[str]:
     return {value.name for value in (*graph.input, *graph.output) if has_shape(value.type)}
 
 
+def class_labels(node: Any) -> tuple[int | str, ...]:
+    """Of a ZipMap or a classifier, in the order of its columns."""
+    lists = (attribute for attribute in node.attribute if attribute.name.startswith("classlabels"))
+    return tuple(label for one in lists for label in (*one.ints, *(text.decode() for text in one.strings)))
+
+
 def zipmap_classes(graph: Any) -> dict[str, tuple[int | str, ...]]:
     """For each value that a ZipMap makes, its keys."""
     classes: dict[str, tuple[int | str, ...]] = {}
     for node in graph.node:
         if node.op_type == "ZipMap":
-            for attribute in node.attribute:
-                classes[node.output[0]] = (*attribute.ints, *(label.decode() for label in attribute.strings))
+            classes[node.output[0]] = class_labels(node)
         elif node.op_type == "Identity" and node.input[0] in classes:
             classes[node.output[0]] = classes[node.input[0]]
     return classes
