@@ -32,7 +32,7 @@ class Jobs:
         self._repository, self._uploads = repository, uploads
         self._cpus, self._max_data = cpus, max_data
         self._jobs: dict[str, Job] = {}
-        self._worker: Worker | None = None
+        self._busy = False
         self._running: asyncio.Task[None] | None = None
         self._cancelled = False
 
@@ -47,10 +47,10 @@ class Jobs:
     async def start(self, parent: ModelFile, options: TrainingOptions, exchange: Exchange) -> Job:
         """Returns once the worker has accepted the model and the data, so that their faults are this request's."""
         candidates.check_trainable(parent)
-        if self._worker is not None:
+        if self._busy:
             running = "".join(f" ({job.id})" for job in self._jobs.values() if job.state == "running")
             raise ConflictError(f"another job is running{running}; wait for it, or cancel it")
-        worker = self._worker = Worker(self._cpus, background=True)
+        worker, self._busy = Worker(self._cpus, background=True), True
         self._cancelled, coding = False, exchange.headers.get(b"content-encoding", b"identity").lower()
         try:
             with tempfile.NamedTemporaryFile(prefix="modelpool-") as data:
@@ -58,7 +58,7 @@ class Jobs:
                 arguments = (parent.path, Path(data.name), options, self._cpus, self._max_data, coding)
                 await self._call(worker, TRAINER, *arguments)
         except BaseException as error:
-            self._worker = None
+            self._busy = False
             worker.close()
             if isinstance(error, LoadError):
                 raise ConflictError(str(error)) from None
@@ -100,7 +100,7 @@ class Jobs:
                 job.error = str(error) if expected else "an internal error; see the server's log"
                 logger.error("training %s failed: %s", quote(job.model), error, exc_info=not expected)
         finally:
-            self._worker = None
+            self._busy = False
 
     async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> int:
         example = await asyncio.to_thread(candidates.own_example, parent)  # now, since the parent may be moved
