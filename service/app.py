@@ -80,6 +80,4 @@ async def _translate_routing(request: Request, error: HTTPException) -> NoReturn
 
 async def _translate_validation(_: Request, error: RequestValidationError) -> NoReturn:
     problem = error.errors()[0]
-    if problem["type"] == "extra_forbidden":
-        raise InvalidInputError(unknown("query parameter", problem["loc"][-1], training.TrainingQuery.model_fields))
     raise InvalidInputError(f"{quote(problem['loc'][-1])}: {problem['msg']}, got {quote(problem.get('input'))}")

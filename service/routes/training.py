@@ -4,9 +4,9 @@ import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from modelpool.runtime.errors import ConflictError, quote
+from modelpool.runtime.errors import ConflictError, InvalidInputError, quote, unknown
 from modelpool.runtime.repository.candidates import record_of
 from modelpool.runtime.training_records import TrainingOptions
 from modelpool.service.exchange import EXCHANGE
@@ -22,6 +22,14 @@ _DATA: dict[str, Any] = {
 
 class TrainingQuery(TrainingOptions):
     version: str | None = Field(None, description="The version to start from. Default: the served one.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_the_nearest_name(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for name in given:
+            if name not in cls.model_fields:
+                raise InvalidInputError(unknown("query parameter", name, cls.model_fields))
+        return given
 
 
 @router.post("/models/{name}/train", status_code=202, openapi_extra=_DATA)
