@@ -1,5 +1,6 @@
 """One loaded, immutable model."""
 
+import logging
 import os
 import threading
 import weakref
@@ -10,14 +11,16 @@ from typing import Self, get_args
 from modelpool.runtime.cache import Cache
 from modelpool.runtime.engines import choose_engine, companions
 from modelpool.runtime.engines.contract import LoadOptions, Model, Verification
-from modelpool.runtime.errors import ClosedError, LoadError, NotFoundError, unknown
+from modelpool.runtime.errors import ClosedError, InvalidInputError, LoadError, NotFoundError, TooLargeError, unknown
 from modelpool.runtime.memory import measure_release, trim_allocator
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.samples import find_sample
-from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec
+from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec, Values
 from modelpool.runtime.tracing import Operator
 from modelpool.runtime.workers.remote import RemoteModel
+
+logger = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -78,6 +81,15 @@ def open_program(source: Path | bytes, engine_name: str | None, options: LoadOpt
     with phases("release"):
         trim_allocator()
     return Program(model, engine.name, options, phases, weight_bytes)
+
+
+def find_crossing(program: "Program", method: str, fewer: Values, more: Values) -> str | None:
+    """Why batching is unsafe, going by the graph. One that can't be followed leaves that to the probe."""
+    try:
+        return program._open_model().crossing(method, fewer, more)
+    except (InvalidInputError, TooLargeError) as error:
+        logger.debug("the graph can't be followed: %s", error)
+        return None
 
 
 def _check_files(source: Path | bytes) -> int:

@@ -4,19 +4,20 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
-from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from modelpool.runtime.errors import InvalidInputError, NotFoundError, quote, unknown
 from modelpool.service.codecs.dialects import unsupported_feature
 from modelpool.service.errors import MethodNotAllowedError
 from modelpool.service.gateway import Gateway
+from modelpool.service.origins import HOSTS
 from modelpool.service.routes import admin, console, docs, health, memory, models, predict, traces, training, v1, v2
 from modelpool.service.schemas import Error
 from modelpool.service.settings import Settings, read_settings
@@ -46,17 +47,29 @@ class App(FastAPI):
             exception_handlers={HTTPException: _translate_routing, RequestValidationError: _translate_validation},
         )
         self.state.service = service
-        self.gateway = Gateway(service, super().__call__)
         for routes in (predict, models, traces, memory, admin, training, health, v2, v1, docs, console):
             self.include_router(routes.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.gateway.handle(scope, receive, send)
+        hosts = scope.setdefault(HOSTS, [])
+        hosts += filter(None, (scope.get("app"), self))
+        await super().__call__(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Without the outermost layer, so that errors reach the gateway, which answers them all alike."""
-        stack = super().build_middleware_stack()
-        return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
+        """The gateway goes inside the middleware that a user has added, which then sees every request."""
+        added, self.user_middleware = self.user_middleware, [*self.user_middleware, Middleware(self._gateway)]
+        try:
+            return super().build_middleware_stack()
+        finally:
+            self.user_middleware = added
+
+    def unwrapped(self) -> ASGIApp:
+        """For our own server, which has no middleware to run first."""
+        self.middleware_stack = cast(Any, super().build_middleware_stack()).app  # errors must reach the gateway
+        return self._gateway(super().__call__)
+
+    def _gateway(self, app: ASGIApp) -> ASGIApp:
+        return Gateway(self.state.service, app).handle
 
 
 @asynccontextmanager

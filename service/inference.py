@@ -50,6 +50,8 @@ async def infer(service: Service, exchange: Exchange, dialect: type[Call], targe
         except DeadlineExceededError:
             whose = "the request's timeout" if timeout == call.timeout else "the model's timeout (--timeout)"
             raise DeadlineExceededError(f"no answer within {whose} of {timeout:g} seconds") from None
+        if call.by_row:
+            outputs = pool.rows_first(job, outputs)
     if call.trace:
         call.trace_id = new_trace_id()
     if _is_large(outputs):

@@ -2,11 +2,15 @@
 
 from collections.abc import Collection
 
+from starlette.middleware.cors import CORSMiddleware
+
 from modelpool.runtime.errors import quote
 from modelpool.service.errors import ForbiddenError
 from modelpool.service.exchange import Exchange
 from modelpool.service.keys import is_loopback
 
+HOSTS = "modelpool.hosts"
+"""In an ASGI scope: our app, and the one that it is mounted in."""
 _EXPOSED = b"retry-after, x-request-id, x-trace-id, x-model, x-model-version, inference-header-content-length"
 
 
@@ -24,6 +28,8 @@ class Origins:
         )
         if origin and not self._allowed.isdisjoint((origin, "*")):
             return await self._allow(exchange)
+        if origin and _cors_middleware_allows(exchange):
+            return True
         if origin and site != "same-origin" and origin.partition("://")[2] != host:
             raise ForbiddenError(f"pages from {quote(origin)} are not allowed; see --allow-origin")
         if not origin and site in ("cross-site", "same-site") and mode != "navigate":
@@ -53,3 +59,13 @@ class Origins:
         ]
         await exchange.reply(200, permitted, b"")
         return False
+
+
+def _cors_middleware_allows(exchange: Exchange) -> bool:
+    """Whether the user has let the origin in with Starlette's middleware, which then writes the headers too."""
+    added = ((host, *one) for host in exchange.scope.get(HOSTS, ()) for one in getattr(host, "user_middleware", ()))
+    return any(
+        kind(host, *arguments, **keywords).is_allowed_origin(exchange.headers[b"origin"].decode("latin-1"))
+        for host, kind, arguments, keywords in added
+        if isinstance(kind, type) and issubclass(kind, CORSMiddleware)
+    )

@@ -51,6 +51,7 @@ class ModelStatus(Record):
     engine: str | None
     error: str | None
     candidate: bool = Field(False, description="Whether it answers only requests that name its version.")
+    warning: str | None = Field(None, description="How its inputs differ from those of the version that it replaced.")
 
 
 class ModelList(Record):

@@ -43,7 +43,7 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         self._service, settings = service, service.settings
         config = uvicorn.Config(
-            App(service).gateway.handle,
+            App(service).unwrapped(),
             interface="asgi3",
             http=Connection,
             ws="none",

@@ -66,8 +66,8 @@ ENGINES = {
         Engine("executorch", "executorch.engine", (".pte",)),
         Engine("paddle", "paddle.engine", (".json", ".pdmodel")),
         Engine("onert", "onert.engine", (".circle", ".tflite")),
-        Engine("openvino", "openvino", (".xml", ".onnx"), precisions=("float32", "bfloat16")),
-        Engine("torch", "torch", (".pt2",), runs_code=True, devices=("cpu", "cuda")),
+        Engine("openvino", "openvino.engine", (".xml", ".onnx"), precisions=("float32", "bfloat16")),
+        Engine("torch", "torch.engine", (".pt2",), runs_code=True, devices=("cpu", "cuda")),
     ]
 }
 

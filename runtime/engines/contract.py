@@ -72,6 +72,10 @@ class Model(ABC):
     def plan(self, method: str) -> list[Operator]:
         """The operators that will run, as far as that is known without running them."""
 
+    def crossing(self, method: str, fewer: Values, more: Values) -> str | None:
+        """The step that carries values across rows, if the graph can be read and has one. See `crossings.py`."""
+        return None
+
     def scratch_bytes(self) -> int | None:
         """The scratch memory that the runtime holds between runs, if it says."""
         return None

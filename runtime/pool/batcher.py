@@ -1,59 +1,74 @@
 """Runs a batch so that each member gets what it would have got alone."""
 
 import logging
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from time import perf_counter
 
-from modelpool.runtime.errors import DeadlineExceededError, ModelpoolError
+from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
+from modelpool.runtime.pool.collator import Collator, MixedRowsError
 from modelpool.runtime.pool.queue import Job
-from modelpool.runtime.pool.stacking import MixedRowsError, check_same, split, stack
 from modelpool.runtime.predictor import Predictor
+from modelpool.runtime.sameness import same
 from modelpool.runtime.specs import Values
 
 logger = logging.getLogger(__name__)
 
 Outcome = Values | Exception
-# Live batches that are also run one request at a time, by their number: a few early, then ever more rarely.
-_RECHECKED = frozenset({1, 2, 3, *(10**power for power in range(2, 12))})
+_BATCHES_ALWAYS_RECHECKED = 3
+_SHARE_FOR_RECHECKS = 0.008
+_MEMBERS_RECHECKED = 2  # so that one of them is not the caller whose values do the harm
 
 
-@dataclass
 class Batcher:
     """Whether one method is batched, and why. Any thread may call `run`, each with its own predictor."""
 
-    enabled: bool
-    reason: str
-    proven: bool = True
-    batches: int = 0
+    def __init__(self, collator: Collator, enabled: bool, reason: str, proven: bool = True) -> None:
+        self.collator = collator
+        self.enabled = enabled
+        self.reason = reason
+        self.proven = proven
+        self.batches = 0
+        self._credit = 0.0
+        """Seconds that rechecks may take. Batches earn them, for as long as the model serves."""
 
     def run(self, predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:
         if len(jobs) == 1 or not self.enabled:
             return _run_singly(predictor, jobs)
         try:
-            stacked = stack([job.inputs for job in jobs])
-            outputs = predictor.run_validated(jobs[0].method, stacked, jobs[0].outputs)
-            together = split(outputs, [job.rows for job in jobs])
+            started = perf_counter()
+            joined = self.collator.join([job.inputs for job in jobs])
+            outputs = predictor.run_validated(jobs[0].method, joined, jobs[0].outputs)
+            together = self.collator.split(outputs, [job.rows for job in jobs])
+            self.batches += 1
+            self._credit += _SHARE_FOR_RECHECKS * (perf_counter() - started)
+            if self._credit > 0 or self.batches <= _BATCHES_ALWAYS_RECHECKED:
+                self._recheck(predictor, jobs, together)
         except MixedRowsError as error:
-            self._turn_off(error)
-            return _run_singly(predictor, jobs)
+            self.enabled, self.reason = False, f"in a live batch, {error}"
+            logger.warning("batching turned off: %s", self.reason)
         except ModelpoolError:
-            return _run_singly(predictor, jobs)
-        self.batches += 1
-        return self._recheck(predictor, jobs, together) if self.batches in _RECHECKED else list(together)
+            pass
+        else:
+            return list(together)
+        return _run_singly(predictor, jobs)
 
-    def _recheck(self, predictor: Predictor, jobs: Sequence[Job], together: list[Values]) -> list[Outcome]:
-        alone = _run_singly(predictor, jobs)
-        try:
-            for batched, single in zip(together, alone, strict=True):
-                if isinstance(single, dict):
-                    check_same([batched], [single])
-        except MixedRowsError as error:
-            self._turn_off(error)
-        return alone
+    def _recheck(self, predictor: Predictor, jobs: Sequence[Job], together: list[Values]) -> None:
+        started = perf_counter()
+        for job, batched in random.sample([*zip(jobs, together, strict=True)], _MEMBERS_RECHECKED):
+            (alone,) = _run_singly(predictor, [job])
+            if isinstance(alone, dict):
+                check_same([batched], [alone])
+            elif isinstance(alone, InvalidInputError) and not job.answer.done():
+                raise MixedRowsError("a request that fails alone got an answer")
+        self._credit = min(0, self._credit - (perf_counter() - started))
 
-    def _turn_off(self, error: MixedRowsError) -> None:
-        self.enabled, self.reason = False, f"in a live batch, {error}"
-        logger.warning("batching turned off: %s", self.reason)
+
+def check_same(together: Sequence[Values], alone: Sequence[Values]) -> None:
+    for batched, single in zip(together, alone, strict=True):
+        for name, value in single.items():
+            if not same(batched[name], value):
+                raise MixedRowsError(f"output {quote(name)} changed when rows ran together")
 
 
 def _run_singly(predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:

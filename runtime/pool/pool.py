@@ -8,13 +8,14 @@ from time import perf_counter
 
 from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, OverloadedError, TooLargeError
 from modelpool.runtime.pool.batcher import Outcome
+from modelpool.runtime.pool.collator import Collator, count_rows
 from modelpool.runtime.pool.queue import Job, JobQueue
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.stats import PoolStats
 from modelpool.runtime.pool.warmup import WarmModel
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.samples import guesses
-from modelpool.runtime.specs import MethodSpec
+from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator
 
 _LONGEST_INLINE_TURN = 2e-3
@@ -59,7 +60,7 @@ class Pool:
         """Queue a job, whose `answer` is then set. Returns False if it may take long enough to be worth cancelling."""
         self.check_room()
         default = job.method == self._default_method and not job.traced  # the only kind that was measured
-        job.measure(default and self.model.batcher.enabled)
+        self.model.batcher.collator.measure(job, default and self.model.batcher.enabled)
         job.answer = self._loop.create_future()
         job.queued_at = perf_counter()
         if default and job.size <= self.model.inline_bytes:
@@ -67,6 +68,11 @@ class Pool:
             return True
         self._enqueue(job)
         return False
+
+    def rows_first(self, job: Job, outputs: Values) -> Values:
+        default = job.method == self._default_method
+        collator = self.model.batcher.collator if default else Collator(self.program.method(job.method))
+        return collator.rows_first(outputs, count_rows(job.inputs))
 
     async def plan(self, method: MethodSpec) -> list[Operator]:
         """Costed by a traced run of the sample, which waits its turn like any other."""

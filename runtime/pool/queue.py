@@ -1,16 +1,10 @@
 """Waiting requests, and which of them run together. No threads and no clock of its own."""
 
 import asyncio
-import sys
 from collections.abc import Hashable
-from typing import Any
-
-import numpy as np
 
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tracing import Profile
-
-_TEXT = np.dtype(object)
 
 
 class Job:
@@ -49,29 +43,6 @@ class Job:
         self.rows = 1
         self.size = 0
         self.queued_at = self.started_at = self.ended_at = 0.0
-
-    def measure(self, batchable: bool) -> None:
-        """Work out the job's size in bytes, its rows and, if it can share a batch, its key."""
-        key: list[Hashable] = [self.method, self.outputs]
-        rows = None
-        for name, value in self.inputs.items():
-            self.size += value.nbytes if type(value) is np.ndarray and value.dtype != _TEXT else _size(value)
-            shape = getattr(value, "shape", None)
-            if not shape or not shape[0] or rows not in (None, shape[0]):
-                batchable = False
-            else:
-                rows = shape[0]
-                key += (name, shape[1:])
-        self.rows = rows or 1
-        if batchable and rows:
-            self.key = tuple(key)
-
-
-def _size(value: Any) -> int:
-    """Of text, a sequence or a map."""
-    if isinstance(value, np.ndarray):
-        return sum(map(sys.getsizeof, value.flat)) if value.dtype == _TEXT else value.nbytes
-    return sum(map(_size, value)) if isinstance(value, list) else sys.getsizeof(value)
 
 
 class JobQueue:

@@ -3,16 +3,20 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.errors import LoadError, ModelpoolError
 from modelpool.runtime.memory import trim_allocator
 from modelpool.runtime.options import ModelOptions
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.pool.batcher import Batcher
-from modelpool.runtime.pool.probe import fastest, probe_batching
+from modelpool.runtime.pool.collator import Collator
+from modelpool.runtime.pool.probe import LONGEST_BATCH, Probe, fastest, unproven
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.program import Program, open_program
+from modelpool.runtime.sameness import is_records
 from modelpool.runtime.samples import find_sample
 from modelpool.runtime.specs import Values
 
@@ -22,7 +26,6 @@ _MOST_THREADS = 8
 _INLINE_COST = 100e-6
 _LONGEST_INLINE_RUN = 1e-3
 _MOST_INLINE_GROWTH = 64
-_LONGEST_BATCH = 0.1
 
 
 @dataclass
@@ -40,17 +43,20 @@ class WarmModel:
     batch_bytes: float
     inline_bytes: float
     """The largest request that may run on the event loop, or -1."""
+    only_nan: set[str]
+    """The outputs that hold nothing but NaN for the sample."""
     tuning: str | None = None
 
-    def try_sample_of(self, other: "WarmModel") -> None:
-        """A new version that takes the same inputs as the last must run on what that one ran on."""
-        method = self.program.method()
-        earlier = other.program.methods.get(method.name)
-        if other.sample is not None and earlier is not None and earlier.inputs == method.inputs:
-            try:
-                self.predictors[0].run_validated(method.name, other.sample, method.output_names)
-            except ModelpoolError as error:
-                raise LoadError(f"the trial run failed on inputs that the version before takes: {error}") from error
+
+def only_nan(answer: Values) -> set[str]:
+    arrays = {
+        name: np.array([[*row.values()] for row in value]) if is_records(value) else value
+        for name, value in answer.items()
+    }
+    floats = {
+        name: array for name, array in arrays.items() if isinstance(array, np.ndarray) and array.dtype.kind in "fV"
+    }
+    return {name for name, array in floats.items() if array.size and np.isnan(array).all()}
 
 
 def choose_threads(cost: float | None, cpus: int, clones: int | None = None) -> int:
@@ -68,13 +74,17 @@ def warm_up(path: Path, example: Path | None, options: ModelOptions, cpus: int, 
         with phases("warm_up"):
             predictor, method = program.predictor(), program.method()
             sample = find_sample(predictor, method, example)
-            cost = None
+            cost, answer = None, dict[str, Any]()
             if sample is not None:
-                (cost,) = fastest(lambda: predictor.run_validated(method.name, sample, method.output_names))
+                (cost,) = fastest(
+                    lambda: answer.update(predictor.run_validated(method.name, sample, method.output_names))
+                )
             if options.threads is None and (better := choose_threads(cost, cpus, options.clones)) > 1:
                 program.close()
                 return warm_up(path, example, options.model_copy(update={"threads": better}), cpus, base)
-            batcher = probe_batching(predictor, method, options.batching, sample, cost)
+            most_rows = [spec.max_shape[0] for spec in method.inputs if spec.max_shape and spec.max_shape[0] > 0]
+            options = options.model_copy(update={"max_batch": min([options.max_batch, *most_rows])})
+            batcher = _probe(program, predictor, options, sample, cost)
             clones = options.clones or (1 if options.device == "cuda" else cpus // threads)
             program.release_scratch([predictor])
             predictors = [predictor, *(program.predictor() for _ in range(clones - 1))]
@@ -83,13 +93,27 @@ def warm_up(path: Path, example: Path | None, options: ModelOptions, cpus: int, 
     except BaseException:
         program.close()
         raise
-    most_rows = [spec.max_shape[0] for spec in method.inputs if spec.max_shape and spec.max_shape[0] > 0]
-    options = options.model_copy(update={"max_batch": min([options.max_batch, *most_rows])})
     batch_bytes, inline_bytes = math.inf, -1.0
     if sample is not None and cost is not None:
         sample_bytes = sum(getattr(value, "nbytes", 0) for value in sample.values())
         if options.batching == "auto":
-            batch_bytes = sample_bytes * _LONGEST_BATCH / cost
+            batch_bytes = sample_bytes * LONGEST_BATCH / cost
         if program.bounded_cost and cost < _INLINE_COST:
             inline_bytes = sample_bytes * min(_LONGEST_INLINE_RUN / cost, _MOST_INLINE_GROWTH)
-    return WarmModel(program, options, clones, predictors, sample, cost, batcher, batch_bytes, inline_bytes)
+    return WarmModel(
+        program, options, clones, predictors, sample, cost, batcher, batch_bytes, inline_bytes, only_nan(answer)
+    )
+
+
+def _probe(
+    program: Program, predictor: Predictor, options: ModelOptions, sample: Values | None, cost: float | None
+) -> Batcher:
+    collator, probe = Collator(program.method()), None
+    if sample is not None and cost is not None:
+        probe = Probe(program, predictor, collator, sample, cost)
+        collator.row_axes = probe.row_axes()
+    if reason := "batching is set to off" if options.batching == "off" else collator.obstacle():
+        return Batcher(collator, False, reason)
+    if probe is None:
+        return unproven(collator, options.batching, "no made-up input ran; add an example file")
+    return probe.batcher(options.batching, options.max_batch)

@@ -18,6 +18,8 @@ class Deployment:
         self.name = snapshot.file.name
         self.version = str(snapshot.file.version)
         self.pool = pool
+        self.method = pool.program.method()
+        self.warning: str | None = None
         self.state: State = "ready"
         self.leases = 0
         self.last_used = monotonic()

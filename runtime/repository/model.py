@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from modelpool.runtime.engines import choose_engine
 from modelpool.runtime.errors import (
+    ConflictError,
     DeadlineExceededError,
     ModelpoolError,
     NotFoundError,
@@ -32,6 +33,7 @@ class VersionStatus:
     engine: str | None
     error: str | None = None
     candidate: bool = False
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,13 @@ class ServedModel:
         problem, candidates = self._problem(), self.listing.candidates
         rows = [
             VersionStatus(
-                self.name, version, "ready", deployment.pool.program.engine, problem, int(version) in candidates
+                self.name,
+                version,
+                "ready",
+                deployment.pool.program.engine,
+                problem,
+                int(version) in candidates,
+                deployment.warning,
             )
             for version, deployment in self.serving.items()
         ]
@@ -130,10 +138,19 @@ class ServedModel:
             self._dormant |= not self.serving and any(one.lacked_room for one in self._failures.values())
 
     async def load(self, version: int | None) -> None:
-        """Load it now, and try again whatever had failed."""
+        """Load it now, and try again whatever had failed. Raises if what is on disk can't take over."""
+        if problem := self._problem():
+            raise ConflictError(f"model {quote(self.name)} can't be loaded: {problem}")
         self.overrides.load(version)
         self._failures.clear()
+        before = self.default
         await self._sync(self.listing.settings.timeout)
+        released = self.overrides.preference(self.listing.released, self.listing.settings.version)
+        number = next(iter(released), None) if version is None else version
+        if number in self._failures and (version is not None or self.default is before):
+            raise ConflictError(
+                f"model {quote(self.name)} version {number} failed to load: {self._failures[number].reason}"
+            )
 
     async def unload(self, version: int | None = None) -> None:
         """It stays unloaded until `load`."""
@@ -235,7 +252,8 @@ class ServedModel:
         if not self._loader.budget.has_room(snapshot.size):
             await self._free_idle_candidates(but=number)
         try:
-            deployment = await self._loader.load(snapshot, self.default, patience)
+            older = listing.versions.get(max((one for one in listing.released if one < number), default=-1))
+            deployment = await self._loader.load(snapshot, self.default or older, patience)
         except Exception as error:
             expected = isinstance(error, ModelpoolError)
             if not self._lacked_room(number):  # which is tried again and again
@@ -247,6 +265,8 @@ class ServedModel:
         self._failures.pop(number, None)
         self.events["loaded"] += 1
         logger.info("%s version %d is ready", quote(self.name), number)
+        if deployment.warning:
+            logger.warning("%s version %d has other inputs: %s", quote(self.name), number, deployment.warning)
         return deployment
 
     def _free_idle_candidates(self, but: int) -> Awaitable[None]:

@@ -8,6 +8,7 @@ from time import perf_counter
 
 import numpy as np
 
+from modelpool.runtime.pool.collator import count_rows, pick_rows
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.queue import Job
 from modelpool.runtime.pool.scheduler import Scheduler
@@ -28,10 +29,8 @@ class Speed:
 
 def requests_from(method: MethodSpec, sample: Values) -> list[Values]:
     """One for each of the sample's rows, where the model takes rows."""
-    counts = {len(value) if isinstance(value, np.ndarray) and value.ndim else 0 for value in sample.values()}
-    if not method.takes_rows or len(counts) != 1 or 0 in counts:
-        return [sample]
-    return [{name: array[row : row + 1] for name, array in sample.items()} for row in range(counts.pop())]
+    rows = count_rows(sample) if method.takes_rows else 0
+    return [pick_rows(sample, [row]) for row in range(rows)] or [sample]
 
 
 def answers(model: WarmModel, requests: list[Values]) -> list[Values]:

@@ -21,7 +21,7 @@ class HostedModel:
         self._model = module.load(path, options, self._phases)
         self._runner = self._model.runner()
         self.plan, self.prepare, self.trace = self._model.plan, self._model.prepare, self._runner.trace
-        self.clear_intermediates = self._runner.clear_intermediates
+        self.clear_intermediates, self.crossing = self._runner.clear_intermediates, self._model.crossing
 
     def describe(self) -> tuple[Any, ...]:
         model = self._model

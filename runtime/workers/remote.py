@@ -12,13 +12,14 @@ from typing import Any, cast
 
 from modelpool.runtime.engines import Engine
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
-from modelpool.runtime.errors import DeadlineExceededError, EngineError, LoadError
+from modelpool.runtime.errors import ConflictError, DeadlineExceededError, EngineError, LoadError, quote
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tracing import Operator, Profile
 from modelpool.runtime.workers.crew import Crew
 from modelpool.runtime.workers.hosted import HostedModel
 from modelpool.runtime.workers.private_copy import PrivateCopy
+from modelpool.runtime.workers.state_check import draws_at_random, remembers
 from modelpool.runtime.workers.worker import Worker
 
 _LONGEST_START = 600
@@ -40,6 +41,9 @@ class RemoteModel(Model):
             phases.milliseconds[name] = round(phases.milliseconds.get(name, 0) + taken, 3)
         self.crew = Crew(first, start)
         self._stop_crew = weakref.finalize(self, self.crew.resize, 0)
+        # ONNX Runtime has nowhere to keep state.
+        self.keeps_state = {} if engine.needs_workers else dict.fromkeys(self.methods, False)
+        """For each method, once its first run has shown."""
         self._clones = 0
         self._lock = threading.Lock()
 
@@ -55,6 +59,10 @@ class RemoteModel(Model):
     def plan(self, method: str) -> list[Operator]:
         with self.crew.borrow() as worker:
             return cast(list[Operator], worker.call("plan", method))
+
+    def crossing(self, method: str, fewer: Values, more: Values) -> str | None:
+        with self.crew.borrow() as worker:
+            return cast(str | None, worker.call("crossing", method, fewer, more))
 
     def prepare(self, method: str) -> None:
         with self.crew.borrow() as worker:
@@ -108,6 +116,13 @@ class RemoteRunner(Runner):
         self._model.count_clones(-1)
 
     def _call(self, what: str, method: str, inputs: Values, outputs: Sequence[str]) -> Any:
-        self._abandoned_at = math.inf
-        with self._model.crew.borrow(lambda: monotonic() > self._abandoned_at) as worker:
-            return worker.call(what, method, inputs, outputs, give_up=lambda: monotonic() > self._abandoned_at + _GRACE)
+        model, self._abandoned_at = self._model, math.inf
+        with model.crew.borrow(lambda: monotonic() > self._abandoned_at) as worker:
+            call = partial(worker.call, give_up=lambda: monotonic() > self._abandoned_at + _GRACE)
+            if method not in model.keeps_state:
+                spec = model.methods[method]
+                changes = remembers(lambda values: call("run", method, values, spec.output_names), spec, inputs)
+                model.keeps_state[method] = changes and not draws_at_random(call("plan", method))
+            if model.keeps_state[method]:
+                raise ConflictError(f"method {quote(method)} keeps state between runs, so requests would mix")
+            return call(what, method, inputs, outputs)

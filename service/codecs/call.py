@@ -40,6 +40,8 @@ class Call(ABC):
     outputs: list[str] | None = None
     timeout: float | None = None
     trace: bool | None = None
+    by_row = False
+    """Whether the reply lists the outputs row by row."""
     trace_id: str | None = None
     """Set before the reply is written, if the caller asked for a trace."""
 

@@ -18,8 +18,6 @@ _to_base64 = np.frompyfunc(lambda text: {"b64": base64.b64encode(text.encode()).
 
 
 class V1Call(NativeCall):
-    _by_row = False
-
     def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
         if name != "signature_name":
             super()._read_field(document, name, node)
@@ -29,7 +27,7 @@ class V1Call(NativeCall):
     def read_inputs(self, method: MethodSpec) -> Values:
         if type(self._content) is tuple:
             document, inputs, instances = self._content
-            self._by_row = instances is not None
+            self.by_row = instances is not None and not self._wants_npz
             if any(spec.dtype == "string" for spec in method.inputs):
                 self._content = document, _decoded(document, inputs), _decoded(document, instances)
         return super().read_inputs(method)
@@ -41,8 +39,12 @@ class V1Call(NativeCall):
         if len(outputs) == 1:
             (answer,) = outputs.values()
         else:
-            answer = _rows(outputs) if self._by_row else outputs
-        reply = {"predictions" if self._by_row else "outputs": answer}
+            answer = (
+                [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+                if self.by_row
+                else outputs
+            )
+        reply = {"predictions" if self.by_row else "outputs": answer}
         if self.trace_id:
             reply["trace_id"] = self.trace_id
         return [JSON_TYPE], dumps(reply)
@@ -68,10 +70,3 @@ def _decoded(document: JsonDocument, node: Any, depth: int = 0) -> Any:
 def _encoded(name: str, value: Any) -> Any:
     is_text = isinstance(value, np.ndarray) and value.dtype.hasobject
     return _to_base64(value) if is_text and name.endswith("_bytes") else value
-
-
-def _rows(outputs: Values) -> list[Values]:
-    counts = {len(value) if isinstance(value, list) or np.ndim(value) else None for value in outputs.values()}
-    if len(counts) > 1 or None in counts:
-        raise InvalidInputError('the outputs have no rows in common, so send "inputs" in place of "instances"')
-    return [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]

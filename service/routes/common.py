@@ -1,11 +1,12 @@
 """Parameters that many routes take."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
 
 from modelpool.runtime.repository.deployment import Deployment
+from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.exchange import EXCHANGE
 from modelpool.service.state import Service
 
@@ -42,3 +43,9 @@ async def _check_admin(service: TheService, request: Request) -> None:
 
 
 ADMIN_ONLY = Depends(_check_admin)
+
+
+async def read_fields(service: Service, request: Request, *names: str) -> dict[str, Any]:
+    """A small JSON body, which may be empty, and may have only these fields."""
+    document = JsonDocument((await service.uploads.read(request.scope[EXCHANGE])).strip() or b"{}")
+    return {name: plain(node) for name, node in document.fields(document.root, "the body", frozenset(names)).items()}

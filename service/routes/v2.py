@@ -9,11 +9,8 @@ from fastapi.responses import JSONResponse
 from modelpool.runtime.errors import InvalidInputError, NotReadyError, quote
 from modelpool.runtime.repository.deployment import Deployment
 from modelpool.runtime.specs import TensorSpec
-from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.raw_tensors import DATATYPES
-from modelpool.service.exchange import EXCHANGE
-from modelpool.service.routes.common import ADMIN_ONLY, VERSION_IN_PATH, Leased, TheService, Version
-from modelpool.service.state import Service
+from modelpool.service.routes.common import ADMIN_ONLY, VERSION_IN_PATH, Leased, TheService, Version, read_fields
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 Json = dict[str, Any]
@@ -101,7 +98,7 @@ async def configuration(deployment: Leased, method: str | None = None) -> Json:
 
 @router.post("/repository/index")
 async def index(service: TheService, request: Request) -> list[Json]:
-    only_ready = (await _read_field(service, request, "ready")) is True
+    only_ready = (await read_fields(service, request, "ready")).get("ready") is True
     return [
         {"name": row.name, "state": _STATES.get(row.state, "UNAVAILABLE")}
         | ({"version": row.version} if row.version else {})
@@ -112,24 +109,21 @@ async def index(service: TheService, request: Request) -> list[Json]:
 
 
 @router.post("/repository/models/{name}/load", dependencies=[ADMIN_ONLY])
-async def load_model(service: TheService, name: str, request: Request) -> Json:
-    if parameters := await _read_field(service, request, "parameters"):
+async def load_model(service: TheService, name: str, request: Request, version: Version) -> Json:
+    if parameters := (await read_fields(service, request, "parameters")).get("parameters"):
         names = list(parameters) if isinstance(parameters, dict) else parameters
         raise InvalidInputError(f"a model loads only from its files, so these parameters are refused: {quote(names)}")
-    await service.repository.load(name)
+    await service.repository.load(name, version)
     return {}
 
 
 @router.post("/repository/models/{name}/unload", dependencies=[ADMIN_ONLY])
-async def unload_model(service: TheService, name: str) -> Json:
-    await service.repository.unload(name)
+async def unload_model(service: TheService, name: str, request: Request, version: Version) -> Json:
+    parameters = (await read_fields(service, request, "parameters")).get("parameters") or {}
+    if not isinstance(parameters, dict) or parameters.keys() - {"unload_dependents"}:
+        raise InvalidInputError(f'the only parameter is "unload_dependents", got {quote(parameters)}')
+    await service.repository.unload(name, version)
     return {}
-
-
-async def _read_field(service: Service, request: Request, name: str) -> Any:
-    """The one field that a body, which may be empty, can have."""
-    document = JsonDocument(await service.uploads.read(request.scope[EXCHANGE]) or b"{}")
-    return plain(document.fields(document.root, "the body", frozenset({name})).get(name))
 
 
 def _shape(spec: TensorSpec) -> tuple[int, ...]:

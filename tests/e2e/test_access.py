@@ -4,6 +4,8 @@ import ssl
 
 import pytest
 import trustme
+from fastapi import FastAPI, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.testclient import TestClient
 
 from modelpool.service import Settings, create_app
@@ -111,3 +113,31 @@ def test_the_command_sends_its_key(guarded, tmp_path):
     command = ("predict", "digits", tmp_path / "body.json", "--url", guarded.url, "--trace")
     assert "API key is missing" in run_cli(*command).stderr
     assert "By type" in run_cli(*command, "--api-key", "new-secret").stdout
+
+
+def test_a_users_middleware_guards_inference_too():
+    app, body = create_app(), {"inputs": [[0] * 64]}
+
+    @app.middleware("http")
+    async def guard(request, call_next):
+        return await call_next(request) if "x-user" in request.headers else Response(status_code=401)
+
+    with TestClient(app) as client:
+        eventually(lambda: client.get("/readyz", headers={"x-user": "a"}).is_success)
+        for path in ("/predict", "/invocations", "/v1/models/digits:predict", "/v2/models/digits/infer"):
+            assert client.post(path, json=body).status_code == 401
+        assert client.post("/predict", json=body, headers={"x-user": "a"}).is_success
+        assert_error(client.post("/predict", json={}, headers={"x-user": "a"}), 400, "inputs")
+
+
+@pytest.mark.parametrize("on_the_host", [False, True])
+def test_cors_middleware_on_a_mounted_app(on_the_host):
+    host, app, origin = FastAPI(), create_app(), "https://app.example.com"
+    (host if on_the_host else app).add_middleware(CORSMiddleware, allow_origins=[origin], allow_methods=["POST"])
+    host.mount("/ml", app)
+    with TestClient(host) as client:
+        asking = client.options("/ml/predict", headers={"origin": origin, "access-control-request-method": "POST"})
+        reply = client.post("/ml/predict", json={"inputs": [[0] * 64]}, headers={"origin": origin})
+        for one in (asking, reply):
+            assert (one.status_code, one.headers.get_list("access-control-allow-origin")) == (200, [origin])
+        assert_error(client.post("/ml/predict", headers={"origin": "https://other.example"}), 403)

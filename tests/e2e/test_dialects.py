@@ -193,3 +193,23 @@ def test_rows_of_integers(server):
     pixels = np.zeros((1, 64), np.float32)
     (row,) = server.post("/v1/models/forest:predict", json={"instances": pixels.tolist()}).json()["predictions"]
     assert [row["label"]] == models.direct(models.forest(), {"X": pixels})["label"].tolist()
+
+
+def test_each_row_gets_its_own_values_or_an_error(tmp_path):
+    for name, model in {
+        "declared": models.by_target(),
+        "unnamed": models.by_target("[?, ?, ?]"),
+        "fixed": models.by_target("[3, 3, 2]", rows=3),
+        "totals": models.build(
+            "(float[N, 3] x) => (float[?] y) { y = ReduceSum<keepdims = 0>(x, a) }", a=np.int64([0])
+        ),
+    }.items():
+        models.save(model, tmp_path / f"{name}.onnx")
+    rows = [[1, 2], [3, 4], [5, 6]]
+    own = [[[k * value for value in row] for k in (1, 10, 100)] for row in rows]
+    with serving(tmp_path) as server:
+        for name in ("declared", "unnamed", "fixed"):
+            both = server.post(f"/v1/models/{name}:predict", json={"instances": rows}).json()["predictions"]
+            one = server.post("/invocations", json={"model": name, "instances": rows, "outputs": ["y"]}).json()
+            assert [row["y"] for row in both] == one["predictions"] == own
+        assert_error(server.post("/v1/models/totals:predict", json={"instances": [[1, 2, 3]] * 3}), 400, '"inputs"')

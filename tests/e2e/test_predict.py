@@ -1,8 +1,6 @@
 import io
 import json
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -129,14 +127,7 @@ def test_requests_that_arrive_together_run_as_one_batch(tmp_path):
     rows = np.random.default_rng(0).integers(0, 17, (16, 1, 64)).astype(np.float32)
     expected = models.direct(models.forest(), {"X": rows[:, 0]})["probabilities"]
     path = models.save(models.forest(), tmp_path / "forest.onnx")
-    with serving(path, "--batching", "on") as server, ExitStack() as stack:
-        connections = [stack.enter_context(server.sending("/shrink", b"{}")) for _ in rows]
-        for connection in connections:
-            connection.getresponse().read()
-        server.process.send_signal(signal.SIGSTOP)
-        for connection, row in zip(connections, rows, strict=True):
-            connection.request("POST", "/predict", json.dumps({"inputs": row.tolist()}))
-        server.process.send_signal(signal.SIGCONT)
-        answers = [json.load(connection.getresponse())["outputs"]["probabilities"][0] for connection in connections]
+    with serving(path, "--batching", "on") as server:
+        answers = [outputs["probabilities"][0] for outputs in server.at_once("forest", rows)]
         np.testing.assert_allclose(answers, expected, rtol=1e-4, atol=1e-5)
         assert server.meta("forest")["pool"]["largest_batch"] > 1

@@ -1,4 +1,3 @@
-import shutil
 import time
 
 import numpy as np
@@ -53,17 +52,59 @@ def test_fifty_swaps_under_traffic_fail_no_request(folder):
 
 
 def test_a_version_is_left_alone_while_its_weights_are_written(folder):
+    """The file has its full size from the start, so each half-written state would load, and answer wrongly."""
     staged = folder.with_name("staging") / "model.onnx"
-    models.save(models.dense(), staged, save_as_external_data=True, location="weights")
+    summed = models.build(
+        "(float[N, 2] x) => (float[N, 2] y) { k = ReduceSum(w) y = Mul(x, k) }",
+        w=np.full((2, 512), 2 / 1024, np.float32),
+    )
+    weights = models.save(summed, staged, save_as_external_data=True, location="weights").with_name("weights")
+    content = weights.read_bytes()
+    weights.write_bytes(bytes(len(content)))
+    with serving(folder, "--poll-interval", 0.5) as server, weights.open("r+b", buffering=0) as file:
+        staged.parent.rename(folder / "m/2")
+        for start in range(0, len(content), 64):
+            assert served_version(server) == 1
+            time.sleep(0.025)
+            file.write(content[start : start + 64])
+        eventually(lambda: served_version(server) == 2)
+
+
+def test_a_version_that_gives_only_nan_is_not_switched_in(folder):
     with serving(folder, *FAST) as server:
-        (folder / "m/2").mkdir()
-        shutil.copy(staged, folder / "m/2")
-        with (folder / "m/2/weights").open("wb", buffering=0) as file:
-            for piece in np.split(np.fromfile(staged.with_name("weights"), np.uint8), 16):
-                assert served_version(server) == 1
-                time.sleep(0.02)
-                file.write(piece)
+        models.save(models.scale(np.nan), folder / "m/2/model.onnx")
+        eventually(lambda: 'output "y" is only NaN' in errors(server))
+        assert served_version(server) == 1
+        assert_error(server.post("/models/m/load"), 409, "version 2", "only NaN")
+    with serving(folder) as server:
+        assert served_version(server) == 1
+
+
+def test_a_version_whose_inputs_differ_takes_over_with_a_warning(folder):
+    with serving(folder, *FAST) as server:
+        models.save(models.dense(), folder / "m/2/model.onnx")
         eventually(lambda: server.states("m") == {"2": "ready"})
+        (row,) = server.get("/models").json()["models"]
+        assert row["warning"] == 'it takes "x" float32 [-1, 64], where the version before took "x" float32 [-1, 2]'
+        assert row["warning"] in server.log
+
+
+def test_load_and_unload_do_what_they_say(folder):
+    publish(folder, 2)
+    with serving(folder, "--poll-interval", 0) as server:
+        server.post("/models/m/load", json={"version": 1}).raise_for_status()
+        assert served_version(server, version=1) == 1
+        server.post("/models/m/unload", json={"version": "1"}).raise_for_status()
+        assert server.states("m") == {"2": "ready"}
+        assert_error(server.post("/models/m/unload", json={"verison": 1}), 400, 'did you mean "version"')
+        assert_error(server.post("/models/m/unload?Version=1"), 400, 'did you mean "version"')
+        assert_error(server.post("/models/m/load?version=2", json={"version": 1}), 400, "both")
+        for verb in ("load", "unload"):
+            assert_error(server.post(f"/v2/repository/models/m/{verb}", json={"version": 1}), 400, "version")
+        (folder / "m/model.toml").write_text("clones = ")
+        for path in ("/models/m/load", "/v2/repository/models/m/load"):
+            assert_error(server.post(path), 409, "not valid TOML")
+        assert served_version(server) == 2
 
 
 def test_a_version_that_loads_but_cant_run_is_not_switched_in(folder):

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from modelpool.runtime import Tracer, load
 from modelpool.runtime.cache import Cache
@@ -67,3 +68,17 @@ def test_the_oldest_unused_entry_makes_room(tmp_path):
     gc.collect()
     cache.entry("d" * 32, lambda folder: (folder / "file").write_bytes(bytes(1000)))
     assert sorted(folder.name[0] for folder in tmp_path.glob("*/*")) == ["a", "c", "d"]
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_external_weights_inside_a_function_are_part_of_the_model(tmp_path, isolate):
+    for factor in (1, 2):
+        model = models.build("""(float[N, 64] x) => (float[N, 1] y) { y = local.Weigh(x) }
+            <domain: "local", opset_import: ["": 21]>
+            Weigh (x) => (y) { w = Constant<value = float {0}>() y = MatMul(x, w) }""")
+        weights = numpy_helper.from_array(np.full((64, 1), factor, np.float32), "w")
+        model.functions[0].node[0].attribute[0].t.CopyFrom(weights)
+        options = {"save_as_external_data": True, "location": "data", "size_threshold": 0, "convert_attribute": True}
+        path = models.save(model, tmp_path / str(factor) / "m.onnx", **options)
+        with load(path, cache_dir=tmp_path / "cache", isolate=isolate) as program:
+            assert program.predictor()(INPUTS["x"]).tolist() == [[64 * factor]]

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import threading
 from time import perf_counter
 
@@ -6,13 +7,16 @@ import numpy as np
 import pytest
 
 from modelpool.runtime import DeadlineExceededError, InvalidInputError, OverloadedError
-from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.contract import LoadOptions, Model
+from modelpool.runtime.engines.onnx.engine import OnnxModel
 from modelpool.runtime.options import ModelOptions
+from modelpool.runtime.pool import warmup
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.queue import Job, JobQueue
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import choose_threads, warm_up
 from support import models
+from support.server import eventually
 
 FOREVER = 10**12
 
@@ -50,7 +54,7 @@ def rows(count, width=3):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (models.unary("Softmax", "<axis = 0>"), "changed when rows ran together"),
+        (models.unary("Softmax", "<axis = 0>"), 'Softmax node "y"'),
         (models.unary("Transpose"), "one row for each input row"),
         (models.identity(shape="[1, 3]"), "no free first axis"),
     ],
@@ -79,16 +83,49 @@ def test_a_probe_that_proves_nothing_means_off(warm):
     assert "no made-up input ran" in warm(picky).batcher.reason
 
 
-def test_a_live_batch_catches_what_the_probe_missed(warm):
-    sly = models.build(
-        "(float[N, 3] x) => (float[N, 3] y) { m = ReduceMax(x) over = Sub(m, k) r = Relu(over) y = Add(x, r) }",
-        k=np.float32(1000),
-    )
-    warmed, requests = warm(sly, batching="on"), [*rows(3), {"x": np.float32([[5000, 0, 0]])}]
+@pytest.fixture
+def unreadable(monkeypatch):
+    """As on an engine whose graph can't be read."""
+    monkeypatch.setattr(OnnxModel, "crossing", Model.crossing)
+
+
+@pytest.mark.parametrize(
+    ("kind", "trigger", "values"),
+    [
+        ("float", "big = Constant<value_float = 500.0>() hit = Greater(x, big)", "large"),
+        ("float", "zero = Sub(x, x) hit = Less(x, zero)", "negative"),
+        ("float", "hit = IsNaN(x)", "NaN"),
+        ("int64", "big = Constant<value_int = 4000000000>() hit = Greater(x, big)", "huge"),
+    ],
+)
+def test_the_probe_tries_hostile_neighbours(warm, unreadable, kind, trigger, values):
+    body = f"{trigger} flags = CastLike(hit, x) any = ReduceMax(flags) y = Add(x, any)"
+    batcher = warm(models.build(f"({kind}[N, 3] x) => ({kind}[N, 3] y) {{ {body} }}"), batching="on").batcher
+    assert not batcher.enabled
+    assert f"a row of {values} values" in batcher.reason
+
+
+def test_the_probe_gives_up_on_a_neighbour_that_never_ends(warm, unreadable):
+    assert "didn't end" in warm(models.slow(), batching="on").batcher.reason
+
+
+def test_live_batches_are_rechecked_for_as_long_as_the_model_serves(warm, unreadable):
+    body = "hit = Equal(x, k) flags = CastLike(hit, x) any = ReduceMax(flags) y = Add(x, any)"
+    sly = models.build(f"(float[N, 3] x) => (float[N, 3] y) {{ {body} }}", k=np.float32(777))
+    warmed, requests = warm(sly, batching="on"), [*rows(3), {"x": np.float32([[777, 0, 0]])}]
+    for _ in range(120):
+        run_together(warmed, rows(4))
     assert warmed.batcher.enabled
-    np.testing.assert_equal(run_together(warmed, requests)[0], [models.direct(sly, request) for request in requests])
-    assert not warmed.batcher.enabled
+    eventually(lambda: [run_together(warmed, requests) for _ in range(50)] and not warmed.batcher.enabled)
     assert "live batch" in warmed.batcher.reason
+    np.testing.assert_equal(run_together(warmed, requests)[0], [models.direct(sly, request) for request in requests])
+
+
+def test_the_order_of_inputs_splits_no_batch(warm):
+    a, b = np.float32([[1, 2]]), np.float32([[10, 30]])
+    answers, largest = run_together(warm(models.two_inputs(), batching="on"), [{"a": a, "b": b}, {"b": b, "a": a}] * 4)
+    assert largest >= 7
+    assert [answer["diff"].tolist() for answer in answers] == [[[-9, -28]]] * 8
 
 
 def test_only_the_bad_member_of_a_batch_fails(warm):
@@ -102,21 +139,27 @@ def test_only_the_bad_member_of_a_batch_fails(warm):
 def test_unequal_lengths_are_never_padded(warm):
     model = models.build("(float[N, M] x) => (float[N, M] y) { y = Softmax(x) }")
     warmed, requests = warm(model, batching="on"), [*rows(3, 3), *rows(3, 18), *rows(2, 3)]
-    warmed.batcher.batches = 10  # past the rechecks, which would hide a wrong split
     answers, largest = run_together(warmed, requests)
-    assert largest > 1
+    assert (largest > 1, warmed.batcher.enabled) == (True, True)
     for answer, request in zip(answers, requests, strict=True):
         np.testing.assert_allclose(answer["y"], models.direct(model, request)["y"], rtol=1e-6)
 
 
 def test_a_slow_model_answers_with_batching_on(warm):
-    answers, largest = run_together(warm(models.slow(), batching="on"), [{"steps": np.int64([50_000])}] * 4)
+    warmed = warm(models.slow())
+    warmed.batcher.enabled, warmed.batch_bytes = True, math.inf
+    answers, largest = run_together(warmed, [{"steps": np.int64([50_000])}] * 4)
     assert ([answer["y"][0] for answer in answers], largest) == ([50_000] * 4, 3)
 
 
-def test_only_cheap_bounded_models_run_on_the_loop(warm):
-    assert warm(models.scale(2)).inline_bytes > 0
-    assert warm(models.slow()).inline_bytes < 0
+@pytest.mark.parametrize(
+    ("model", "cost", "inline"),
+    [(models.scale(2), 1e-5, True), (models.scale(2), 1e-3, False), (models.slow(), 1e-5, False)],
+    ids=["cheap", "costly", "unbounded"],
+)
+def test_only_cheap_bounded_models_run_on_the_loop(warm, monkeypatch, model, cost, inline):
+    monkeypatch.setattr(warmup, "fastest", lambda _: [cost])
+    assert (warm(model).inline_bytes > 0) == inline
 
 
 def test_the_queue_is_bounded_and_deadlines_stop_runs(warm):

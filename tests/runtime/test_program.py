@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 from modelpool.runtime import ClosedError, ConflictError, InvalidInputError, LoadError, NotFoundError, load
@@ -88,12 +89,19 @@ def test_closing_waits_for_a_run():
         assert answer.result()["y"] == [100_000]
 
 
-def test_clones_run_at_once():
-    model = models.dense()
-    rows = np.random.default_rng(0).standard_normal((16, 1, 64), np.float32)
-    with load(model.SerializeToString()) as program, ThreadPoolExecutor(8) as threads:
+def test_clones_run_at_once(monkeypatch):
+    model, all_inside = models.dense(), threading.Barrier(4, timeout=10)
+    rows = np.random.default_rng(0).standard_normal((4, 1, 64), np.float32)
+    expected, run = [models.direct(model, {"x": row})["y"] for row in rows], ort.InferenceSession.run
+
+    def run_once_all_have_reached_the_engine(*arguments):
+        all_inside.wait()
+        return run(*arguments)
+
+    with load(model.SerializeToString()) as program, ThreadPoolExecutor(4) as threads, monkeypatch.context() as patch:
+        patch.setattr(ort.InferenceSession, "run", run_once_all_have_reached_the_engine)
         answers = list(threads.map(lambda row: program.predictor()(row), rows))
-    np.testing.assert_equal(answers, [models.direct(model, {"x": row})["y"] for row in rows])
+    np.testing.assert_equal(answers, expected)
 
 
 def test_full_verification_rejects_what_minimal_loads():

@@ -19,8 +19,9 @@ ELEMENT_TYPES = {
 
 
 def build(text, **weights):
-    """A model from ONNX's text syntax, with arrays as its initializers."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]> test {text}')
+    """A model from ONNX's text syntax, with arrays as its initializers. Its functions go in the domain `local`."""
+    local = ', "local": 1' if "local." in text else ""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3{local}]> test {text}')
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items())
     return model
 
@@ -120,6 +121,12 @@ def hungry():
         }""",
         floats=np.int64([250_000]),
     )
+
+
+def by_target(declared="[3, N, 2]", rows="N"):
+    """Its output is [3 targets, rows, 2]."""
+    text = f"(float[{rows}, 2] x) => (float{declared} y, float[{rows}, 2] z) {{ y = Mul(k, x) z = Neg(x) }}"
+    return build(text, k=np.float32([1, 10, 100]).reshape(3, 1, 1))
 
 
 def fill_zoo(folder):

@@ -2,13 +2,15 @@
 
 import http.client
 import io
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -86,6 +88,20 @@ class Server(httpx.Client):
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
             connection.request("POST", path, body, {"content-length": str(length or len(body))})
             yield connection
+
+    def at_once(self, model, requests):
+        """The outputs, or the errors, for inputs that the server finds waiting all together."""
+        with ExitStack() as stack:
+            connections = [stack.enter_context(self.sending("/nothing", b"{}")) for _ in requests]
+            for connection in connections:
+                connection.getresponse().read()
+            self.process.send_signal(signal.SIGSTOP)
+            for connection, inputs in zip(connections, requests, strict=True):
+                body = json.dumps({"inputs": inputs}, default=np.ndarray.tolist).encode()
+                connection.request("POST", f"/models/{model}/predict", body)
+            self.process.send_signal(signal.SIGCONT)
+            replies = [json.load(connection.getresponse()) for connection in connections]
+        return [reply.get("outputs", reply) for reply in replies]
 
     def hanging(self, model):
         """A request that keeps `models.slow` running for as long as its caller stays."""

@@ -49,9 +49,22 @@ def _method(plan: Any) -> MethodFacts:
     orders = {name: list(value.dim_order) for name, value in inputs.items() if isinstance(value, schema.Tensor)}
     calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
     steps = {index: step for index, call in enumerate(calls) if (step := _step(plan, index, call))}
-    # The exporter writes a changed buffer back with copy_.
-    written = {calls[index].args[0] for index, step in steps.items() if step.operator_name == "aten::copy_"}
-    return MethodFacts(spec, arguments, results, orders, steps, keeps_state=not written.issubset(plan.inputs))
+    return MethodFacts(spec, arguments, results, orders, steps, _keeps_state(plan, calls, steps))
+
+
+def _keeps_state(plan: Any, calls: list[Any], steps: dict[int, Operator]) -> bool:
+    """Whether an in-place operator writes to a tensor that is no input, and that no earlier step has made."""
+    fresh = set(plan.inputs)
+    for index, step in steps.items():
+        first, *others = calls[index].args
+        if isinstance(calls[index], schema.DelegateCall):
+            fresh.update(calls[index].args)  # the file doesn't say which are its outputs
+        elif step.operator_name.endswith("_") and first not in fresh:
+            return True
+        elif first in fresh or not step.operator_name.endswith("et_view"):
+            returned = plan.values[others[-1]].val if others else None
+            fresh.update(others[-1:], returned.items if isinstance(returned, schema.TensorList) else ())
+    return False
 
 
 def _spec(name: str, value: Any) -> TensorSpec | None:

@@ -10,6 +10,7 @@ from typing import Any
 import onnxruntime as ort
 
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
+from modelpool.runtime.engines.faults import running
 from modelpool.runtime.engines.onnx import graph, profile, providers
 from modelpool.runtime.engines.onnx.arena import Arena, shared_arena
 from modelpool.runtime.engines.onnx.faults import load_error, plain, run_error
@@ -18,6 +19,7 @@ from modelpool.runtime.engines.onnx.quantised import quantise
 from modelpool.runtime.engines.onnx.runs import run_plainly, run_with_bfloat16
 from modelpool.runtime.engines.onnx.sessions import open_session
 from modelpool.runtime.engines.onnx.signature import describe
+from modelpool.runtime.engines.onnx.steps import find_crossing
 from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.specs import Values
@@ -95,6 +97,10 @@ class OnnxModel(Model):
         with _inspecting():
             self._plan = self._plan or profile.planned(graph.parse(self.copy.path()).graph, self.options.providers)
         return self._plan
+
+    def crossing(self, method: str, fewer: Values, more: Values) -> str | None:
+        with running():
+            return find_crossing(self.copy.path(), fewer, more, self.execute is run_with_bfloat16)
 
     def scratch_bytes(self) -> int | None:
         try:

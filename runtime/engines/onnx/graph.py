@@ -51,7 +51,7 @@ def external_files(path: Path) -> list[Path]:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(b"\x08location") < 0:  # far cheaper than parsing
             return []
-    entries = (entry for tensor in _tensors(parse(path).graph) for entry in tensor.external_data)
+    entries = (entry for tensor in every_tensor(parse(path)) for entry in tensor.external_data)
     locations = sorted({entry.value for entry in entries if entry.key == "location"})
     for location in locations:
         if Path(location).is_absolute() or ".." in Path(location).parts:
@@ -66,12 +66,23 @@ def subgraphs(node: Any) -> Iterator[Any]:
         yield from attribute.graphs
 
 
-def _tensors(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
+def every_node(graph: Any) -> Iterator[Any]:
     for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        yield node
         for body in subgraphs(node):
-            yield from _tensors(body)
+            yield from every_node(body)
+
+
+def every_tensor(message: Any) -> Iterator[Any]:
+    """It follows the schema, so it misses none: in functions, their defaults, subgraphs, lists and sparse tensors."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type is not None and field.message_type.name not in ("ValueInfoProto", "TypeProto"):
+            value = getattr(message, field.name)
+            for child in value if field.is_repeated else [value] * message.HasField(field.name):
+                yield from every_tensor(child)
 
 
 def has_bounded_cost(graph: Any) -> bool:
@@ -87,6 +98,12 @@ def names_with_known_rank(graph: Any) -> set[str]:
         return bool(inner.tensor_type.HasField("shape"))
 
     return {value.name for value in (*graph.input, *graph.output) if has_shape(value.type)}
+
+
+def port_names(graph: Any) -> tuple[list[str], list[str]]:
+    """Of the inputs that have no default, and of the outputs."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name not in weights], [value.name for value in graph.output]
 
 
 def class_labels(node: Any) -> tuple[int | str, ...]:

@@ -30,6 +30,15 @@ def open_session(source: Path | bytes, options: LoadOptions, *, optimised: bool,
     return session
 
 
+def open_apart(optimised: bytes, weights_folder: Path) -> Any:
+    """A session on the CPU that runs a graph as it is, and leaves nothing in the shared arena."""
+    settings = _settings(1)
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.enable_cpu_mem_arena = False
+    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
+    return ort.InferenceSession(optimised, settings, providers=[providers.CPU], enable_fallback=False)
+
+
 def save_optimised(source: Path | bytes, target: Path, for_cpu: bool) -> None:
     """The weights go beside the graph, already packed for this CPU, so that sessions map them and copy nothing."""
     settings = _settings(1)

@@ -66,4 +66,5 @@ export function versionLabel(row, index) {
 }
 
 const reason = (row, index) =>
-  row.error && h("p", { class: "error" }, index > 0 && `Version ${row.version}: `, row.error);
+  (row.error || row.warning) &&
+  h("p", { class: "error" }, index > 0 && `Version ${row.version}: `, row.error || row.warning);

@@ -11,7 +11,9 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as trees
 
 from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
+from modelpool.runtime.engines.crossings import first_crossing
 from modelpool.runtime.engines.faults import loading, running
+from modelpool.runtime.engines.torch import graph
 from modelpool.runtime.engines.torch_values import SCALAR_TYPES, to_array, to_scalar, to_tensor
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.phases import Phases
@@ -36,12 +38,7 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
 
 
 def _refuse_state(program: Any) -> None:
-    signature = program.graph_signature
-    changed = list(signature.buffers_to_mutate.values())
-    for node in program.graph.nodes:
-        if (schema := getattr(node.target, "_schema", None)) and schema.is_mutable and node.args:
-            changed.append(signature.inputs_to_buffers.get(str(node.args[0])))
-    if name := next(filter(None, changed), None):
+    if name := graph.changed_weight(program):
         raise LoadError(
             f"each run changes its buffer {quote(name)}, so requests would mix; was it exported in eval mode?"
         )
@@ -63,8 +60,7 @@ class TorchModel(WorkerModel):
         self.methods = {method.name: method}
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
-        values = [spec and self._argument(spec, inputs[spec.name]) for spec in self._arguments]
-        arguments, keywords = trees.tree_unflatten(values, self._layout)
+        arguments, keywords = trees.tree_unflatten(self._in_order(inputs), self._layout)
         with running(), torch.inference_mode():
             results = zip(self._results, trees.tree_leaves(self._module(*arguments, **keywords)), strict=True)
             return {spec.name: to_array(spec, value) for spec, value in results if spec and spec.name in outputs}
@@ -90,8 +86,17 @@ class TorchModel(WorkerModel):
         nodes = (node for node in self._module.graph.nodes if hasattr(node.target, "_schema"))
         return [replace(self._operator(node.target._schema.name), output_names=[node.name]) for node in nodes]
 
+    def crossing(self, method: str, fewer: Values, more: Values) -> str | None:
+        with running(), torch.inference_mode():
+            runs = [graph.every_value(self._module, self._in_order(inputs)) for inputs in (fewer, more)]
+            given = [node.name for node in self._module.graph.find_nodes(op="placeholder") if node.name in runs[0]]
+            return first_crossing(graph.steps(self._module), given, *runs)
+
     def shrink(self) -> None:
         torch.cuda.empty_cache()
+
+    def _in_order(self, inputs: Values) -> list[Any]:
+        return [spec and self._argument(spec, inputs[spec.name]) for spec in self._arguments]
 
     def _argument(self, spec: TensorSpec, array: Any) -> Any:
         return to_tensor(array).to(self._device) if spec.name in self._tensors else to_scalar(spec, array)

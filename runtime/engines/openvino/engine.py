@@ -1,4 +1,4 @@
-"""Runs OpenVINO's own models, and ONNX ones, on its CPU plugin."""
+"""Runs a model on OpenVINO's CPU plugin."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,9 +12,12 @@ import openvino
 from modelpool.runtime.engines import companions
 from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.faults import loading, running
-from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.engines.onnx import graph
+from modelpool.runtime.engines.openvino import guards
+from modelpool.runtime.engines.openvino.steps import find_crossing
+from modelpool.runtime.errors import InvalidInputError, LoadError, quote
 from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, Values
+from modelpool.runtime.specs import DEFAULT_METHOD, Array, MethodSpec, TensorSpec, Values
 from modelpool.runtime.tracing import Operator, Profile
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
@@ -45,7 +48,7 @@ def _checked_weights(source: Path) -> Path:
 
 class OpenVinoModel(WorkerModel):
     def __init__(self, source: Path, weights: Path | str, options: LoadOptions) -> None:
-        self._core, self._files = openvino.Core(), (str(source), str(weights))
+        self._core = openvino.Core()
         if options.precision == "bfloat16" and "BF16" not in self._core.get_property(
             "CPU", "OPTIMIZATION_CAPABILITIES"
         ):
@@ -58,20 +61,24 @@ class OpenVinoModel(WorkerModel):
             "NUM_STREAMS": 1,
             "ENABLE_CPU_PINNING": False,  # every worker would pin itself to the same core
         }
-        self._compiled = self._compile()
-        self._request = self._compiled.create_infer_request()
+        self._model = model = self._core.read_model(str(source), str(weights))
+        # Its reader renames the ports that an Identity or a Dropout joins.
+        names = _port_names(model) if weights else graph.port_names(graph.parse(source).graph)
+        self._method = MethodSpec(DEFAULT_METHOD, _specs(model.inputs, names[0]), _specs(model.outputs, names[1]))
+        self.methods = {DEFAULT_METHOD: self._method}
+        self._check_shapes, self._guarded = guards.shape_check(model), model.clone()
+        # ONNX makes an index that is out of range an error. OpenVINO's own format defines an answer for it.
+        self._look_ups = [] if weights else guards.add_index_checks(self._guarded)
+        self._start()
         if self._request.query_state():
             raise LoadError("it keeps state between runs, so requests would mix")
-        inputs, outputs = _specs(self._compiled.inputs, "input"), _specs(self._compiled.outputs, "output")
-        self._method = MethodSpec(DEFAULT_METHOD, inputs, outputs)
-        self.methods = {DEFAULT_METHOD: self._method}
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         return self._run(self._request, inputs, outputs)
 
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
         """The counters are means over a compiled model's life, so a new one's first two give the warm run's times."""
-        compiled = self._compile(PERF_COUNT=True)
+        compiled = self._compile(self._guarded, PERF_COUNT=True)
         request = compiled.create_infer_request()
         self._run(request, inputs, outputs)
         first = _mean_microseconds(request)
@@ -85,27 +92,55 @@ class OpenVinoModel(WorkerModel):
     def plan(self, method: str) -> list[Operator]:
         return _steps(self._compiled)
 
+    def crossing(self, method: str, fewer: Values, more: Values) -> str | None:
+        with running():
+            return find_crossing(self._model.clone(), self._compile, self._checked(fewer), self._checked(more))
+
     def shrink(self) -> None:
         self._compiled.release_memory()
         self._request = self._compiled.create_infer_request()  # the old one holds the last run's tensors
 
-    def _compile(self, **config: Any) -> Any:
-        return self._core.compile_model(self._core.read_model(*self._files), "CPU", self._config | config)
+    def _start(self) -> None:
+        self._compiled = self._compile(self._guarded)
+        self._request = self._compiled.create_infer_request()
 
-    def _run(self, request: Any, inputs: Values, outputs: Sequence[str]) -> Values:
-        arrays = [inputs[spec.name] for spec in self._method.inputs]
+    def _compile(self, model: Any, **config: Any) -> Any:
+        return self._core.compile_model(model, "CPU", self._config | config)
+
+    def _checked(self, inputs: Values) -> list[Array]:
+        arrays = [np.require(inputs[spec.name], requirements="W") for spec in self._method.inputs]
         for spec, array in zip(self._method.inputs, arrays, strict=True):
             if spec.dtype in _NARROWED and array.size and not _INT32.min <= array.min() <= array.max() <= _INT32.max:
                 raise spec.invalid("OpenVINO computes integers in 32 bits, and a value doesn't fit")
+        self._check_shapes(tuple(array.shape for array in arrays))
+        return arrays
+
+    def _run(self, request: Any, inputs: Values, outputs: Sequence[str]) -> Values:
         with running():
-            results = request.infer(arrays, share_inputs=True)
+            arrays = self._checked(inputs)
+            try:
+                results = request.infer(arrays, share_inputs=True)
+            except RuntimeError:
+                self._start()  # the compiled model remembers the shapes that failed, and would skip work for them
+                raise
+        for index, name in enumerate(self._look_ups, len(self._method.outputs)):
+            if results[index]:
+                raise InvalidInputError(f"the model rejected the input: an index is out of range at {quote(name)}")
         return {name: results[index] for index, name in enumerate(self._method.output_names) if name in outputs}
 
 
-def _specs(ports: Sequence[Any], role: str) -> tuple[TensorSpec, ...]:
+def _port_names(model: Any) -> tuple[list[str], list[str]]:
+    inputs, outputs = (
+        [port.get_any_name() if port.names else f"{role}_{index}" for index, port in enumerate(ports)]
+        for role, ports in (("input", model.inputs), ("output", model.outputs))
+    )
+    return inputs, outputs
+
+
+def _specs(ports: Sequence[Any], names: Sequence[str]) -> tuple[TensorSpec, ...]:
     specs = []
-    for index, port in enumerate(ports):
-        name, kind = port.get_any_name() if port.names else f"{role}_{index}", port.element_type.get_type_name()
+    for port, name in zip(ports, names, strict=True):
+        kind = port.element_type.get_type_name()
         if kind not in _DTYPES:
             raise LoadError(f"{quote(name)} has the type {kind}, which can't be run exactly on OpenVINO")
         spec = TensorSpec(name, _DTYPES[kind], None)

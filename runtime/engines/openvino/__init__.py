@@ -1,0 +1,1 @@
+"""OpenVINO's own models, and ONNX ones, on its CPU plugin."""

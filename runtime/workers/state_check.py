@@ -1,0 +1,40 @@
+"""Shows by behaviour that a method keeps nothing from one run to the next."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from modelpool.runtime.errors import InvalidInputError, TooLargeError
+from modelpool.runtime.sameness import same
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.tracing import Operator
+
+_DRAWS_AT_RANDOM = re.compile(r"rand|dropout|bernoulli|multinomial|uniform|gaussian|normal(?![a-z])", re.IGNORECASE)
+
+
+def remembers(run: Callable[[Values], Values], method: MethodSpec, inputs: Values) -> bool:
+    """Whether the inputs give another answer once other values have run."""
+    answer = run(inputs)
+    other = {
+        name: value if method.input(name).constant is not None else _changed(value) for name, value in inputs.items()
+    }
+    with suppress(InvalidInputError, TooLargeError):
+        run(other)
+    return not all(same(value, answer[name]) for name, value in run(inputs).items())
+
+
+def draws_at_random(plan: Iterable[Operator]) -> bool:
+    """Such a model changes its answer with no state. A fused operator goes by the names of its parts."""
+    return any(_DRAWS_AT_RANDOM.search(f"{one.operator_name} {one.metadata.get('fuses', '')}") for one in plan)
+
+
+def _changed(value: Any) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+        return value
+    if value.dtype.kind in "iub":
+        return np.asarray(value == 0).astype(value.dtype)  # 0 and 1 are valid as a mask and as an index
+    with np.errstate(over="ignore"):
+        return np.asarray(np.abs(value) + 1).astype(value.dtype)
