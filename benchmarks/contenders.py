@@ -100,6 +100,9 @@ PEERS = {
 CONTENDERS = {
     "modelpool": modelpool(),
     "modelpool-v2": replace(modelpool(), json=V2, binary=V2_BINARY, settings="1 - - - 1"),
+    "modelpool-key": replace(
+        modelpool(), json=("/predict", wire.with_key), settings="1 - - - -", env={"MODELPOOL_API_KEY": wire.KEY}
+    ),
     "modelpool-tuned": replace(
         modelpool(),
         environment="modelpool-openvino",

@@ -9,6 +9,7 @@ import numpy as np
 
 Tensors = dict[str, np.ndarray]
 Message = tuple[bytes, dict[str, str]]
+KEY = "a-key-for-the-benchmark-alone"
 
 
 def _json(value: object) -> Message:
@@ -27,6 +28,11 @@ def named(inputs: Tensors) -> Message:
 
 def native(inputs: Tensors) -> Message:
     return _json({"inputs": {name: array.tolist() for name, array in inputs.items()}})
+
+
+def with_key(inputs: Tensors) -> Message:
+    body, headers = native(inputs)
+    return body, headers | {"Authorization": f"Bearer {KEY}"}
 
 
 def npy(inputs: Tensors) -> Message:

@@ -5,7 +5,8 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
@@ -45,23 +46,35 @@ def read_npy(content: bytes) -> Array:
     return np.require(array.reshape(shape, order="F" if fortran_order else "C"), requirements="A")
 
 
+def unpacked_size(content: bytes) -> int:
+    """What `read_npz` would take at most, told without unpacking anything."""
+    with _archive(content) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
 def read_npz(content: bytes | BinaryIO, max_bytes: float = math.inf) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
+    with _archive(content) as archive:
+        members = archive.infolist()
+        if (unpacked := sum(member.file_size for member in members)) > max_bytes:
+            raise TooLargeError(f"the .npz unpacks to {unpacked} bytes, over the limit of {max_bytes}")
+        for member in members:
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise InvalidInputError("the .npz uses a compression that numpy doesn't write")
+            if (name := member.filename.removesuffix(".npy")) in arrays:
+                raise InvalidInputError(f"the .npz holds {quote(name)} twice")
+            with archive.open(member) as file:
+                arrays[name] = read_npy(file.read(member.file_size))
+    return arrays
+
+
+@contextmanager
+def _archive(content: bytes | BinaryIO) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(io.BytesIO(content) if isinstance(content, bytes) else content) as archive:
-            members = archive.infolist()
-            if (unpacked := sum(member.file_size for member in members)) > max_bytes:
-                raise TooLargeError(f"the .npz unpacks to {unpacked} bytes, over the limit of {max_bytes}")
-            for member in members:
-                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                    raise InvalidInputError("the .npz uses a compression that numpy doesn't write")
-                if (name := member.filename.removesuffix(".npy")) in arrays:
-                    raise InvalidInputError(f"the .npz holds {quote(name)} twice")
-                with archive.open(member) as file:
-                    arrays[name] = read_npy(file.read(member.file_size))
+            yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError) as error:
         raise InvalidInputError(f"not a valid .npz archive: {quote(str(error))}") from error
-    return arrays
 
 
 def write_npy(array: Array) -> bytes:

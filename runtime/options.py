@@ -3,14 +3,12 @@
 import tomllib
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from modelpool.runtime.engines.contract import LoadOptions, Verification
 from modelpool.runtime.errors import LoadError, quote, unknown
-
-Options = TypeVar("Options", bound=BaseModel)
 
 
 def _word(value: Any) -> Any:
@@ -44,6 +42,7 @@ Seconds = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_not_boolean)]
 Batching = Annotated[Literal["auto", "on", "off"], AnyCase]
 Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)]
 TUNABLE = ("engine", "precision", "clones", "threads", "batching")
+_LIVE = ("timeout", "max_queue", "version", "keep_versions")
 
 
 class PoolOptions(BaseModel):
@@ -82,42 +81,34 @@ class Tuned(BaseModel):
     cpus: Count
 
 
-class ModelOptions(PoolOptions):
-    """Everything that decides how one version is loaded and run."""
+class ModelSettings(PoolOptions):
+    """A model's settings file. A field that `LoadOptions` has too reaches the engine."""
 
     engine: Annotated[str, AnyCase] | None = None
     device: Annotated[Literal["cpu", "cuda"], AnyCase] = "cpu"
     precision: Precision = "float32"
     tuned: Tuned | None = None
-
-    def over(self, base: LoadOptions, threads: int) -> LoadOptions:
-        shared = self.model_dump(include={"verification", "isolate", "providers", "device", "precision"})
-        return replace(base, threads=threads, **shared)
-
-
-class ModelSettings(ModelOptions):
-    """A model's settings file."""
-
     version: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] | None = None
     keep_versions: Count = 1
 
-    def options(self) -> ModelOptions:
-        return narrow(self, ModelOptions)
+    def over(self, base: LoadOptions, threads: int) -> LoadOptions:
+        return replace(base, threads=threads, **self.model_dump(include=vars(base).keys() - {"threads"}))
 
-
-def narrow(options: BaseModel, kind: type[Options]) -> Options:
-    return kind.model_validate(options.model_dump(include=set(kind.model_fields)))
+    def for_loading(self) -> "ModelSettings":
+        """Without those that take effect with no reload."""
+        return self.model_copy(update={name: ModelSettings.model_fields[name].default for name in _LIVE})
 
 
 def read_settings(path: Path | None, defaults: PoolOptions) -> ModelSettings:
     """The file's settings over the defaults."""
+    given = defaults.model_dump(include=set(PoolOptions.model_fields))
     if path is None:
-        return narrow(narrow(defaults, PoolOptions), ModelSettings)
+        return ModelSettings.model_validate(given)
     try:
         written = respell(tomllib.loads(path.read_text(encoding="utf-8-sig")))
         if isinstance(tuned := written.get("tuned"), dict):  # the user's own lines win
             written["tuned"] = {key: value for key, value in tuned.items() if key not in written}
-        return ModelSettings.model_validate(narrow(defaults, PoolOptions).model_dump() | written)
+        return ModelSettings.model_validate(given | written)
     except ValidationError as error:
         raise LoadError(f"{path.name}: {explain(error, ModelSettings)}") from error
     except UnicodeDecodeError as error:

@@ -121,9 +121,13 @@ def new_trace_id() -> str:
 
 
 def assemble(
-    trace_id: str, names: tuple[str | None, str | None, str], seconds: Sequence[tuple[str, float]], profile: Profile
+    trace_id: str,
+    names: tuple[str | None, str | None, str],
+    seconds: Sequence[tuple[str, float]],
+    profile: Profile,
+    ended_at: datetime | None = None,
 ) -> Trace:
-    """A trace of a request that has just ended, from its model, version and method, and how long each stage took."""
+    """A trace of a request that has ended, from its model, version and method, and how long each stage took."""
     stages, clock, overhead, operators = [], 0.0, 0.0, []
     for name, taken in seconds:
         duration = taken * 1e6
@@ -131,7 +135,7 @@ def assemble(
             operators = profile.costed(clock)
             duration, overhead = profile.duration_us, max(0, duration - profile.duration_us)
         stages.append(Stage(name, clock, clock := round(clock + duration, 3)))
-    started_at = datetime.now(UTC) - timedelta(microseconds=clock + overhead)
+    started_at = (ended_at or datetime.now(UTC)) - timedelta(microseconds=clock + overhead)
     return Trace(trace_id, *names, started_at, stages, profile.timing, operators, round(overhead))
 
 

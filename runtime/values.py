@@ -21,6 +21,39 @@ _OVERFLOW_RAISES = contextvars.Context()
 _OVERFLOW_RAISES.run(np.seterr, over="raise", invalid="ignore", under="ignore")
 
 
+class Unconverted:
+    """An input's numbers as a parser left them, with their shape already checked.
+
+    Touching numpy costs more than a small model's share of a run, so these are converted once for a whole batch.
+    """
+
+    __slots__ = ("buffer", "dtype", "nbytes", "shape", "spec")
+
+    def __init__(self, spec: TensorSpec, shape: tuple[int, ...], buffer: Any, dtype: np.dtype[Any], count: int) -> None:
+        self.spec, self.shape, self.buffer, self.dtype = spec, shape, buffer, dtype
+        self.nbytes = count * spec.numpy_dtype.itemsize
+
+    def reshape(self, shape: tuple[int, ...]) -> "Unconverted":
+        self.shape = shape
+        return self
+
+    def array(self) -> Array:
+        return convert(self.spec, np.ndarray(self.shape, self.dtype, self.buffer))
+
+
+def converted(inputs: Values) -> Values:
+    return {name: value.array() if type(value) is Unconverted else value for name, value in inputs.items()}
+
+
+def concatenate(parts: list[Any]) -> Array:
+    """One input of several requests, along the first axis."""
+    first = parts[0]
+    buffers = [part.buffer for part in parts if type(part) is Unconverted and part.dtype is first.dtype]
+    if len(buffers) < len(parts):
+        return np.concatenate([part.array() if type(part) is Unconverted else part for part in parts])
+    return convert(first.spec, np.frombuffer(bytearray().join(buffers), first.dtype).reshape(-1, *first.shape[1:]))
+
+
 def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
     values = {name: conform(method.input(name), value) for name, value in inputs.items()}
     method.check_complete(values)
@@ -119,6 +152,8 @@ def _float(spec: TensorSpec, item: Any) -> float:
         return float(item)
     if isinstance(item, str) and item in NON_FINITE:
         return NON_FINITE[item]
+    if item is None:
+        raise spec.invalid(f'expected {spec.dtype} values, got null; write a missing number as "NaN"')
     raise _wrong_value(spec, item)
 
 

@@ -1,12 +1,13 @@
 """The JSON that the routes take and give. Tensor elements never pass through these models."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from modelpool.runtime.tracing import Operator
 from modelpool.runtime.training_records import Epoch, Progress, Report, TrainingOptions, TrainingRecord
+from modelpool.service.settings import worded
 
 State = Literal["loading", "ready", "unloading", "unloaded", "failed"]
 
@@ -49,7 +50,7 @@ class ModelStatus(Record):
     version: str | None
     state: State
     engine: str | None
-    error: str | None
+    error: Annotated[str, AfterValidator(worded)] | None
     candidate: bool = Field(False, description="Whether it answers only requests that name its version.")
     warning: str | None = Field(None, description="How its inputs differ from those of the version that it replaced.")
 

@@ -53,10 +53,11 @@ class Settings(BaseSettings, PoolOptions):
     max_body: Size = Field(ByteSize(64 * 2**20), description="The largest request body, such as 64MiB.")
     max_queue_bytes: Size = Field(
         default_factory=_room_for_bodies,
-        description="The most that bodies in hand may take. Default: 512MiB, or an eighth of the memory limit.",
+        description="The most that bodies and replies in hand take. Default: 512MiB, or an eighth of the memory limit.",
     )
     max_training_data: Size = Field(ByteSize(2**30), description="The largest body of training data.")
-    upload_timeout: Seconds = Field(60, gt=0, description="Seconds that a body may take to arrive.")
+    upload_timeout: Seconds = Field(60, gt=0, description="Seconds for a body to arrive, or a reply to be read.")
+    keep_alive: Seconds = Field(75, gt=0, description="Seconds that an idle connection stays open.")
     poll_interval: Seconds = Field(1, description="Seconds between looks at the served files; 0 for never.")
     shutdown_grace: Seconds = Field(5, description="Seconds to keep serving after SIGTERM, while unready.")
     memory_budget: Size | None = Field(None, description="The most that loaded models' files may total.")
@@ -84,6 +85,15 @@ class Settings(BaseSettings, PoolOptions):
         "info", description="debug, info, warning or error."
     )
     access_log: bool = Field(False, description="Log every request.")
+
+
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in Settings.model_fields}
+_FLAGS |= {"trust": "--trust-models", "example": "--example"}
+
+
+def worded(message: str) -> str:
+    """The library names its settings in backticks. Here they are flags."""
+    return re.sub(r"`(\w+)`", lambda found: _FLAGS.get(found[1], found[0]), message)
 
 
 def read_settings(**given: Any) -> Settings:

@@ -36,7 +36,7 @@ class Engine:
 
     def check(self, options: LoadOptions) -> None:
         if self.runs_code and not options.trust:
-            raise LoadError("loading it can run any code, so it needs --trust-models (in the library, trust=True)")
+            raise LoadError("loading it can run any code, so it needs your consent (`trust`)")
         if not self.is_installed():
             raise LoadError(f"it needs {self.name}: in modelpool's source folder, run pip install '.[{self.name}]'")
         for kind, asked, able in (

@@ -4,6 +4,7 @@ Callers have checked names, shapes and types against the Model's specs before a 
 An engine translates its runtime's exceptions into ours, and keeps the cause.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator, Profile
 
 Verification: TypeAlias = Literal["minimal", "full"]
+_RANDOM = re.compile("rand|dropout|bernoulli|multinomial|uniform|gauss|gumbel|poisson|exponential|normal(?!i)", re.I)
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,10 @@ class Model(ABC):
     def crossing(self, method: str, fewer: Values, more: Values) -> str | None:
         """The step that carries values across rows, if the graph can be read and has one. See `crossings.py`."""
         return None
+
+    def draws_at_random(self, method: str) -> bool:
+        """Whether a method that has run changes its answer with no state. Fused operators go by their parts' names."""
+        return any(_RANDOM.search(f"{one.operator_name} {one.metadata.get('fuses', '')}") for one in self.plan(method))
 
     def scratch_bytes(self) -> int | None:
         """The scratch memory that the runtime holds between runs, if it says."""

@@ -5,6 +5,7 @@ computed from the inputs must keep one axis for the rows, hold the same values f
 along that axis. This finds a reduction even when it changes no output for ordinary values.
 """
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,13 @@ def _row_axis(fewer: Array, more: Array) -> int | None:
         return 0 if len(fewer) * MORE_ROWS == len(more) * FEWER_ROWS else None
     if len(grown) != 1 or (size := fewer.shape[grown[0]]) * MORE_ROWS != more.shape[grown[0]] * FEWER_ROWS:
         return None
-    return grown[0] if _alike(fewer, more.take(range(-size, 0), grown[0])) else None
+    # A reshape may have folded other axes into this one, before the rows or after them.
+    each, leading = size // FEWER_ROWS, math.prod(fewer.shape[: grown[0]])
+    for before in (count for count in range(1, each + 1) if not each % count):
+        first, second = fewer.reshape(leading * before, FEWER_ROWS, -1), more.reshape(leading * before, MORE_ROWS, -1)
+        if _alike(first, second[:, -FEWER_ROWS:]):
+            return grown[0]
+    return None
 
 
 def _alike(first: Any, second: Any) -> bool:

@@ -2,19 +2,19 @@
 
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from time import perf_counter
 
 from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
+from modelpool.runtime.job import Job, Outcome
 from modelpool.runtime.pool.collator import Collator, MixedRowsError
-from modelpool.runtime.pool.queue import Job
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.sameness import same
 from modelpool.runtime.specs import Values
+from modelpool.runtime.values import converted
 
 logger = logging.getLogger(__name__)
 
-Outcome = Values | Exception
 _BATCHES_ALWAYS_RECHECKED = 3
 _SHARE_FOR_RECHECKS = 0.008
 _MEMBERS_RECHECKED = 2  # so that one of them is not the caller whose values do the harm
@@ -28,13 +28,15 @@ class Batcher:
         self.enabled = enabled
         self.reason = reason
         self.proven = proven
+        self.pays = False
+        """Whether batches were measured to be faster."""
         self.batches = 0
         self._credit = 0.0
         """Seconds that rechecks may take. Batches earn them, for as long as the model serves."""
 
-    def run(self, predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:
+    def run(self, predictor: Predictor, jobs: Sequence[Job], withdrawn: Container[Job]) -> list[Outcome]:
         if len(jobs) == 1 or not self.enabled:
-            return _run_singly(predictor, jobs)
+            return [_run_alone(predictor, job, withdrawn) for job in jobs]
         try:
             started = perf_counter()
             joined = self.collator.join([job.inputs for job in jobs])
@@ -43,23 +45,25 @@ class Batcher:
             self.batches += 1
             self._credit += _SHARE_FOR_RECHECKS * (perf_counter() - started)
             if self._credit > 0 or self.batches <= _BATCHES_ALWAYS_RECHECKED:
-                self._recheck(predictor, jobs, together)
+                self._recheck(predictor, jobs, together, withdrawn)
         except MixedRowsError as error:
-            self.enabled, self.reason = False, f"in a live batch, {error}"
+            self.enabled, self.pays, self.reason = False, False, f"in a live batch, {error}"
             logger.warning("batching turned off: %s", self.reason)
         except ModelpoolError:
             pass
         else:
             return list(together)
-        return _run_singly(predictor, jobs)
+        return [_run_alone(predictor, job, withdrawn) for job in jobs]
 
-    def _recheck(self, predictor: Predictor, jobs: Sequence[Job], together: list[Values]) -> None:
+    def _recheck(
+        self, predictor: Predictor, jobs: Sequence[Job], together: list[Values], withdrawn: Container[Job]
+    ) -> None:
         started = perf_counter()
         for job, batched in random.sample([*zip(jobs, together, strict=True)], _MEMBERS_RECHECKED):
-            (alone,) = _run_singly(predictor, [job])
+            alone = _run_alone(predictor, job, withdrawn)
             if isinstance(alone, dict):
                 check_same([batched], [alone])
-            elif isinstance(alone, InvalidInputError) and not job.answer.done():
+            elif isinstance(alone, InvalidInputError) and job not in withdrawn:
                 raise MixedRowsError("a request that fails alone got an answer")
         self._credit = min(0, self._credit - (perf_counter() - started))
 
@@ -71,18 +75,10 @@ def check_same(together: Sequence[Values], alone: Sequence[Values]) -> None:
                 raise MixedRowsError(f"output {quote(name)} changed when rows ran together")
 
 
-def _run_singly(predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    for job in jobs:
-        if job.answer.done():
-            outcomes.append(DeadlineExceededError("the caller has left"))
-            continue
-        try:
-            if job.traced:
-                outputs, job.profile = predictor.trace_validated(job.method, job.inputs, job.outputs)
-            else:
-                outputs = predictor.run_validated(job.method, job.inputs, job.outputs)
-            outcomes.append(outputs)
-        except ModelpoolError as error:
-            outcomes.append(error.with_traceback(None))
-    return outcomes
+def _run_alone(predictor: Predictor, job: Job, withdrawn: Container[Job]) -> Outcome:
+    if job in withdrawn:
+        return DeadlineExceededError("the caller has left")
+    try:
+        return predictor.run_validated(job.method, converted(job.inputs), job.outputs)
+    except ModelpoolError as error:
+        return error.with_traceback(None)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.pool.queue import Job
+from modelpool.runtime.job import Job
 from modelpool.runtime.sameness import is_records
 from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.values import Unconverted, concatenate
 
 _TEXT = np.dtype(object)
 
@@ -21,8 +22,13 @@ class MixedRowsError(Exception):
 
 def count_rows(inputs: Values) -> int:
     """The length of the first axis that all the inputs share, or 0 if they share none."""
-    counts = {len(value) if isinstance(value, np.ndarray) and value.ndim else 0 for value in inputs.values()}
-    return counts.pop() if len(counts) == 1 else 0
+    rows = 0
+    for value in inputs.values():
+        shape = getattr(value, "shape", None)
+        if not shape or not shape[0] or rows not in (0, shape[0]):
+            return 0
+        rows = shape[0]
+    return rows
 
 
 def pick_rows(inputs: Values, rows: Sequence[int]) -> Values:
@@ -59,7 +65,7 @@ class Collator:
             job.key = (job.outputs, *[inputs[name].shape[1:] for name in self._names])
 
     def join(self, requests: Sequence[Values]) -> Values:
-        return {name: np.concatenate([request[name] for request in requests]) for name in self._names}
+        return {name: concatenate([request[name] for request in requests]) for name in self._names}
 
     def split(self, outputs: Values, rows: Sequence[int]) -> list[Values]:
         bounds = list(pairwise(accumulate(rows, initial=0)))
@@ -107,6 +113,8 @@ def _no_rows(name: str) -> InvalidInputError:
 
 
 def _size(value: Any) -> int:
+    if type(value) is Unconverted:
+        return value.nbytes
     if isinstance(value, np.ndarray):
         return sum(map(sys.getsizeof, value.flat)) if value.dtype == _TEXT else value.nbytes
     return sum(map(_size, value)) if isinstance(value, list) else sys.getsizeof(value)

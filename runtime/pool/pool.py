@@ -4,96 +4,163 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
+from typing import Any
 
-from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, OverloadedError, TooLargeError
-from modelpool.runtime.pool.batcher import Outcome
+from modelpool.runtime.errors import (
+    DeadlineExceededError,
+    InvalidInputError,
+    OverloadedError,
+    TooLargeError,
+)
+from modelpool.runtime.job import AwaitedJob, Job
+from modelpool.runtime.options import ModelSettings
+from modelpool.runtime.pool.batch import Batch
+from modelpool.runtime.pool.batcher import Batcher
 from modelpool.runtime.pool.collator import Collator, count_rows
-from modelpool.runtime.pool.queue import Job, JobQueue
-from modelpool.runtime.pool.scheduler import Scheduler
-from modelpool.runtime.pool.stats import PoolStats
-from modelpool.runtime.pool.warmup import WarmModel
-from modelpool.runtime.predictor import Predictor
+from modelpool.runtime.pool.linger import Linger
+from modelpool.runtime.pool.probe import LONGEST_BATCH
+from modelpool.runtime.pool.queue import JobQueue
+from modelpool.runtime.pool.scheduler import Scheduler, Work
+from modelpool.runtime.program import Program
 from modelpool.runtime.samples import guesses
+from modelpool.runtime.servable import Servable, Trial
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator
 
+# Under this, handing a run to a thread costs more than the run.
+_INLINE_COST = 100e-6
+_LONGEST_INLINE_RUN = 1e-3
 _LONGEST_INLINE_TURN = 2e-3
+_MOST_INLINE_GROWTH = 64
 _SLACK = 2
 
 
-class Pool:
-    """Runs jobs on a warm model. Only the event loop's thread calls it, so it needs no locks."""
+class Pool(Servable):
+    """Runs jobs on clones of a Program, which it owns. `warm_up` makes one, on any thread."""
 
-    def __init__(self, model: WarmModel, scheduler: Scheduler) -> None:
-        self.model = model
-        self.program = model.program
-        self.stats = PoolStats()
+    def __init__(
+        self,
+        program: Program,
+        settings: ModelSettings,
+        scheduler: Scheduler,
+        trial: Trial,
+        cost: float | None,
+        batcher: Batcher,
+    ) -> None:
+        """`cost` is the seconds for one run on the trial's sample."""
+        super().__init__()
+        self.program, self.trial, self.cost, self.batcher = program, trial, cost, batcher
+        self.engine, self.methods = program.engine, program.methods
+        self.timeout, self.max_queue, self.max_batch = settings.timeout, settings.max_queue, settings.max_batch
+        self.clones = settings.clones or (1 if settings.device == "cuda" else scheduler.cpus // program.threads)
+        self.tuning: str | None = None
         self.usage = 0.0
-        self.last_run: float | None = None
-        """When a run last ended, unless there has been none since the last shrink."""
         self._scheduler = scheduler
-        self._loop = asyncio.get_running_loop()
-        self._default_method = model.program.method().name
-        self._queue = JobQueue()
-        self._running: dict[Job, _Batch] = {}
-        self._busy_clones = 0
-        self._usual_run = model.cost or 0.0
+        self._idle = [program.predictor() for _ in range(self.clones)]
+        self._queue, self._spare, self._inline = JobQueue(), JobQueue(), JobQueue()
+        self._batches: set[Batch] = set()
+        self._linger = Linger()
+        self._linger_timer: asyncio.TimerHandle | None = None
+        self._usual_run = cost or 0.0
         self._plans: dict[str, list[Operator]] = {}
-        self._inline_queue = JobQueue()
+        self._batch_bytes, self._inline_bytes = math.inf, -1.0
+        if trial.sample is not None and cost is not None:
+            sample_bytes = sum(getattr(value, "nbytes", 0) for value in trial.sample.values())
+            if settings.batching == "auto":
+                self._batch_bytes = sample_bytes * LONGEST_BATCH / cost
+            if program.bounded_cost and cost < _INLINE_COST:
+                self._inline_bytes = sample_bytes * min(_LONGEST_INLINE_RUN / cost, _MOST_INLINE_GROWTH)
+        self._inline_predictor = program.predictor() if self._inline_bytes >= 0 else None
         self._inline_turn_due = False
         self._expects_company = False
         """Whether the last turn of the loop brought several requests. If not, a request need not wait for others."""
-        self._inline_predictor = model.program.predictor() if model.inline_bytes >= 0 else None
+
+    def method(self, name: str | None = None) -> MethodSpec:
+        return self.trial.method if name is None else self.program.method(name)
 
     @property
     def depth(self) -> int:
-        return len(self._queue.jobs) + len(self._inline_queue.jobs)
+        return len(self._queue.jobs) + len(self._inline.jobs)
 
     def check_room(self) -> None:
-        if len(self._queue.jobs) + len(self._inline_queue.jobs) >= self.model.options.max_queue:
-            raise OverloadedError(f"the model's queue is full: max_queue is {self.model.options.max_queue} requests")
+        if len(self._queue.jobs) + len(self._inline.jobs) >= self.max_queue:
+            raise OverloadedError(f"the model's queue is full: max_queue is {self.max_queue} requests")
         if self._queue.bytes >= self._scheduler.max_queue_bytes:
-            raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (--max-queue-bytes)")
+            raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (`max_queue_bytes`)")
 
     def submit(self, job: Job) -> bool:
-        """Queue a job, whose `answer` is then set. Returns False if it may take long enough to be worth cancelling."""
         self.check_room()
-        default = job.method == self._default_method and not job.traced  # the only kind that was measured
-        self.model.batcher.collator.measure(job, default and self.model.batcher.enabled)
-        job.answer = self._loop.create_future()
+        measured = job.method == self.trial.method.name and not job.traced
+        self.batcher.collator.measure(job, measured and self.batcher.enabled)
         job.queued_at = perf_counter()
-        if default and job.size <= self.model.inline_bytes:
-            self._submit_inline(job)
+        if not measured or job.size > self._inline_bytes or job.spare:
+            (self._spare if job.spare else self._queue).add(job)
+            self._scheduler.wake(self)
+            self._give_way()
             return True
-        self._enqueue(job)
+        if not self._inline_turn_due:
+            # By then, every request that arrived in this turn of the loop has joined.
+            self._inline_turn_due = True
+            asyncio.get_running_loop().call_soon(self._take_inline_turn)
+            if not self._expects_company:
+                self._run_inline([job])
+                return False
+        self._inline.add(job)
         return False
 
+    def withdraw(self, job: Job) -> None:
+        for queue in (self._queue, self._spare, self._inline):
+            queue.discard(job)
+        for batch in self._batches:
+            batch.discard(job)
+
     def rows_first(self, job: Job, outputs: Values) -> Values:
-        default = job.method == self._default_method
-        collator = self.model.batcher.collator if default else Collator(self.program.method(job.method))
+        default = job.method == self.trial.method.name
+        collator = self.batcher.collator if default else Collator(self.methods[job.method])
         return collator.rows_first(outputs, count_rows(job.inputs))
 
     async def plan(self, method: MethodSpec) -> list[Operator]:
         """Costed by a traced run of the sample, which waits its turn like any other."""
         if method.name not in self._plans:
-            default = method.name == self._default_method
-            sample = self.model.sample if default else await asyncio.to_thread(next, guesses(method), None)
-            job = Job(method.name, sample or {}, method.output_names, perf_counter() + self.model.options.timeout, True)
+            sample = self.trial.sample
+            if method is not self.trial.method:
+                sample = await self._scheduler.compute(partial(next, guesses(method), None))
+            job = AwaitedJob(method.name, sample or {}, method.output_names, perf_counter() + self.timeout)
+            job.traced = True
             if sample is not None:
-                self.submit(job)
                 with suppress(InvalidInputError, TooLargeError):
-                    await job.answer
+                    await self.run(job)
             if job.profile is None:
-                return await asyncio.to_thread(self.program.uncosted_plan, method.name)
+                return await self._scheduler.compute(partial(self.program.uncosted_plan, method.name))
             self._plans[method.name] = job.profile.plan()
         return self._plans[method.name]
 
+    def describe(self) -> dict[str, Any]:
+        program = self.program
+        pool = {
+            "clones": self.clones,
+            "threads": program.threads,
+            "shared_weights": program.shares_weights,
+            "isolated": program.isolated,
+            "batching": self.batcher.enabled,
+            "batching_reason": self.batcher.reason,
+            "inline": self._inline_predictor is not None,
+            "cost_ms": self.cost and self.cost * 1e3,
+            "queued": self.depth,
+            "runs": self.stats.batch_size.count,
+            "largest_batch": self.stats.largest_batch,
+        }
+        load = {name: getattr(program, name) for name in ("verification", "precision", "phases_ms")}
+        return {"pool": pool, "load": load | {"tuning": self.tuning}, "properties": dict(program.properties)}
+
+    def memory(self) -> dict[str, int | None]:
+        return {"weights_bytes": self.program.weight_bytes, "scratch_bytes": self.program.scratch_bytes()}
+
     def shrinker(self) -> Callable[[], None]:
-        """Gives up all idle clones but one, and returns the blocking rest of a shrink, for another thread to call."""
-        kept, spare = self.model.predictors[:1], self.model.predictors[1:]
-        del self.model.predictors[1:]
-        self.last_run = None
+        self._idle, spare = self._idle[:1], self._idle[1:]
+        kept, self.last_run = list(self._idle), None
 
         def release() -> None:
             for predictor in spare:
@@ -102,119 +169,79 @@ class Pool:
 
         return release
 
-    def _submit_inline(self, job: Job) -> None:
-        if self._inline_turn_due:
-            self._inline_queue.add(job)
-            return
-        # By then, every request that arrived in this turn of the loop has joined.
-        self._inline_turn_due = True
-        self._loop.call_soon(self._run_inline)
-        if self._expects_company:
-            self._inline_queue.add(job)
-        else:
-            self._run_here([job])
+    def close(self) -> None:
+        self.program.close()
 
-    def _run_here(self, jobs: list[Job]) -> None:
-        batch = _Batch(self, jobs, self._inline_predictor)
-        batch.run()
-        batch.answer()
+    def cpus_wanted(self) -> int:
+        if not self._queue.jobs:
+            return self.program.threads if self._spare.jobs and not self._batches else 0
+        if len(self._batches) >= self.clones:
+            return 0
+        if self.batcher.pays and (wait := self._linger.wait(len(self._queue.jobs), self._share(), perf_counter())):
+            self._wake_in(wait)
+            return 0
+        return self.program.threads
 
-    def _enqueue(self, job: Job) -> None:
-        timer = self._loop.call_later(job.deadline - perf_counter(), _expire, job)
+    def start(self) -> Work:
+        queue, likely_end = self._queue if self._queue.jobs else self._spare, perf_counter() + _SLACK * self._usual_run
+        jobs = queue.take(self._share(), self.max_batch, self._batch_bytes, likely_end)
+        self._batches.add(batch := Batch(jobs, self.batcher, self.program, self._idle.pop() if self._idle else None))
+        return Work(batch.run, partial(self._end, batch))
 
-        def withdraw(_: object) -> None:
-            timer.cancel()
-            self._queue.discard(job)
-            if batch := self._running.get(job):
-                batch.stop_if_abandoned()
+    def _share(self) -> int:
+        clones = min(self.clones, max(1, self._scheduler.cpus // self.program.threads))
+        return min(self._linger.share(self._in_hand(), clones, perf_counter()), self.max_batch)
 
-        job.answer.add_done_callback(withdraw)
-        self._queue.add(job)
-        self._scheduler.wake(self)
+    def _in_hand(self) -> int:
+        return len(self._queue.jobs) + sum(len(batch.jobs) for batch in self._batches)
 
-    def _run_inline(self) -> None:
-        queue, rows = self._inline_queue, self.model.options.max_batch
-        turn_ends = perf_counter() + _LONGEST_INLINE_TURN
+    def _wake_in(self, seconds: float) -> None:
+        if self._linger_timer is not None:
+            self._linger_timer.cancel()
+        self._linger_timer = asyncio.get_running_loop().call_later(max(seconds, 1e-3), self._scheduler.wake, self)
+
+    def _give_way(self) -> None:
+        """A worker process is left to finish, since replacing it would take longer."""
+        if self._queue.jobs and not self.program.isolated:
+            for batch in list(self._batches):
+                if (job := batch.jobs[0]).spare and batch.discard(job):
+                    job.finish(OverloadedError("it gave way to a request"))
+
+    def _end(self, batch: Batch) -> None:
+        if not batch.jobs[0].traced:
+            self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
+            self._linger.after_run(self._in_hand(), self._usual_run, perf_counter())
+        self._batches.remove(batch)
+        if batch.predictor is not None:
+            self._idle.append(batch.predictor)
+        self._answer(batch)
+
+    def _take_inline_turn(self) -> None:
+        queue, turn_ends = self._inline, perf_counter() + _LONGEST_INLINE_TURN
         self._expects_company = len(queue.jobs) > self._expects_company
         while queue.jobs:
             if perf_counter() > turn_ends:
-                self._loop.call_soon(self._run_inline)
+                asyncio.get_running_loop().call_soon(self._take_inline_turn)
                 return
-            self._run_here(queue.take(rows, rows, self.model.inline_bytes))
+            self._run_inline(queue.take(self.max_batch, self.max_batch, self._inline_bytes))
         self._inline_turn_due = False
 
-    def cpus_wanted(self) -> int:
-        return self.program.threads if self._queue.jobs and self._busy_clones < self.model.clones else 0
+    def _run_inline(self, jobs: list[Job]) -> None:
+        batch = Batch(jobs, self.batcher, self.program, self._inline_predictor)
+        batch.run()
+        self._answer(batch)
 
-    def start(self) -> "_Batch":
-        model = self.model
-        # An even share of the work in hand, or one clone would take it all while the others ran single requests.
-        parallel = min(model.clones, max(1, self._scheduler.cpus // self.program.threads))
-        share = math.ceil((len(self._queue.jobs) + len(self._running)) / parallel)
-        likely_end = perf_counter() + _SLACK * self._usual_run
-        jobs = self._queue.take(share, model.options.max_batch, model.batch_bytes, likely_end)
-        batch = _Batch(self, jobs, model.predictors.pop() if model.predictors else None)
-        self._busy_clones += 1
-        self._running.update(dict.fromkeys(jobs, batch))
-        return batch
-
-    def _finish(self, batch: "_Batch") -> None:
-        self._busy_clones -= 1
-        self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
-        if batch.predictor is not None:
-            self.model.predictors.append(batch.predictor)
-        for job in batch.jobs:
-            del self._running[job]
-        batch.answer()
-
-
-class _Batch:
-    """Jobs on their way through one predictor."""
-
-    def __init__(self, pool: Pool, jobs: list[Job], predictor: Predictor | None) -> None:
-        self.pool = pool
-        self.jobs = jobs
-        self.predictor = predictor
-        self.outcomes: list[Outcome] = []
-        self.started_at = self.ended_at = 0.0
-
-    def run(self) -> None:
-        self.started_at = perf_counter()
-        try:
-            self.predictor = self.predictor or self.pool.program.predictor()
-            self.outcomes = self.pool.model.batcher.run(self.predictor, self.jobs)
-        except Exception as error:  # noqa: BLE001 - handed to the callers
-            self.outcomes = [error] * len(self.jobs)
-        self.ended_at = perf_counter()
-
-    def stop_if_abandoned(self) -> None:
-        if self.predictor is not None and all(job.answer.done() for job in self.jobs):
-            self.predictor.interrupt()
-
-    def finish(self) -> None:
-        self.pool._finish(self)
-
-    def answer(self) -> None:
-        stats, self.pool.last_run = self.pool.stats, self.ended_at
-        stats.batch_size.observe(len(self.jobs))
-        stats.largest_batch = max(stats.largest_batch, len(self.jobs))
-        stats.run_seconds += (self.ended_at - self.started_at) * len(self.jobs)
-        for job, outcome in zip(self.jobs, self.outcomes, strict=True):
-            job.started_at, job.ended_at = self.started_at, self.ended_at
-            stats.queue_seconds.observe(self.started_at - job.queued_at)
-            if job.answer.done():
+    def _answer(self, batch: Batch) -> None:
+        started, ended = batch.started_at, batch.ended_at
+        self.last_run, answered = ended, []
+        for job, outcome in zip(batch.jobs, batch.outcomes):  # noqa: B905 - equal lengths, and a hot path
+            job.started_at, job.ended_at, job.profile = started, ended, batch.profile
+            if job in batch.withdrawn:
                 continue
-            if self.ended_at > job.deadline:
-                _expire(job)
-            elif isinstance(outcome, dict):
-                stats.answered += 1
-                stats.answered_rows += job.rows
-                stats.answered_seconds += self.ended_at - job.queued_at
-                job.answer.set_result(outcome)
-            else:
-                job.answer.set_exception(outcome)
-
-
-def _expire(job: Job) -> None:
-    if not job.answer.done():
-        job.answer.set_exception(DeadlineExceededError())
+            if ended > job.deadline:
+                outcome = DeadlineExceededError("the run ended after the deadline")
+            elif type(outcome) is dict:
+                answered.append(job)
+            job.finish(outcome)
+        if not job.spare:
+            self.stats.count_run(batch.jobs, answered)

@@ -57,7 +57,9 @@ class Probe:
                 two, three = (self._run(pick_rows(self._sample, range(count))) for count in (2, 3))
                 sizes = {name: zip(shape_of(two[name]), shape_of(three[name]), strict=False) for name in two}
                 return {name: [axis for axis, pair in enumerate(sizes[name]) if pair == (2, 3)] for name in two}
-            before, after = self._run(self._sample), self._run(pick_rows(self._sample, [-1, *range(1, rows)]))
+            one, other = (self._made_up(rows, seed) for seed in (0, 1))
+            changed = {name: np.concatenate([other[name][:1], one[name][1:]]) for name in one}
+            before, after = self._run(one), self._run(changed)
             return {name: _axes_that_keep_rows_apart(before[name], after[name], rows) for name in before}
         return {}
 
@@ -81,16 +83,17 @@ class Probe:
 
     def _varied_requests(self) -> list[Values]:
         """The sample's own rows if it has several, and otherwise made-up ones of its shape."""
-        random, requests, start = np.random.default_rng(0), [], 0
-        for rows, scale in _REQUESTS:
+        requests, start = [], 0
+        for seed, (rows, scale) in enumerate(_REQUESTS):
             if count_rows(self._sample) > 1:
                 requests.append(pick_rows(self._sample, range(start, start := start + rows)))
             else:
-                shapes = {name: (rows, *array.shape[1:]) for name, array in self._sample.items()}
-                requests.append(
-                    {name: made_up(self._method.input(name), shapes[name], random, scale) for name in shapes}
-                )
+                requests.append(self._made_up(rows, seed, scale))
         return requests
+
+    def _made_up(self, rows: int, seed: int, scale: float = 1) -> Values:
+        random, shapes = np.random.default_rng(seed), {name: one.shape[1:] for name, one in self._sample.items()}
+        return {name: made_up(self._method.input(name), (rows, *shapes[name]), random, scale) for name in shapes}
 
     def _compare(self, mode: str, requests: list[Values], max_batch: int) -> Batcher:
         alone = [*map(self._run, requests)]
@@ -109,7 +112,9 @@ class Probe:
         times = fastest(lambda: [*map(self._run, requests)], lambda: self._run_together(requests), budget=0.25)
         verdict += f", at {times[0] / times[1]:.2f} times the speed"
         faster = times[0] / times[1] >= _LEAST_GAIN
-        return Batcher(self._collator, faster, verdict if faster else f"no faster: {verdict}")
+        batcher = Batcher(self._collator, faster, verdict if faster else f"no faster: {verdict}")
+        batcher.pays = faster
+        return batcher
 
     def _try_neighbours(self, request: Values, alone: Values) -> None:
         for kind, neighbour in hostile_neighbours(request):
@@ -153,9 +158,11 @@ def unproven(collator: Collator, mode: str, why: str) -> Batcher:
 
 
 def _axes_that_keep_rows_apart(before: object, after: object, rows: int) -> list[int]:
-    """Of an output from before and after the first row was changed. If rows mix on every axis, the first stands."""
+    """Of an output from before and after the first row was changed."""
     axes = [axis for axis, size in enumerate(shape_of(before)) if size == rows]
     if len(axes) < 2 or not isinstance(before, np.ndarray) or shape_of(after) != before.shape:
         return axes
     others = range(1, rows)
-    return [axis for axis in axes if same(before.take(others, axis), np.take(after, others, axis))] or axes[:1]  # type: ignore[call-overload]
+    if same(before, after):  # which shows nothing
+        return []
+    return [axis for axis in axes if same(before.take(others, axis), np.take(after, others, axis))]  # type: ignore[call-overload]

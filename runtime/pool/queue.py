@@ -1,48 +1,6 @@
 """Waiting requests, and which of them run together. No threads and no clock of its own."""
 
-import asyncio
-from collections.abc import Hashable
-
-from modelpool.runtime.specs import Values
-from modelpool.runtime.tracing import Profile
-
-
-class Job:
-    """One validated request. Times are `time.perf_counter()` seconds."""
-
-    __slots__ = (
-        "answer",
-        "deadline",
-        "ended_at",
-        "inputs",
-        "key",
-        "method",
-        "outputs",
-        "profile",
-        "queued_at",
-        "rows",
-        "size",
-        "started_at",
-        "traced",
-    )
-
-    answer: asyncio.Future[Values]
-    """Cancel it to withdraw the job."""
-
-    def __init__(
-        self, method: str, inputs: Values, outputs: tuple[str, ...], deadline: float, traced: bool = False
-    ) -> None:
-        self.method = method
-        self.inputs = inputs
-        self.outputs = outputs
-        self.deadline = deadline
-        self.traced = traced
-        self.profile: Profile | None = None
-        self.key: Hashable = None
-        """Jobs with equal keys can be stacked. None runs alone."""
-        self.rows = 1
-        self.size = 0
-        self.queued_at = self.started_at = self.ended_at = 0.0
+from modelpool.runtime.job import Job
 
 
 class JobQueue:

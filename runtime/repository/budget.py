@@ -1,8 +1,8 @@
 """Keeps the loaded models within a number of bytes."""
 
 import asyncio
-from collections.abc import Awaitable
-from time import monotonic
+import math
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from modelpool.runtime.errors import LoadError, OverloadedError
@@ -11,10 +11,13 @@ _SECONDS_BETWEEN_LOOKS = 0.005
 
 
 class Tenant(Protocol):
+    @property
+    def size(self) -> int: ...
+
     def idle_since(self) -> float | None:
         """None if it holds nothing, or must not be evicted now."""
 
-    def evict(self) -> Awaitable[None]:
+    def evict(self) -> Awaitable[object]:
         """Stops serving at once. The result ends when the bytes have been released."""
 
 
@@ -25,29 +28,35 @@ class MemoryBudget:
         self.limit = limit
         self.used = 0
         self.tenants: set[Tenant] = set()
-        self._turn = asyncio.Lock()
+        self._line: list[object] = []
 
-    def has_room(self, size: int) -> bool:
-        return self.limit is None or self.used + size <= self.limit
+    @property
+    def free(self) -> float:
+        return math.inf if self.limit is None else self.limit - self.used
 
-    def can_ever_hold(self, size: int) -> bool:
-        return self.limit is None or size <= self.limit
+    def obtainable(self, by: Tenant) -> float:
+        others = () if self.limit is None else self.tenants - {by}
+        return self.free + sum(tenant.size for tenant in others if tenant.idle_since() is not None)
 
-    async def reserve(self, size: int, patience: float) -> None:
-        """Evicts idle tenants, the least recently used first. If all are busy, waits for `patience` seconds."""
-        if not self.can_ever_hold(size):
-            raise LoadError(f"its {size} bytes can never fit in the budget of {self.limit} (--memory-budget)")
-        give_up = monotonic() + patience
-        async with self._turn:
-            while not self.has_room(size):
+    def check_fits(self, size: int) -> None:
+        if self.limit is not None and size > self.limit:
+            raise LoadError(f"its {size} bytes can never fit in the budget of {self.limit} (`memory_budget`)")
+
+    async def reserve(self, size: int, wanted: Callable[[], bool]) -> None:
+        """Evicts idle tenants, the least recently used first. If all are busy, it queues while it is `wanted`."""
+        self._line.append(ticket := object())
+        try:
+            while self._line[0] is not ticket or size > self.free:
                 idle = {tenant: since for tenant in self.tenants if (since := tenant.idle_since()) is not None}
-                if idle:
-                    await min(idle, key=idle.__getitem__).evict()
-                elif monotonic() < give_up:
+                if idle and self._line[0] is ticket:
+                    await asyncio.shield(min(idle, key=idle.__getitem__).evict())
+                elif wanted():
                     await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
                 else:
-                    raise OverloadedError(f"models in use leave no room for its {size} bytes (--memory-budget)")
+                    raise OverloadedError("no room")
             self.used += size
+        finally:
+            self._line.remove(ticket)
 
     def release(self, size: int) -> None:
         self.used -= size

@@ -1,12 +1,25 @@
-"""Which versions are wanted. Pure: no files and no loading."""
+"""What to do next about one model's versions. Pure: no files, no loading and no clock.
 
-from collections.abc import Collection
+A version is always in one of these states, and moves only along these arrows:
+
+    unloaded -> loading -> ready -> unloading -> unloaded
+                loading -> failed -> loading (when its files change, an admin asks, or a passing fault is retried)
+
+A ready version whose files change loads again beside itself, and stays ready if that fails.
+"""
+
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from modelpool.runtime.repository.scanner import Listing, Snapshot
+
+State: TypeAlias = Literal["loading", "ready", "unloading", "unloaded", "failed"]
 
 
 @dataclass
-class Overrides:
-    """What an admin has asked for, on top of the settings file. It lasts until the server stops."""
+class Wishes:
+    """What an admin or a request has asked for, on top of the settings file. They last until the server stops."""
 
     unloaded: bool = False
     added: set[int] = field(default_factory=set)
@@ -35,10 +48,6 @@ class Overrides:
         for asked in (self.added, self.withheld, self.named):
             asked.discard(version)
 
-    def wants_candidate(self, version: int) -> bool:
-        """A candidate takes no memory until someone asks for it."""
-        return version in (self.named | self.added) - self.withheld
-
     def preference(self, available: Collection[int], pinned: int | None) -> list[int]:
         """The order in which to try versions. The first that loads is the default.
 
@@ -48,3 +57,101 @@ class Overrides:
         if pinned is None:
             return newest_first
         return [pinned, *(version for version in newest_first if version != pinned)] if pinned in newest_first else []
+
+
+@dataclass(frozen=True)
+class Held:
+    """The model in memory."""
+
+    ready: Mapping[int, Snapshot]
+    default: int | None
+    """The version that answers or, if none is ready, that last did."""
+    failed: Set[int]
+    in_use: Set[int]
+    loading: bool
+    unloading: bool
+    demanded: bool
+    """Whether a request or an admin is waiting for it."""
+    resting: bool
+    """Whether it stays out of memory, for the budget's sake, until it is demanded."""
+    limit_bytes: float
+    free_bytes: float
+    obtainable_bytes: float
+    """The free bytes, and those of other models that could be evicted."""
+
+
+class Action(NamedTuple):
+    """`switch` makes a version the default, `refuse` notes that one has no room, and `rest` waits for a request."""
+
+    verb: Literal["load", "switch", "unload", "refuse", "rest"]
+    versions: tuple[int, ...] = ()
+
+
+def decide(disk: Listing, held: Held, wishes: Wishes) -> Action | None:
+    """The next step, or None if there is none until something changes. Loads come first, and unloads last."""
+    if wishes.unloaded:
+        return Action("unload", tuple(held.ready)) if held.ready else None
+    wanted = wanted_versions(disk, held, wishes)
+    released = [number for number, snapshot in held.ready.items() if not snapshot.is_candidate]
+    best = next((number for number in (*wanted[:1], held.default, *released) if number in held.ready), held.default)
+    if best is not None and best != held.default:
+        return Action("switch", (best,))
+    if held.loading or not wanted:
+        return None
+    unwanted = tuple(number for number in held.ready if number not in (*wanted, held.default))
+    for number in wanted:
+        if _can_load(number, disk, held) and held.ready.get(number) != disk.versions[number]:
+            return _towards_loading(number, number == wanted[0], unwanted, disk, held, wishes)
+    return Action("unload", unwanted) if unwanted else None
+
+
+def wanted_versions(disk: Listing, held: Held, wishes: Wishes) -> list[int]:
+    """The default comes first. With none, what is in memory keeps serving: storage fails more often than models do."""
+    wanted: list[int] = []
+    for number in wishes.preference(disk.released, disk.settings.version):
+        if number in held.ready or _can_load(number, disk, held):
+            if len(wanted) < disk.settings.keep_versions or number in wishes.added:
+                wanted.append(number)
+        elif number == disk.settings.version:
+            break
+    if not wanted and not held.ready and held.default in disk.released and _can_load(held.default, disk, held):
+        return [held.default]  # it would still be serving, had it not been moved out to make room
+    asked = sorted(disk.candidates & (wishes.named | wishes.added) - wishes.withheld, reverse=True) if wanted else []
+    return wanted + [number for number in asked if number in held.ready or _can_load(number, disk, held)]
+
+
+def _can_load(number: int, disk: Listing, held: Held) -> bool:
+    whole = number in disk.settled and (disk.steady or not held.ready or number in disk.candidates)
+    return whole and number not in held.failed
+
+
+def _towards_loading(
+    number: int, as_default: bool, unwanted: tuple[int, ...], disk: Listing, held: Held, wishes: Wishes
+) -> Action | None:
+    size, load = disk.versions[number].size, Action("load", (number,))
+    if size > held.limit_bytes:
+        return load  # which fails at once, and says why
+    if size > held.free_bytes and held.unloading:
+        return None
+    if not held.ready:
+        if held.demanded or (size <= held.free_bytes and not held.resting):
+            return load
+        return None if held.resting else Action("rest")
+    if size <= held.free_bytes:
+        return load
+    if spare := (*unwanted, *(wishes.named & held.ready.keys() - held.in_use - wishes.added - {number, held.default})):
+        return Action("unload", tuple(set(spare)))
+    if size <= held.obtainable_bytes:
+        return load
+    own_bytes = sum(snapshot.size for snapshot in held.ready.values())
+    if as_default and size <= held.obtainable_bytes + own_bytes and _may_step_aside(number, disk, held):
+        return Action("unload", tuple(held.ready))
+    return Action("refuse", (number,))
+
+
+def _may_step_aside(number: int, disk: Listing, held: Held) -> bool:
+    """Whether the default may be unloaded before its successor has loaded, while requests wait."""
+    if held.default is None or held.default == number:
+        return False
+    can_return = disk.versions.get(held.default) == held.ready.get(held.default)
+    return can_return or (held.default not in disk.versions and number < held.default)  # deleted, to roll back

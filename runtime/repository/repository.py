@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from modelpool.runtime.errors import (
     ConflictError,
@@ -14,34 +15,47 @@ from modelpool.runtime.errors import (
 )
 from modelpool.runtime.options import PoolOptions
 from modelpool.runtime.repository import candidates
-from modelpool.runtime.repository.deployment import Deployment
+from modelpool.runtime.repository.budget import MemoryBudget
 from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.model import ServedModel, VersionStatus
+from modelpool.runtime.repository.policy import Wishes
 from modelpool.runtime.repository.scanner import Listing, Scanner
 from modelpool.runtime.repository.sources import Source, normal_name
+from modelpool.runtime.servable import Servable
+
+_GONE = Listing(problem="its files are gone, or can't be read")
 
 
 class Repository:
     """Only the event loop's thread calls it, once it is made. Whoever calls `start` calls `close`."""
 
-    def __init__(self, sources: Sequence[Source], defaults: PoolOptions, loader: Loader, default_model: str | None):
-        self.loader = loader
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        defaults: PoolOptions,
+        loader: Loader,
+        budget: MemoryBudget,
+        default_model: str | None,
+    ) -> None:
+        self.budget = budget
         self.models: dict[str, ServedModel] = {}
         self.started = False
+        self._loader = loader
         self._scanner = Scanner(sources, defaults)
         self._scanning = asyncio.Lock()
-        self._refreshes: set[asyncio.Task[None]] = set()
+        self._wishes: dict[str, Wishes] = {}
+        """They outlive a model whose files vanish, in case they return."""
         self._default_model = default_model and normal_name(default_model)
         self._update(self._scanner.scan())
         if self._default_model and self.models and self._default_model not in self.models:
-            raise LoadError(f"--default-model: {unknown('model', self._default_model, self.models)}")
+            raise LoadError(f"`default_model`: {unknown('model', self._default_model, self.models)}")
 
-    async def start(self) -> None:
-        """Load every model that fits. Raises if one that was named directly won't load."""
+    async def start(self, strict: bool) -> None:
+        """Load every model that fits. If `strict`, raises as soon as one that was named directly won't load."""
         for model in sorted(self.models.values(), key=lambda model: not model.listing.required):
-            await model.refresh()
-            if model.listing.required and (status := model.status()[0]).state == "failed":
+            await model.settle()
+            if strict and model.listing.required and (status := model.status()[0]).state == "failed":
                 raise LoadError(status.error)
         self.started = True
 
@@ -49,16 +63,13 @@ class Repository:
         """Look at the sources again, and begin to act on what has changed."""
         if self.started:
             await self._rescan()
-            for model in self.models.values():
-                self._refreshes.add(task := asyncio.create_task(model.refresh()))
-                task.add_done_callback(self._refreshes.discard)
 
     async def load(self, name: str, version: str | None = None) -> ServedModel:
         """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
         await self._rescan()
         model = self.model(name)
         number = _version_number(model, version)
-        model.listing.settled = set(model.listing.versions)
+        model.listing = replace(model.listing, settled=set(model.listing.versions), steady=True)
         await model.load(number)
         try:
             model.find_loaded(version)
@@ -87,10 +98,8 @@ class Repository:
         await self.model(name).adopt(version)
 
     async def close(self) -> None:
-        for task in self._refreshes:
-            task.cancel()
         await asyncio.gather(*(model.unload() for model in self.models.values()))
-        self.loader.close()
+        self._loader.close()
 
     def model(self, name: str | None) -> ServedModel:
         if name is None:
@@ -99,8 +108,14 @@ class Repository:
             return model
         raise NotFoundError(unknown("model", name, self.models))
 
-    def deployments(self) -> list[Deployment]:
-        return [deployment for model in self.models.values() for deployment in model.serving.values()]
+    def servables(self) -> list[Servable]:
+        return [servable for model in self.models.values() for servable in model.servables()]
+
+    def longest_timeout(self) -> float:
+        timeouts = (
+            model.default.timeout if model.default else model.listing.settings.timeout for model in self.models.values()
+        )
+        return max(timeouts, default=self._scanner.defaults.timeout)
 
     def status(self) -> list[VersionStatus]:
         return [row for name in sorted(self.models) for row in self.models[name].status()]
@@ -120,20 +135,26 @@ class Repository:
 
     async def _rescan(self) -> None:
         async with self._scanning:
-            self._update(await asyncio.to_thread(self._scanner.scan))
+            changed = self._update(await asyncio.to_thread(self._scanner.scan))
+        for model in changed:
+            model.reconcile()
 
-    def _update(self, listings: dict[str, Listing]) -> None:
-        for name, listing in listings.items():
-            if name not in self.models:
-                self.models[name] = ServedModel(name, listing, self.loader)
-                self.loader.budget.tenants.add(self.models[name])
-            self.models[name].listing = listing
+    def _update(self, listings: dict[str, Listing]) -> list[ServedModel]:
+        """Returns the models that have changed."""
+        for name in sorted(listings.keys() - self.models.keys()):
+            wishes = self._wishes.setdefault(name, Wishes())
+            self.models[name] = model = ServedModel(name, _GONE, wishes, self._loader, self.budget)
+            self.budget.tenants.add(model)
+        changed = [model for name, model in self.models.items() if model.listing is not listings.get(name, _GONE)]
+        for model in changed:
+            model.listing = listings.get(model.name, _GONE)
+        # Storage fails more often than models are retired, so what is in memory keeps serving.
         for name in self.models.keys() - listings.keys():
-            model = self.models[name]
-            model.listing = Listing(problem="its files are gone, or can't be read")
-            # Storage fails more often than models are retired, so what is in memory keeps serving.
-            if not model.serving and not model.is_busy():
-                self.loader.budget.tenants.discard(self.models.pop(name))
+            if not self.models[name].ready and not self.models[name].is_busy():
+                self.budget.tenants.discard(self.models.pop(name))
+                if self._wishes[name] == Wishes():
+                    del self._wishes[name]
+        return changed
 
     def _only_name(self) -> str:
         if len(self.models) == 1:
@@ -155,7 +176,7 @@ def _promotable(model: ServedModel, version: str) -> ModelFile:
 
 
 def _version_number(model: ServedModel, version: str | None) -> int | None:
-    known = [*map(str, model.listing.versions), *model.serving]
+    known = [*map(str, model.listing.versions), *map(str, model.ready)]
     if version is not None and version not in known:
         raise NotFoundError(f"model {quote(model.name)}: {unknown('version', version, known)}")
     return None if version is None else int(version)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from modelpool.runtime.engines import companions
 from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.options import ModelOptions, ModelSettings, PoolOptions, read_settings
+from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
 from modelpool.runtime.repository.layout import ModelFile, model_files
 from modelpool.runtime.repository.sources import Source
 
@@ -25,14 +25,14 @@ class Snapshot:
     """One version as it was on disk. Equal snapshots load the same model."""
 
     file: ModelFile = field(compare=False)
-    options: ModelOptions
+    settings: ModelSettings
     stamps: tuple[Stamp, ...]
     size: int
     is_candidate: bool
     """Compared, so that a promoted version is loaded again from where its files now are."""
 
     def is_current(self) -> bool:
-        return _snapshot(self.file, self.options) == self
+        return _snapshot(self.file, self.settings) == self
 
 
 @dataclass
@@ -41,7 +41,9 @@ class Listing:
 
     versions: dict[int, Snapshot] = field(default_factory=dict)
     settled: set[int] = field(default_factory=set)
-    """The versions that have not changed since the scan before."""
+    """The versions whose files have not changed since the scan before."""
+    steady: bool = True
+    """False just after the settings have changed or a version has vanished, either of which may be half done."""
     settings: ModelSettings = field(default_factory=ModelSettings)
     problem: str | None = None
     required: bool = False
@@ -61,11 +63,14 @@ class Scanner:
 
     def __init__(self, sources: Sequence[Source], defaults: PoolOptions) -> None:
         self._sources = sources
-        self._defaults = defaults
+        self.defaults = defaults
         self._previous: dict[str, Listing] | None = None
 
     def scan(self) -> dict[str, Listing]:
-        """The first scan raises for a wrong source, setting or name, and takes every file as settled."""
+        """The first scan raises for a wrong source, setting or name, and takes every file as settled.
+
+        A listing that has not changed is the same object as before.
+        """
         files: defaultdict[str, list[ModelFile]] = defaultdict(list)
         for source in self._sources:
             try:
@@ -76,7 +81,8 @@ class Scanner:
                     raise LoadError(f"{source.path}: {getattr(error, 'strerror', error)}") from error
         if self._previous is None:
             _mention_triton_configs(self._sources)
-        self._previous = {name: self._listing(name, found) for name, found in files.items()}
+        earlier, now = self._previous or {}, {name: self._listing(name, found) for name, found in files.items()}
+        self._previous = {name: earlier[name] if earlier.get(name) == now[name] else now[name] for name in now}
         return self._previous
 
     def _listing(self, name: str, files: list[ModelFile]) -> Listing:
@@ -90,18 +96,20 @@ class Scanner:
             if self._previous is None:
                 raise LoadError(listing.problem)
             return listing
-        try:
-            listing.settings = read_settings(files[0].settings, self._defaults)
-        except LoadError as error:
-            listing.problem = str(error)
-            return listing
-        options = listing.settings.options()
-        listing.versions = {file.version: _snapshot(file, options) for file in files}
         before = listing if self._previous is None else self._previous.get(name, Listing())
-        # A version that has just vanished may be the first of many, so no other takes its place yet.
-        if before.settings == listing.settings and before.versions.keys() <= listing.versions.keys():
-            listing.settled = {number for number, now in listing.versions.items() if before.versions.get(number) == now}
+        try:
+            listing.settings = read_settings(files[0].settings, self.defaults)
+        except LoadError as error:
+            listing.problem, listing.settings = str(error), before.settings
+            if not before.versions:
+                return listing
+        for_loading = listing.settings.for_loading()
+        listing.versions = {file.version: _snapshot(file, for_loading) for file in files}
+        earlier = {number: snapshot.stamps for number, snapshot in before.versions.items()}
+        listing.settled = {number for number, now in listing.versions.items() if earlier.get(number) == now.stamps}
         listing.settled |= listing.candidates  # which arrive whole, by a rename
+        unchanged = before.settings == listing.settings and earlier.keys() <= listing.versions.keys()
+        listing.steady = unchanged and listing.problem is None
         return listing
 
 
@@ -121,11 +129,11 @@ def _clash(files: list[ModelFile]) -> tuple[ModelFile, ModelFile] | None:
     return None
 
 
-def _snapshot(file: ModelFile, options: ModelOptions) -> Snapshot:
+def _snapshot(file: ModelFile, settings: ModelSettings) -> Snapshot:
     main = _stamp(file.path)
     weights = (main, *map(_stamp, _companions(file.path, main)))
     size = sum(stamp[0] for stamp in weights if stamp)
-    return Snapshot(file, options, (*weights, _stamp(file.example) if file.example else None), size, file.is_candidate)
+    return Snapshot(file, settings, (*weights, _stamp(file.example) if file.example else None), size, file.is_candidate)
 
 
 def _stamp(path: Path) -> Stamp:
@@ -135,8 +143,14 @@ def _stamp(path: Path) -> Stamp:
     return None
 
 
+def _companions(path: Path, stamp: Stamp) -> list[Path]:
+    with suppress(OSError):  # which may pass, so it is not remembered
+        return _read_companions(path, stamp)
+    return []
+
+
 @lru_cache(maxsize=16384)
-def _companions(path: Path, _stamp_as_key: Stamp) -> list[Path]:
-    with suppress(OSError, LoadError):  # loading it will say why
+def _read_companions(path: Path, _stamp_as_key: Stamp) -> list[Path]:
+    with suppress(LoadError):  # loading it will say why
         return companions(path)
     return []

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from time import perf_counter
 
-from modelpool.runtime.cgroup import memory_pressure
+from modelpool.runtime.cgroup import memory_limit, memory_pressure
 from modelpool.runtime.memory import Shrinkage, measure_release
-from modelpool.runtime.repository.deployment import Deployment
+from modelpool.runtime.servable import Servable
 
 logger = logging.getLogger(__name__)
 
@@ -22,26 +22,28 @@ class Shrinker:
         self.shrinks = 0
         self.released_bytes = 0
         self._idle_seconds = idle_seconds
+        self._is_limited = memory_limit() is not None
         self._turn = asyncio.Lock()  # so that no shrink reports another's bytes
 
-    async def shrink(self, deployments: Sequence[Deployment]) -> Shrinkage:
+    async def shrink(self, servables: Sequence[Servable]) -> Shrinkage:
         with ExitStack() as leases:
-            pools = [leases.enter_context(deployment).pool for deployment in deployments]
+            for servable in servables:
+                leases.callback(servable.lease().release)
             async with self._turn:
-                steps = [pool.shrinker() for pool in pools]
+                steps = [servable.shrinker() for servable in servables]
                 result = await asyncio.to_thread(measure_release, lambda: [step() for step in steps])
         self.shrinks += 1
         self.released_bytes += result.released_bytes
         return result
 
-    async def shrink_if_due(self, deployments: Sequence[Deployment]) -> None:
-        due = [deployment for deployment in deployments if deployment.pool.last_run]
-        if due and memory_pressure() < _HIGHEST_PRESSURE:
-            due = [deployment for deployment in due if self._is_idle(deployment)]
-        if due:
+    async def shrink_if_due(self, served: Callable[[], Sequence[Servable]]) -> None:
+        if not any(servable.last_run for servable in served()):
+            return
+        pressed = self._is_limited and await asyncio.to_thread(memory_pressure) >= _HIGHEST_PRESSURE
+        if due := [servable for servable in served() if servable.last_run and (pressed or self._is_idle(servable))]:
             result = await self.shrink(due)
             logger.debug("an automatic shrink released %d bytes", result.released_bytes)
 
-    def _is_idle(self, deployment: Deployment) -> bool:
-        rested = perf_counter() - (deployment.pool.last_run or 0)
-        return 0 < self._idle_seconds < rested and not deployment.leases
+    def _is_idle(self, servable: Servable) -> bool:
+        rested = perf_counter() - (servable.last_run or 0)
+        return 0 < self._idle_seconds < rested and not servable.leases

@@ -1,14 +1,16 @@
 """Whether a new version may take over from the one before."""
 
 from modelpool.runtime.errors import InvalidInputError, LoadError, ModelpoolError, quote
-from modelpool.runtime.pool.warmup import WarmModel, only_nan
+from modelpool.runtime.pool.warmup import only_nan
+from modelpool.runtime.program import Program
+from modelpool.runtime.servable import Trial
 from modelpool.runtime.specs import MethodSpec, TensorSpec
 from modelpool.runtime.values import conform_all
 
 
-def check_successor(new: WarmModel, old: WarmModel) -> None:
+def check_successor(program: Program, new: Trial, old: Trial) -> None:
     """The new version must run and give numbers on the old one's sample, unless its own shows that it works."""
-    method, before = new.batcher.collator.method, old.batcher.collator.method
+    method, before = new.method, old.method
     if old.sample is None or (new.sample is not None and not new.only_nan):
         return
     try:
@@ -16,7 +18,8 @@ def check_successor(new: WarmModel, old: WarmModel) -> None:
     except InvalidInputError:
         return
     try:
-        answer = new.predictors[0].run_validated(method.name, inputs, method.output_names)
+        with program.predictor() as predictor:
+            answer = predictor.run_validated(method.name, inputs, method.output_names)
     except ModelpoolError as error:
         if new.sample is None and changed_inputs(method, before) is None:
             raise LoadError(f"the trial run failed on inputs that the version before takes: {error}") from error
@@ -24,7 +27,7 @@ def check_successor(new: WarmModel, old: WarmModel) -> None:
     lost = only_nan(answer) - old.only_nan
     if lost and (not old.only_nan or lost & before.outputs_by_name.keys()):
         raise LoadError(
-            f"in the trial run, output {quote(min(lost))} is only NaN, where the version before gives numbers"
+            f"in the trial run, output {quote(min(lost))} is only NaN or infinity, where the last version gives numbers"
         )
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from modelpool.runtime.engines import ENGINES, companions
 from modelpool.runtime.errors import quote
 from modelpool.runtime.fingerprint import cpu_identity, digest
-from modelpool.runtime.options import TUNABLE, ModelOptions
+from modelpool.runtime.options import TUNABLE, ModelSettings
 
 
 def identity(path: Path, cpus: int) -> dict[str, str | int]:
     return {"model": digest([path, *companions(path)]), "cpu": cpu_identity(), "cpus": cpus}
 
 
-def apply_tuning(options: ModelOptions, path: Path, cpus: int) -> tuple[ModelOptions, str | None]:
+def apply_tuning(options: ModelSettings, path: Path, cpus: int) -> tuple[ModelSettings, str | None]:
     """The options to load with, and why the tuned choice is left out of them, if it is."""
     if (tuned := options.tuned) is None:
         return options, None

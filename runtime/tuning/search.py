@@ -8,8 +8,10 @@ from typing import Any
 from modelpool.runtime.engines import engines_for
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.errors import LoadError, ModelpoolError
-from modelpool.runtime.options import ModelOptions
-from modelpool.runtime.pool.warmup import WarmModel, warm_up
+from modelpool.runtime.options import ModelSettings
+from modelpool.runtime.pool.pool import Pool
+from modelpool.runtime.pool.scheduler import Scheduler
+from modelpool.runtime.pool.warmup import warm_up
 from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tuning.trial import Speed, answers, best_speed, relative_error, requests_from
@@ -37,7 +39,7 @@ class Search:
     """Engines and precisions first, then the best one's clones, threads and batching."""
 
     file: ModelFile
-    options: ModelOptions
+    options: ModelSettings
     fixed: Collection[str]
     """The options that the user has set, which stay as they are."""
     cpus: int
@@ -51,7 +53,8 @@ class Search:
     def run(self, progress: Progress) -> Result | None:
         """None if nothing is within the latency limit."""
         if self.tolerance is not None and self.file.example is None:
-            raise LoadError("a tolerance is checked on your own inputs: add an example file, or give --example")
+            raise LoadError("a tolerance is checked on your own inputs: add an example file, or give `example`")
+        self._scheduler = Scheduler(self.cpus)
         self._take_reference()
         for change in progress([{}, *self._engines()], "Engines"):
             self._try(change)
@@ -69,10 +72,10 @@ class Search:
         )
         model = self._load(exact)
         with model.program:
-            if model.sample is None:
-                raise LoadError("no made-up input ran: add an example file, or give --example")
+            if model.trial.sample is None:
+                raise LoadError("no made-up input ran: add an example file, or give `example`")
             self._method = model.program.method()
-            self._requests: list[Values] = requests_from(self._method, model.sample)
+            self._requests: list[Values] = requests_from(self._method, model.trial.sample)
             self._exact = answers(model, self._requests)
 
     def _engines(self) -> Iterator[Choice]:
@@ -111,7 +114,7 @@ class Search:
             result.objection = str(error)
         self.results.append(result)
 
-    def _objection(self, model: WarmModel, error: float) -> str | None:
+    def _objection(self, model: Pool, error: float) -> str | None:
         method = model.program.method()
         if [spec.dtype for spec in method.inputs] != [spec.dtype for spec in self._method.inputs]:
             return "it takes other inputs"
@@ -148,15 +151,15 @@ class Search:
         within = self.latency_limit is None or speed.p99 <= self.latency_limit
         return within, speed.rate if within else 1 / speed.p99
 
-    def _speed(self, model: WarmModel) -> Speed:
-        return best_speed(model, self._requests, self.cpus, self.seconds, self.latency_limit)
+    def _speed(self, model: Pool) -> Speed:
+        return best_speed(model, self._requests, self.seconds, self.latency_limit)
 
-    def _load(self, change: Choice) -> WarmModel:
+    def _load(self, change: Choice) -> Pool:
         options = self.options.model_copy(update=change | {"max_queue": 2**20})
-        return warm_up(self.file.path, self.file.example, options, self.cpus, self.base)
+        return warm_up(self.file.path, self.file.example, options, self._scheduler, self.base)
 
 
-def _as_loaded(model: WarmModel) -> Choice:
+def _as_loaded(model: Pool) -> Choice:
     program = model.program
     return {
         "engine": program.engine,

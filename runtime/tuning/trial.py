@@ -8,11 +8,9 @@ from time import perf_counter
 
 import numpy as np
 
+from modelpool.runtime.job import AwaitedJob
 from modelpool.runtime.pool.collator import count_rows, pick_rows
 from modelpool.runtime.pool.pool import Pool
-from modelpool.runtime.pool.queue import Job
-from modelpool.runtime.pool.scheduler import Scheduler
-from modelpool.runtime.pool.warmup import WarmModel
 from modelpool.runtime.specs import MethodSpec, Values
 
 _LEAST_ANSWERS_EACH = 3
@@ -33,9 +31,10 @@ def requests_from(method: MethodSpec, sample: Values) -> list[Values]:
     return [pick_rows(sample, [row]) for row in range(rows)] or [sample]
 
 
-def answers(model: WarmModel, requests: list[Values]) -> list[Values]:
-    method = model.program.method()
-    return [model.predictors[0].run_validated(method.name, inputs, method.output_names) for inputs in requests]
+def answers(pool: Pool, requests: list[Values]) -> list[Values]:
+    method = pool.program.method()
+    with pool.program.predictor() as predictor:
+        return [predictor.run_validated(method.name, inputs, method.output_names) for inputs in requests]
 
 
 def relative_error(got: object, exact: object) -> float:
@@ -58,35 +57,31 @@ def relative_error(got: object, exact: object) -> float:
     return float(difference / size) if size else math.inf if difference else 0
 
 
-def best_speed(model: WarmModel, requests: list[Values], cpus: int, seconds: float, limit: float | None) -> Speed:
+def best_speed(pool: Pool, requests: list[Values], seconds: float, limit: float | None) -> Speed:
     """With every clone kept busy or, under a limit on p99, with as many requests in flight as that allows."""
-    most = model.clones * (min(16, model.options.max_batch) if model.batcher.enabled else 2)
-    loads = [most] if limit is None else sorted({1, model.clones, min(4 * model.clones, most), most})
+    most = pool.clones * (min(16, pool.max_batch) if pool.batcher.enabled else 2)
+    loads = [most] if limit is None else sorted({1, pool.clones, min(4 * pool.clones, most), most})
     speeds: list[Speed] = []
     for in_flight in loads:
-        speeds.append(asyncio.run(_measure(model, requests, cpus, seconds, in_flight)))
+        speeds.append(asyncio.run(_measure(pool, requests, seconds, in_flight)))
         if limit is not None and speeds[-1].p99 > limit:
             break
     return max(speeds[:-1] if limit and speeds[-1].p99 > limit else speeds, key=lambda one: one.rate, default=speeds[0])
 
 
-async def _measure(model: WarmModel, requests: list[Values], cpus: int, seconds: float, in_flight: int) -> Speed:
-    scheduler, method, inputs = Scheduler(cpus), model.program.method(), cycle(requests)
-    pool, times = Pool(model, scheduler), []
+async def _measure(pool: Pool, requests: list[Values], seconds: float, in_flight: int) -> Speed:
+    method, inputs, times = pool.method(), cycle(requests), []
 
     async def caller(answers_wanted: int, until: float) -> None:
         while (answers_wanted := answers_wanted - 1) >= 0 or perf_counter() < until:
             asked = perf_counter()
             await asyncio.sleep(0)  # as reading a request would, this lets the other callers have a turn
-            pool.submit(job := Job(method.name, next(inputs), method.output_names, asked + 1e6))
+            pool.submit(job := AwaitedJob(method.name, next(inputs), method.output_names, asked + 1e6))
             await job.answer
             times.append(perf_counter() - asked)
 
-    try:
-        await asyncio.gather(*(caller(1, 0) for _ in range(in_flight)))
-        times.clear()
-        started = perf_counter()
-        await asyncio.gather(*(caller(_LEAST_ANSWERS_EACH, started + seconds) for _ in range(in_flight)))
-        return Speed(len(times) / (perf_counter() - started), float(np.percentile(times, 99)), in_flight)
-    finally:
-        scheduler.close()
+    await asyncio.gather(*(caller(1, 0) for _ in range(in_flight)))
+    times.clear()
+    started = perf_counter()
+    await asyncio.gather(*(caller(_LEAST_ANSWERS_EACH, started + seconds) for _ in range(in_flight)))
+    return Speed(len(times) / (perf_counter() - started), float(np.percentile(times, 99)), in_flight)

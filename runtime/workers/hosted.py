@@ -22,6 +22,7 @@ class HostedModel:
         self._runner = self._model.runner()
         self.plan, self.prepare, self.trace = self._model.plan, self._model.prepare, self._runner.trace
         self.clear_intermediates, self.crossing = self._runner.clear_intermediates, self._model.crossing
+        self.draws_at_random = self._model.draws_at_random
 
     def describe(self) -> tuple[Any, ...]:
         model = self._model

@@ -19,7 +19,7 @@ from modelpool.runtime.tracing import Operator, Profile
 from modelpool.runtime.workers.crew import Crew
 from modelpool.runtime.workers.hosted import HostedModel
 from modelpool.runtime.workers.private_copy import PrivateCopy
-from modelpool.runtime.workers.state_check import draws_at_random, remembers
+from modelpool.runtime.workers.state_check import remembers
 from modelpool.runtime.workers.worker import Worker
 
 _LONGEST_START = 600
@@ -122,7 +122,7 @@ class RemoteRunner(Runner):
             if method not in model.keeps_state:
                 spec = model.methods[method]
                 changes = remembers(lambda values: call("run", method, values, spec.output_names), spec, inputs)
-                model.keeps_state[method] = changes and not draws_at_random(call("plan", method))
+                model.keeps_state[method] = changes and not call("draws_at_random", method)
             if model.keeps_state[method]:
                 raise ConflictError(f"method {quote(method)} keeps state between runs, so requests would mix")
             return call(what, method, inputs, outputs)

@@ -1,7 +1,6 @@
 """Shows by behaviour that a method keeps nothing from one run to the next."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,9 +9,6 @@ import numpy as np
 from modelpool.runtime.errors import InvalidInputError, TooLargeError
 from modelpool.runtime.sameness import same
 from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.tracing import Operator
-
-_DRAWS_AT_RANDOM = re.compile(r"rand|dropout|bernoulli|multinomial|uniform|gaussian|normal(?![a-z])", re.IGNORECASE)
 
 
 def remembers(run: Callable[[Values], Values], method: MethodSpec, inputs: Values) -> bool:
@@ -24,11 +20,6 @@ def remembers(run: Callable[[Values], Values], method: MethodSpec, inputs: Value
     with suppress(InvalidInputError, TooLargeError):
         run(other)
     return not all(same(value, answer[name]) for name, value in run(inputs).items())
-
-
-def draws_at_random(plan: Iterable[Operator]) -> bool:
-    """Such a model changes its answer with no state. A fused operator goes by the names of its parts."""
-    return any(_DRAWS_AT_RANDOM.search(f"{one.operator_name} {one.metadata.get('fuses', '')}") for one in plan)
 
 
 def _changed(value: Any) -> Any:

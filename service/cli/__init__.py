@@ -8,6 +8,7 @@ import typer
 
 from modelpool.runtime.errors import ModelpoolError
 from modelpool.service.cli import inspect, predict, serve, train, tune
+from modelpool.service.settings import worded
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve.serve, inspect.inspect, predict.predict, tune.tune, train.train):
@@ -31,4 +32,4 @@ def main() -> None:
     try:
         app(prog_name="modelpool")
     except ModelpoolError as error:
-        sys.exit(f"modelpool: {error}")
+        sys.exit(f"modelpool: {worded(str(error))}")

@@ -27,7 +27,7 @@ Out = Annotated[Path, typer.Option("--out", "-o", dir_okay=False, help="Where to
 @with_flags(TrainingOptions)
 def train(file: File, data: Data, out: Out, **flags: Any) -> None:
     """Fine-tune a model's last layers on labelled rows."""
-    from modelpool.service.jobs import TRAINER
+    from modelpool.service.training.jobs import TRAINER
 
     try:
         options = TrainingOptions(**given(flags))

@@ -41,7 +41,7 @@ def tune(
 
     found = model_file(file)
     found, cpus = replace(found, example=example or found.example), cpus or cpu_budget()
-    options, path = read_settings(found.settings, PoolOptions()).options(), settings_path(found)
+    options, path = read_settings(found.settings, PoolOptions()), settings_path(found)
     fixed, limit = set_by_user(path), max_latency and max_latency / 1e3
     search = Search(found, options, fixed, cpus, LoadOptions(trust=trust_models), seconds, limit, tolerance)
     winner = search.run(progress)

@@ -1,13 +1,19 @@
 """What every dialect turns a request into."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
+from modelpool.runtime.errors import TooLargeError
 from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.service.codecs.json_reader import MAX_VALUES
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
+Reply: TypeAlias = tuple[Headers, bytes]
 JSON_TYPE = (b"content-type", b"application/json")
+MAX_REPLY_BYTES = 2**31
+_JSON_BYTES_A_VALUE = 16  # its text, and the slack in the writer's buffer
 
 
 class Target(NamedTuple):
@@ -17,21 +23,15 @@ class Target(NamedTuple):
     version: str | None = None
 
 
-@dataclass(slots=True)
-class Message:
-    """A request as it came, once decompressed."""
-
-    target: Target
-    query: bytes
-    headers: dict[bytes, bytes]
-    body: bytes
-    max_bytes: int
+class Answerer(Protocol):
+    name: str
+    version: str
 
 
 class Call(ABC):
-    """One inference request. Making it reads the options; tensors wait until the model, and so their types, is known.
+    """One inference request. Options are read first; tensors wait until the model, and so their types, is known.
 
-    A large request's methods are called off the event loop, one at a time.
+    Making it is cheap. A large request's methods are called off the event loop, one at a time.
     """
 
     model: str | None = None
@@ -40,17 +40,49 @@ class Call(ABC):
     outputs: list[str] | None = None
     timeout: float | None = None
     trace: bool | None = None
+    size: int
+    """The bytes of its body or, once the options are read, of what that unpacks to."""
+    is_packed = False
     by_row = False
     """Whether the reply lists the outputs row by row."""
-    trace_id: str | None = None
-    """Set before the reply is written, if the caller asked for a trace."""
 
     @abstractmethod
-    def __init__(self, message: Message) -> None: ...
+    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None: ...
+
+    @abstractmethod
+    def read_options(self) -> None: ...
 
     @abstractmethod
     def read_inputs(self, method: MethodSpec) -> Values:
-        """Arrays that match the method's specs. Called once; the body is let go afterwards."""
+        """Values that fit the method's specs, perhaps `Unconverted`. Called once; the body is let go afterwards."""
 
     @abstractmethod
-    def write_reply(self, model: str, version: str, method: MethodSpec, outputs: Values) -> tuple[Headers, bytes]: ...
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply: ...
+
+    @abstractmethod
+    def is_binary(self, output: str) -> bool: ...
+
+    def reply_size(self, outputs: Values) -> int:
+        """About how many bytes writing the reply takes. Raises if it is over a limit."""
+        written = count_values({name: value for name, value in outputs.items() if not self.is_binary(name)})
+        if written > MAX_VALUES:
+            raise TooLargeError(
+                f"the reply has {written} values, over the limit of {MAX_VALUES} for JSON; "
+                "ask for a binary format, such as with Accept: application/x-npz"
+            )
+        size = sum(getattr(value, "nbytes", 0) for value in outputs.values())
+        if size > MAX_REPLY_BYTES:
+            raise TooLargeError(f"the reply has {size} bytes, over the limit of {MAX_REPLY_BYTES}")
+        return size + max(size, written * _JSON_BYTES_A_VALUE)
+
+
+def count_values(outputs: Values) -> int:
+    count = 0
+    for value in outputs.values():
+        if type(value) is np.ndarray:
+            count += value.size
+        elif type(value) is list:
+            count += sum(map(np.size, value)) if value and type(value[0]) is np.ndarray else sum(map(len, value))
+        elif value is not None:
+            count += len(value)
+    return count

@@ -2,6 +2,9 @@
 
 import json
 import math
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,28 +12,31 @@ import simdjson
 
 from modelpool.runtime.errors import InvalidInputError, TooLargeError, quote, unknown
 from modelpool.runtime.npy import NPY_MAGIC, NPZ_MAGIC
-from modelpool.runtime.specs import MAX_RANK, Array, TensorSpec
-from modelpool.runtime.values import conform, convert, flatten
+from modelpool.runtime.specs import MAX_RANK, TensorSpec
+from modelpool.runtime.values import Unconverted, conform, flatten
 
 MAX_VALUES = 2**24 - 2  # simdjson counts an array's length in 24 bits
 MAX_FIELDS = 4096  # and finds a field by a linear search
 OBJECTS = (simdjson.Object, dict)
 ARRAYS = (simdjson.Array, list)
-_BUFFERS = {"f": ("d", np.float64), "V": ("d", np.float64), "i": ("i", np.int64), "u": ("u", np.uint64)}
+_DOUBLES = ("d", np.dtype(np.float64))
+_BUFFERS = {"f": _DOUBLES, "V": _DOUBLES, "i": ("i", np.dtype(np.int64)), "u": ("u", np.dtype(np.uint64))}
+_LARGEST_FOR_THE_SHARED_PARSER = 64 * 1024  # which keeps memory for the largest body that it has seen
+_shared_parser = simdjson.Parser()
 
 
 class JsonDocument:
     """A parsed body. Its nodes are opaque: read them through its methods, and call `finish` last."""
 
-    __slots__ = ("_buffered", "_unseen_arrays", "root")
+    __slots__ = ("_buffered", "_null_is_nan", "_unseen_arrays", "root")
 
-    def __init__(self, body: bytes) -> None:
-        if len(body) > MAX_VALUES and body.count(b",") >= MAX_VALUES:
-            raise TooLargeError(f"a JSON body may hold {MAX_VALUES} values; send this as binary")
+    def __init__(self, body: bytes, null_is_nan: bool = False) -> None:
         try:
-            self.root = simdjson.Parser().parse(body)
+            # It refuses while a node of its last document lives.
+            self.root = _shared_parser.parse(body) if len(body) <= _LARGEST_FOR_THE_SHARED_PARSER else _parse(body)
         except (ValueError, RuntimeError):
-            self.root = _parse_leniently(body)
+            self.root = _parse(body)
+        self._null_is_nan = null_is_nan
         self._unseen_arrays = body.count(b"[")
         self._buffered: list[tuple[Any, TensorSpec]] = []
 
@@ -59,9 +65,14 @@ class JsonDocument:
 
     def tensor(self, node: Any, spec: TensorSpec) -> Any:
         """A node as the input that `spec` describes."""
-        if type(node) is simdjson.Array and spec.kind == "tensor" and (array := self._numbers(node, spec)) is not None:
-            spec.check_shape(array.shape)
-            return convert(spec, array)
+        if type(node) is simdjson.Array and spec.kind == "tensor" and (numbers := self._numbers(node, spec)):
+            spec.check_shape(numbers.shape)
+            return numbers
+        if self._null_is_nan and spec.kind == "tensor" and spec.numpy_dtype.kind in "fV":
+            shape, items = flatten(spec, node := plain(node))
+            if None in items:
+                spec.check_shape(shape)
+                node = np.array([math.nan if item is None else item for item in items], object).reshape(shape)
         if spec.kind == "map" and isinstance(node, OBJECTS):
             return conform(spec, {key: plain(item) for key, item in self.fields(node, quote(spec.name)).items()})
         return conform(spec, plain(node))
@@ -72,30 +83,58 @@ class JsonDocument:
             for node, spec in self._buffered:
                 flatten(spec, node.as_list())
 
-    def _numbers(self, node: Any, spec: TensorSpec) -> Array | None:
+    def _numbers(self, node: Any, spec: TensorSpec) -> Unconverted | None:
         """None for anything but a regular array of plain numbers. The general path then reads it, or says why not."""
-        if (buffer := _BUFFERS.get(spec.numpy_dtype.kind)) is None:
+        if (kind := _BUFFERS.get(spec.numpy_dtype.kind)) is None:
             return None
         try:
-            flat = np.frombuffer(node.as_buffer(of_type=buffer[0]), buffer[1])
+            buffer = node.as_buffer(of_type=kind[0])
         except (TypeError, ValueError):
             return None
-        shape, level, arrays = [len(node)], [node], 1
-        while shape[-1] and type(first := level[0][0]) is simdjson.Array:
-            level = [first] if len(level) == shape[-1] == 1 else [row for parent in level for row in parent]
-            length = len(level[0])
-            for row in level:
-                if type(row) is not simdjson.Array or len(row) != length:
-                    return None
+        if not buffer.size:
+            return None
+        shape: list[int] = []
+        first, count, arrays = node, 1, 0
+        while type(first) is simdjson.Array and (length := len(first)) and len(shape) < MAX_RANK:
             shape.append(length)
-            arrays += len(level)
-            if len(shape) > MAX_RANK:
-                return None
-        if not flat.size or flat.size != len(level) * shape[-1]:
+            arrays += count
+            count *= length
+            first = first[0]
+        if (
+            type(first) is simdjson.Array
+            or buffer.size != 8 * count
+            or (arrays > len(shape) and not _is_regular(node, shape))
+        ):
             return None
         self._unseen_arrays -= arrays
         self._buffered.append((node, spec))
-        return flat.reshape(shape)
+        return Unconverted(spec, tuple(shape), buffer, kind[1], count)
+
+
+def _is_regular(node: Any, shape: list[int]) -> bool:
+    """Whether every array on one level has the same length. It holds few nodes at a time."""
+    rows: Iterable[Any] = [node]
+    for length in shape[:-1]:
+        rows = chain.from_iterable(map(partial(_of_length, length), rows))
+    try:
+        return all(type(row) is simdjson.Array and len(row) == shape[-1] for row in rows)
+    except ValueError:
+        return False
+
+
+def _of_length(length: int, node: Any) -> Any:
+    if type(node) is not simdjson.Array or len(node) != length:
+        raise ValueError
+    return node
+
+
+def _parse(body: bytes) -> Any:
+    if len(body) > MAX_VALUES and body.count(b",") >= MAX_VALUES:
+        raise TooLargeError(f"a JSON body may hold {MAX_VALUES} values; send this as binary")
+    try:
+        return simdjson.Parser().parse(body)
+    except (ValueError, RuntimeError):
+        return _parse_leniently(body)
 
 
 def plain(node: Any) -> Any:

@@ -9,6 +9,11 @@ import orjson
 from modelpool.runtime.specs import Array
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_WORDS: tuple[tuple[bytes, Any], ...] = (
+    (b'"NaN"', np.isnan),
+    (b'"Infinity"', np.isposinf),
+    (b'"-Infinity"', np.isneginf),
+)
 
 
 def dumps(document: Any) -> bytes:
@@ -35,11 +40,22 @@ def _spell_out(value: Any) -> Any:
     if isinstance(value, list):
         return [_spell_out(item) for item in value]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fV" and not np.isfinite(value).all():
-        # Through JSON and back, so that the finite values keep their short form.
-        written = np.array(orjson.loads(orjson.dumps(np.asarray(value), _writable, _OPTIONS)), object)
-        for text, where in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
-            written[where(value.astype(np.float64))] = text
-        return written.tolist()
+        return orjson.Fragment(_with_words(np.asarray(value)))
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value
+
+
+def _with_words(array: Array) -> bytes:
+    """orjson's text, in which each null in turn stands for a value that is not finite."""
+    text, odd = orjson.dumps(array, _writable, _OPTIONS), array[~np.isfinite(array)].astype(np.float32)
+    for word, is_all in _WORDS:
+        if is_all(odd).all():
+            return text.replace(b"null", word)
+    words = (_WORDS[0 if math.isnan(value) else 1 if value > 0 else 2][0] for value in odd)
+    written, start = bytearray(), 0
+    for word in words:
+        end = text.index(b"null", start)
+        written += text[start:end] + word
+        start = end + len(b"null")
+    return bytes(written + text[start:])

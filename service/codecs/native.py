@@ -1,12 +1,13 @@
-"""modelpool's own dialect: JSON, .npy or .npz in, and JSON or .npz out."""
+"""modelpool's own dialect: JSON, .npy or .npz in, and the same out."""
 
 from typing import Any
 from urllib.parse import quote as percent_encode
 
-from modelpool.runtime.npy import read_npy, read_npz, write_npz
+from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.npy import read_npy, read_npz, unpacked_size, write_npy, write_npz
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.values import conform_all
-from modelpool.service.codecs.call import JSON_TYPE, Call, Headers, Message
+from modelpool.service.codecs.call import JSON_TYPE, Answerer, Call, Reply, Target
 from modelpool.service.codecs.json_inputs import read_tensors
 from modelpool.service.codecs.json_reader import ARRAYS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
@@ -16,26 +17,29 @@ NPY, NPZ = b"application/x-npy", b"application/x-npz"
 
 
 class NativeCall(Call):
-    def __init__(self, message: Message) -> None:
-        (self.model, self.version), headers, body = message.target, message.headers, message.body
-        if message.query:
-            set_from_query(self, message.query)
-        self._wants_npz = NPZ in headers.get(b"accept", b"").lower()
-        media_type = headers.get(b"content-type", b"").lower()
-        self._content: Any
-        if media_type.startswith(NPY):
-            self._content = read_npy(body)
-        elif media_type.startswith(NPZ):
-            self._content = read_npz(body, message.max_bytes)
-        else:
-            self._content = self._read_json(JsonDocument(body))
+    _null_is_nan = False
+    _accept = b""
+    """The Accept header, if it names a numpy format."""
+    _document: JsonDocument | None = None
 
-    def _read_json(self, document: JsonDocument) -> tuple[JsonDocument, Any, Any]:
+    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
+        self.model, self.version = target
+        self.size, self._body, self._media_type = len(body), body, headers.get(b"content-type", b"")
+        if query:
+            set_from_query(self, query)
+        if (accept := headers.get(b"accept")) and (NPY in (accept := accept.lower()) or NPZ in accept):
+            self._accept = accept
+
+    def read_options(self) -> None:
+        if (media_type := self._media_type.lower()).startswith((NPY, NPZ)):
+            if media_type.startswith(NPZ):
+                self.size, self.is_packed = unpacked_size(self._body), True
+            return
+        self._document = document = JsonDocument(self._body, self._null_is_nan)
         fields = document.fields(document.root, "the body")
-        inputs, instances = fields.pop("inputs", None), fields.pop("instances", None)
-        for name, node in fields.items():
-            self._read_field(document, name, node)
-        return document, inputs, instances
+        self._inputs, self._instances = fields.pop("inputs", None), fields.pop("instances", None)
+        for name in fields:
+            self._read_field(document, name, fields[name])
 
     def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
         if name == "outputs" and isinstance(node, ARRAYS):
@@ -44,18 +48,35 @@ class NativeCall(Call):
             set_option(self, name, plain(node))
 
     def read_inputs(self, method: MethodSpec) -> Values:
-        content, self._content = self._content, None
-        if type(content) is tuple:
-            document, inputs, instances = content
-            return read_tensors(document, inputs, instances, method)
-        return conform_all(method, content if isinstance(content, dict) else {method.only_input().name: content})
+        body, self._body = self._body, b""
+        if (document := self._document) is None:
+            return conform_all(method, read_npz(body) if self.is_packed else {method.only_input().name: read_npy(body)})
+        inputs, instances = self._inputs, self._instances
+        self._document = self._inputs = self._instances = None
+        return read_tensors(document, inputs, instances, method)
 
-    def write_reply(self, model: str, version: str, method: MethodSpec, outputs: Values) -> tuple[Headers, bytes]:
-        if self._wants_npz:
-            arrays = {name: method.output(name).as_tensor(value) for name, value in outputs.items()}
-            names = [(b"x-model", percent_encode(model).encode()), (b"x-model-version", version.encode())]
-            return [(b"content-type", NPZ), *names], write_npz(arrays)
-        reply = {"model": model, "version": version, "outputs": outputs}
-        if self.trace_id:
-            reply["trace_id"] = self.trace_id
-        return [JSON_TYPE], dumps(reply)
+    def is_binary(self, output: str) -> bool:
+        return bool(self._accept)
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        if self._accept and (reply := self._write_arrays(answerer, method, outputs)):
+            return reply
+        document = {"model": answerer.name, "version": answerer.version, "outputs": outputs}
+        if trace_id:
+            document["trace_id"] = trace_id
+        return [JSON_TYPE], dumps(document)
+
+    def _write_arrays(self, answerer: Answerer, method: MethodSpec, outputs: Values) -> Reply | None:
+        """None if .npy can't hold the outputs, and the caller takes JSON too."""
+        if NPZ not in self._accept and len(outputs) > 1:
+            if b"json" in self._accept or b"*/*" in self._accept:
+                self._accept = b""
+                self.reply_size(outputs)
+                return None
+            raise InvalidInputError(
+                f'a .npy holds one array, so name one of {quote([*outputs])} in "outputs", or accept {NPZ.decode()}'
+            )
+        arrays = {name: method.output(name).as_tensor(value) for name, value in outputs.items()}
+        kind, body = (NPZ, write_npz(arrays)) if NPZ in self._accept else (NPY, write_npy(*arrays.values()))
+        names = [(b"x-model", percent_encode(answerer.name).encode()), (b"x-model-version", answerer.version.encode())]
+        return [(b"content-type", kind), *names], body

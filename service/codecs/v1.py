@@ -7,10 +7,10 @@ import numpy as np
 
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MAX_RANK, MethodSpec, Values
-from modelpool.service.codecs.call import JSON_TYPE, Headers
+from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply
 from modelpool.service.codecs.json_reader import ARRAYS, OBJECTS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
-from modelpool.service.codecs.native import NativeCall
+from modelpool.service.codecs.native import NPZ, NativeCall
 from modelpool.service.codecs.options import set_option
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -18,35 +18,36 @@ _to_base64 = np.frompyfunc(lambda text: {"b64": base64.b64encode(text.encode()).
 
 
 class V1Call(NativeCall):
+    _null_is_nan = True  # as pandas and MLServer write it
+
     def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
-        if name != "signature_name":
+        if name == "parameters":  # KServe and Vertex AI let clients add keys of their own
+            document.fields({} if node is None else node, '"parameters"')
+        elif name != "signature_name":
             super()._read_field(document, name, node)
         elif plain(node) not in ("", DEFAULT_SIGNATURE):
             set_option(self, "method", plain(node))
 
     def read_inputs(self, method: MethodSpec) -> Values:
-        if type(self._content) is tuple:
-            document, inputs, instances = self._content
-            self.by_row = instances is not None and not self._wants_npz
+        if NPZ not in self._accept and len(self.outputs or method.outputs) > 1:
+            self._accept = b""  # SageMaker's clients accept .npy whatever the model gives
+        if (document := self._document) is not None:
+            self.by_row = self._instances is not None and not self._accept
             if any(spec.dtype == "string" for spec in method.inputs):
-                self._content = document, _decoded(document, inputs), _decoded(document, instances)
+                self._inputs, self._instances = _decoded(document, self._inputs), _decoded(document, self._instances)
         return super().read_inputs(method)
 
-    def write_reply(self, model: str, version: str, method: MethodSpec, outputs: Values) -> tuple[Headers, bytes]:
-        if self._wants_npz:
-            return super().write_reply(model, version, method, outputs)
-        outputs = {name: _encoded(name, value) for name, value in outputs.items()}
-        if len(outputs) == 1:
-            (answer,) = outputs.values()
-        else:
-            answer = (
-                [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
-                if self.by_row
-                else outputs
-            )
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        if self._accept:
+            return super().write_reply(answerer, method, outputs, trace_id)
+        answer: Any = {name: _encoded(name, value) for name, value in outputs.items()}
+        if len(answer) == 1:
+            (answer,) = answer.values()
+        elif self.by_row:
+            answer = [dict(zip(answer, row, strict=True)) for row in zip(*answer.values(), strict=True)]
         reply = {"predictions" if self.by_row else "outputs": answer}
-        if self.trace_id:
-            reply["trace_id"] = self.trace_id
+        if trace_id:
+            reply["trace_id"] = trace_id
         return [JSON_TYPE], dumps(reply)
 
 

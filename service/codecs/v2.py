@@ -4,7 +4,7 @@ from typing import Any
 
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.service.codecs.call import JSON_TYPE, Call, Headers, Message
+from modelpool.service.codecs.call import JSON_TYPE, Answerer, Call, Reply, Target
 from modelpool.service.codecs.classification import top_classes
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
@@ -13,6 +13,7 @@ from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
 from modelpool.service.codecs.v2_inputs import read_bare, read_listed, tensor_parameters
 
 _JSON_LENGTH = b"inference-header-content-length"
+_NOTHING = memoryview(b"")
 _FIELDS = frozenset({"id", "parameters", "inputs", "outputs", "model_name"})  # KServe's client sends the last
 _OUTPUT_FIELDS = frozenset({"name", "parameters"})
 _UNSUPPORTED = ("priority", "sequence_id", "sequence_start", "sequence_end")
@@ -24,17 +25,23 @@ class V2Call(Call):
     _forms: dict[str, tuple[bool, int]] | None = None
     """For each output that was named: whether it is binary, and how many of its classes to give."""
 
-    def __init__(self, message: Message) -> None:
-        (self.model, self.version), headers, body = message.target, message.headers, message.body
-        if message.query:
-            set_from_query(self, message.query, skip_unknown=True)  # Triton's own examples send some
-        length = len(body) if (given := headers.get(_JSON_LENGTH)) is None else _json_length(given, body)
-        self._raw = memoryview(body)[length:]
-        self._listed: tuple[JsonDocument, Any] | None = None
-        if given is not None and not length:
-            self._binary = True
-            return
-        document = JsonDocument(body[:length])
+    _listed: tuple[JsonDocument, Any] | None = None
+
+    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
+        self.model, self.version = target
+        self.size, self._body, self._json_length = len(body), body, headers.get(_JSON_LENGTH)
+        if query:
+            set_from_query(self, query, skip_unknown=True)  # Triton's own examples send some
+
+    def read_options(self) -> None:
+        text, self._body, self._raw = self._body, b"", _NOTHING
+        if self._json_length is not None:
+            length = _json_length(self._json_length, text)
+            text, self._raw = text[:length], memoryview(text)[length:]
+            if not length:
+                self._binary = True
+                return
+        document = JsonDocument(text, True)
         fields = document.fields(document.root, "the body", _FIELDS)
         self._listed = document, fields.pop("inputs", None)
         if fields:
@@ -68,10 +75,13 @@ class V2Call(Call):
 
     def read_inputs(self, method: MethodSpec) -> Values:
         listed, raw = self._listed, self._raw
-        del self._listed, self._raw
+        self._listed, self._raw = None, _NOTHING
         return read_bare(raw, method) if listed is None else read_listed(listed[0], listed[1], raw, method)
 
-    def write_reply(self, model: str, version: str, method: MethodSpec, outputs: Values) -> tuple[Headers, bytes]:
+    def is_binary(self, output: str) -> bool:
+        return self._forms[output][0] if self._forms else self._binary
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         tensors: list[dict[str, Any]] = []
         raw = []
         for name, value in outputs.items():
@@ -86,11 +96,11 @@ class V2Call(Call):
                 tensors.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": size})
             else:
                 tensors.append({"name": name, "datatype": datatype, "shape": array.shape, "data": array.ravel()})
-        reply: dict[str, Any] = {"model_name": model, "model_version": version, "outputs": tensors}
+        reply: dict[str, Any] = {"model_name": answerer.name, "model_version": answerer.version, "outputs": tensors}
         if self._id is not None:
             reply["id"] = self._id
-        if self.trace_id:
-            reply["parameters"] = {"trace_id": self.trace_id}
+        if trace_id:
+            reply["parameters"] = {"trace_id": trace_id}
         text = dumps(reply)
         if not raw:
             return [JSON_TYPE], text

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelpool.runtime.errors import InvalidInputError, quote, unknown
 from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values
-from modelpool.runtime.values import convert
+from modelpool.runtime.values import Unconverted, convert
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.raw_tensors import DATATYPES, read_raw
 
@@ -34,7 +34,9 @@ def read_listed(document: JsonDocument, listed: Any, raw: memoryview, method: Me
             array, raw = read_raw(raw[:size], declared, shape), raw[size:]
         else:
             raise spec.invalid(f"binary_data_size is {quote(plain(size))}, but the body has {len(raw)} bytes left")
-        values[name] = array if declared.dtype == spec.dtype else convert(spec, array)
+        if declared.dtype != spec.dtype:
+            array = convert(spec, array.array() if isinstance(array, Unconverted) else array)
+        values[name] = array
     if raw:
         raise InvalidInputError(f"{len(raw)} bytes are left after the binary inputs")
     document.finish()
@@ -89,7 +91,7 @@ def _shape(document: JsonDocument, spec: TensorSpec, node: Any) -> tuple[int, ..
     return shape
 
 
-def _shaped(array: Array, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
-    if array.size != math.prod(shape) or (array.ndim > 1 and array.shape != shape):
-        raise spec.invalid(f"its shape is {quote(shape)}, but its data has the shape {list(array.shape)}")
-    return array.reshape(shape)
+def _shaped(data: Array | Unconverted, spec: TensorSpec, shape: tuple[int, ...]) -> Array | Unconverted:
+    if data.shape not in (shape, (count := math.prod(shape),)) and (data.shape or count != 1):
+        raise spec.invalid(f"its shape is {quote(shape)}, but its data has the shape {list(data.shape)}")
+    return data.reshape(shape)

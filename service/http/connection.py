@@ -1,8 +1,12 @@
-"""One client's connection: parses its requests, and hands them to the app in order."""
+"""One client's connection: parses its requests with httptools, and hands them on in order.
+
+uvicorn's own class spends a task, a timer and two writes on each request, which is more than a small model's run.
+"""
 
 import asyncio
-import logging
 from collections import deque
+from functools import lru_cache
+from time import perf_counter
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -11,136 +15,140 @@ import orjson
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from modelpool.service.http import WHOLE_REQUEST
-from modelpool.service.http.cycle import Cycle
-
-logger = logging.getLogger(__name__)
+from modelpool.service.codecs.call import JSON_TYPE, Call, Headers, Target
+from modelpool.service.codecs.routes import match_route
+from modelpool.service.http.gateway import Gateway
+from modelpool.service.http.requests import Cycle, Direct, Request
+from modelpool.service.http.wire import Wire
+from modelpool.service.room import SMALL
 
 MAX_HEAD_BYTES = 64 * 1024
-_MOST_BUFFERED = 1024 * 1024
+_MOST_BUFFERED, _MOST_PIPELINED = 1024 * 1024, 64
 _LAST_CALL = 0.25  # seconds for a request that is already on its way
-_ASGI = {"version": "3.0", "spec_version": "2.3"}
+_NEED_ASGI = frozenset({b"expect", b"content-encoding"})
+_NOT_HTTP = 400, "invalid_input", "the request is not valid HTTP/1.1"
+_TOO_LONG = 413, "too_large", f"the headers are over {MAX_HEAD_BYTES} bytes"
 
 
-class Connection(asyncio.Protocol):
+class Connection(Wire):
     """uvicorn makes one for each socket, and calls `retire` and `shutdown`. httptools calls the `on_` methods."""
 
-    transport: asyncio.Transport
-
-    def __init__(self, config: Config, server_state: ServerState, app_state: dict[str, Any], _loop: Any = None) -> None:
-        self._config = config
-        self._server = server_state
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, gateway: Gateway, config: Config, server_state: ServerState, **_: Any) -> None:
+        super().__init__(gateway, server_state)
+        self._app = config.loaded_app
+        self._largest_direct = min(SMALL, gateway.service.room.max_body)
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
-        self._headers: list[tuple[bytes, bytes]] = []
+        self._headers: Headers = []
         self._head_bytes = 0
-        self._incoming: Cycle | None = None
+        self._bytes_without_progress = 0
+        """The parser holds a header until it ends, so one that never does is seen only here."""
+        self._incoming: Request | None = None
         """The request whose body is being read."""
-        self._cycles: deque[Cycle] = deque()
+        self._line: deque[Request] = deque()
         """The request being answered, and any pipelined behind it."""
-        self._arrival: asyncio.Future[None] = self._loop.create_future()
-        self._idle_since = self._loop.time()
-        self._unsent = 0
-        self._paused = False
-        self.closing = server_state.lame_duck
-        self.writable = asyncio.Event()
-        self.writable.set()
+        self._refusal: tuple[int, str, str] | None = None
+        self._paused = self._half_closed = False
+
+    def is_in_use(self) -> bool:
+        return bool(self._line)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self._scope = {
-            "type": "http",
-            "asgi": _ASGI,
-            "scheme": "https" if transport.get_extra_info("sslcontext") else "http",
-            "server": (transport.get_extra_info("sockname") or ())[:2] or None,
-            "client": (transport.get_extra_info("peername") or ())[:2] or None,
-            "root_path": "",
-        }
-        task = self._loop.create_task(self._answer_requests())
-        task.add_done_callback(self._server.tasks.discard)
-        self._server.tasks.add(task)
-        self._server.connections.add(cast(Any, self))
-        self._timer = self._loop.call_later(self._config.timeout_keep_alive, self._close_if_idle)
+        super().connection_made(transport)
+        self._peer = (transport.get_extra_info("peername") or (None,))[:2]
+        self.server.connections.add(cast(Any, self))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(cast(Any, self))
-        self._timer.cancel()
-        self.writable.set()
-        for cycle in self._cycles:
-            cycle.wake()
-        if not self._arrival.done():
-            self._arrival.set_result(None)
+        super().connection_lost(exc)
+        self.server.connections.discard(cast(Any, self))
+        if self._line:
+            self._line[0].abandon()
+        self._line.clear()
+        self._incoming = None
         del self._parser  # which refers back to us
 
-    def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._ignore_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            self._refuse(b"400 Bad Request", "invalid_input", "the request is not valid HTTP/1.1")
-        if self._incoming is None and self._head_bytes > MAX_HEAD_BYTES:
-            self._refuse(b"413 Content Too Large", "too_large", f"the headers are over {MAX_HEAD_BYTES} bytes")
+    def data_received(self, data: bytes | memoryview) -> None:
+        if self.hung_up or self._refusal:
+            self.active_at = perf_counter()
+            return
+        self._bytes_without_progress += len(data)
+        while data:
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = memoryview(data)[upgrade.args[0] :] if self._ignore_upgrade() else b""
+            except httptools.HttpParserError:
+                self._refuse(_TOO_LONG if self._head_bytes > MAX_HEAD_BYTES else _NOT_HTTP)
+                return
+        if self._bytes_without_progress > MAX_HEAD_BYTES:
+            self._refuse(_TOO_LONG)
+        elif self._incoming is not None or len(self._line) > 1:
+            self._advance()
+
+    def eof_received(self) -> bool:
+        """A client may close its side as soon as it has sent its requests. TLS has no such state."""
+        if self.hung_up or not (self._line and self._line[0].complete and self.transport.can_write_eof()):
+            return False
+        self._half_closed = True
+        self._drop_incoming()
+        self.watch_half_closed(self._line[0].has_begun_reply)
+        return True
 
     def on_url(self, url: bytes) -> None:
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        """Trailers come here too."""
         self._headers.append((name.lower(), value.rstrip()))
+        self._head_bytes += len(name) + len(value) + 4
 
     def on_headers_complete(self) -> None:
-        parser = self._parser
+        parser, self._head_bytes = self._parser, self._head_bytes + len(self._url)
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise OverflowError
         if parser.should_upgrade():
             return
-        url, version = httptools.parse_url(self._url), parser.get_http_version()
-        path = (url.path or b"/").decode()
-        scope = self._scope.copy()
-        scope["http_version"] = version
-        scope["method"] = parser.get_method().decode()
-        scope["path"] = unquote(path) if "%" in path else path
-        scope["query_string"] = url.query or b""
-        scope["headers"] = self._headers
-        cycle = self._incoming = Cycle(self, scope, version == "1.1" and parser.should_keep_alive())
-        for name, value in self._headers:
-            if name == b"expect":
-                cycle.expects_continue = value.lower() == b"100-continue"
-        self._headers = []  # so that trailers don't join them
-        self._cycles.append(cycle)
-        if not self._arrival.done():
-            self._arrival.set_result(None)
-        elif len(self._cycles) > 1:
-            self._pause_reading()
+        path, query, route = _read_url(self._url)
+        headers, verb = dict(self._headers), parser.get_method()
+        keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+        request: Request
+        if (
+            route
+            and verb == b"POST"
+            and 0 < int(headers.get(b"content-length", 0)) <= self._largest_direct
+            and _NEED_ASGI.isdisjoint(headers)
+        ):
+            request = direct = Direct("POST", path, query, headers, self._peer[0])
+            direct.route, direct.wire, direct.on_end = route, self, self._end_request
+            direct.keep_alive, direct.chunks = keep_alive, []
+        else:
+            scope = self._scope(verb.decode(), path, query)
+            request = Cycle(self, self._app, scope, keep_alive, self._pace_reading, self._end_request)
+        self._incoming, self._headers, self._url, self._bytes_without_progress = request, [], b"", 0
+        self._line.append(request)
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        if (cycle := self._incoming) and not cycle.replied:
-            cycle.chunks.append(body)
-            cycle.buffered += len(body)
-            if cycle.buffered > _MOST_BUFFERED:
-                self._pause_reading()
-            cycle.wake()
+        self._bytes_without_progress = 0
+        if self._incoming is not None:
+            self._incoming.chunks.append(body)
 
     def on_message_complete(self) -> None:
-        if cycle := self._incoming:
-            self._incoming, self._url, self._headers, self._head_bytes = None, b"", [], 0
-            cycle.complete, cycle.scope[WHOLE_REQUEST] = True, cycle
-            cycle.wake()
-
-    def default_headers(self) -> list[tuple[bytes, bytes]]:
-        return self._server.default_headers
-
-    def resume_reading(self) -> None:
-        if self._paused and len(self._cycles) < 2 and not self.transport.is_closing():
-            self._paused = False
-            self.transport.resume_reading()
-
-    def pause_writing(self) -> None:
-        self.writable.clear()
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise OverflowError
+        if self._url:  # an offer to upgrade, which is about to be parsed again
+            return
+        request, self._incoming, self._head_bytes, self._bytes_without_progress = self._incoming, None, 0, 0
+        if self._headers:
+            self._headers = []
+        if request is not None:
+            request.complete = True
+            if self._line[0] is request and not (self.held_bytes or self.hung_up):
+                request.advance()
 
     def resume_writing(self) -> None:
-        self.writable.set()
+        super().resume_writing()
+        self.loop.call_soon(self._advance)
 
     def retire(self, within: float) -> None:
         """The server is about to stop: tell the client to close, with the next reply."""
@@ -148,64 +156,95 @@ class Connection(asyncio.Protocol):
 
     def shutdown(self) -> None:
         self.closing = True
-        self._loop.call_later(_LAST_CALL, self._close_if_unused)
+        self.loop.call_later(_LAST_CALL, self._close_if_unused)
 
     def _close_if_unused(self) -> None:
-        if not self._cycles:
+        if not self._line:
             self.transport.close()
 
-    async def _answer_requests(self) -> None:
-        app, cycles, transport = self._config.loaded_app, self._cycles, self.transport
-        while not transport.is_closing():
-            if not cycles:
-                await self._arrival
-                self._arrival = self._loop.create_future()
-                continue
-            cycle = cycles[0]
-            try:
-                await app(cycle.scope, cycle.receive, cycle.send)
-            except Exception:
-                logger.exception("a reply could not be sent")
-            cycles.popleft()
-            if not (cycle.replied and cycle.keep_alive):
-                transport.close()
-            cycle.chunks.clear()
-            cycle.scope.pop(WHOLE_REQUEST, None)  # or only the collector could free it
-            self._idle_since = self._loop.time()
-            if self._paused:
-                self.resume_reading()
-
-    def _pause_reading(self) -> None:
-        if not self._paused:
-            self._paused = True
-            self.transport.pause_reading()
-
-    def _close_if_idle(self) -> None:
-        """Also ends a client that never finishes its headers, or that has stopped reading its reply."""
-        limit, now, unsent = self._config.timeout_keep_alive, self._loop.time(), self.transport.get_write_buffer_size()
-        if unsent != self._unsent or (self._cycles and not unsent):
-            self._idle_since, self._unsent = now, unsent
-        if now - self._idle_since < limit - 0.01:
-            self._timer = self._loop.call_later(self._idle_since + limit - now, self._close_if_idle)
-        else:
-            self.transport.abort()
-
-    def _ignore_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 this way. The parser stops at the offer, so parse the request again without."""
-        method, headers = self._parser.get_method(), [pair for pair in self._headers if pair[0] != b"upgrade"]
-        if len(headers) == len(self._headers):
-            self._refuse(b"400 Bad Request", "invalid_input", "this server is not a proxy")
+    def _end_request(self) -> None:
+        if self.hung_up:
             return
-        head = b"\r\n".join([b"%b %b HTTP/1.1" % (method, self._url), *map(b": ".join, headers), b"", b""])
-        self._parser, self._url, self._headers = httptools.HttpRequestParser(self), b"", []
-        self.data_received(head + rest)
+        request, self.active_at = self._line.popleft(), perf_counter()
+        if self.said_last:
+            self.hang_up(lingering=not self._half_closed and (bool(self._line) or not request.complete))
+            return
+        if request is self._incoming:
+            self._incoming = None  # the rest of its body is skipped
+        if self._line or self._paused or self._half_closed or self._refusal:
+            self.loop.call_soon(self._advance)
 
-    def _refuse(self, status: bytes, code: str, message: str) -> None:
-        if self._cycles and self._cycles[0].complete:  # a good request came first, and is still owed its reply
-            self._cycles[0].keep_alive = False
-            self._pause_reading()
-        elif not self.transport.is_closing():
+    def _advance(self) -> None:
+        if self.hung_up:
+            return
+        if self._line and not self.held_bytes:
+            (first := self._line[0]).advance()
+            if not first.complete:
+                first.await_rest()
+        elif not self._line and self._refusal:
+            status, code, message = self._refusal
             body = orjson.dumps({"error": message, "code": code})
-            fields = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close" % len(body)
-            self.transport.write(b"HTTP/1.1 %b\r\n%b\r\n\r\n%b" % (status, fields, body))
-            self.transport.close()
+            self.write(
+                self.head(status, [JSON_TYPE, (b"content-length", b"%d" % len(body))], False) + b"\r\n\r\n", body
+            )
+            self.hang_up(lingering=not self._half_closed)
+        elif not self._line and self._half_closed:
+            self.hang_up(lingering=False)
+        self._pace_reading()
+
+    def _pace_reading(self) -> None:
+        """Reading goes on behind a slow request, within bounds, since only that shows a client leaving."""
+        buffered = sum(len(chunk) for request in self._line for chunk in request.chunks)
+        full = buffered > _MOST_BUFFERED or len(self._line) > _MOST_PIPELINED
+        if full != self._paused and not (self.hung_up or self._half_closed):
+            self._paused = full
+            (self.transport.pause_reading if full else self.transport.resume_reading)()
+
+    def _scope(self, verb: str, path: str, query: bytes) -> dict[str, Any]:
+        return {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "http_version": self._parser.get_http_version(),
+            "scheme": "https" if self.transport.get_extra_info("sslcontext") else "http",
+            "server": (self.transport.get_extra_info("sockname") or ())[:2] or None,
+            "client": self._peer,
+            "method": verb,
+            "root_path": "",
+            "path": path,
+            "query_string": query,
+            "headers": self._headers,
+        }
+
+    def _ignore_upgrade(self) -> bool:
+        """Java's client offers HTTP/2 this way. The parser stops at the offer, so parse the head again without it."""
+        verb, headers = self._parser.get_method(), [pair for pair in self._headers if pair[0] != b"upgrade"]
+        if verb == b"CONNECT":
+            self._refuse((400, "invalid_input", "this server is not a proxy"))
+            return False
+        head = b"\r\n".join([b"%b %b HTTP/1.1" % (verb, self._url), *map(b": ".join, headers), b"", b""])
+        self._parser, self._url, self._headers, self._head_bytes = httptools.HttpRequestParser(self), b"", [], 0
+        self.data_received(head)
+        return not self._refusal
+
+    def _refuse(self, refusal: tuple[int, str, str]) -> None:
+        """Good requests that came first are answered first."""
+        self._refusal = refusal
+        if self._incoming is not None and self._line[0] is self._incoming:
+            request = self._line.pop()
+            self._advance()
+            request.abandon()
+        else:
+            self._drop_incoming()
+            self._advance()
+
+    def _drop_incoming(self) -> None:
+        if self._incoming is not None:
+            self._line.pop()
+            self._incoming = None
+
+
+@lru_cache(maxsize=256)
+def _read_url(target: bytes) -> tuple[str, bytes, tuple[type[Call], Target] | None]:
+    url = httptools.parse_url(target)
+    path = unquote((url.path or b"/").decode())
+    return path, url.query or b"", match_route(path)

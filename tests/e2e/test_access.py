@@ -130,10 +130,14 @@ def test_a_users_middleware_guards_inference_too():
         assert_error(client.post("/predict", json={}, headers={"x-user": "a"}), 400, "inputs")
 
 
-@pytest.mark.parametrize("on_the_host", [False, True])
-def test_cors_middleware_on_a_mounted_app(on_the_host):
+@pytest.mark.parametrize("place", ["app", "host", "around"])
+def test_cors_middleware_on_a_mounted_app(place):
     host, app, origin = FastAPI(), create_app(), "https://app.example.com"
-    (host if on_the_host else app).add_middleware(CORSMiddleware, allow_origins=[origin], allow_methods=["POST"])
+    allowed = {"allow_origins": [origin], "allow_methods": ["POST"]}
+    if place == "around":
+        app = CORSMiddleware(app, **allowed)
+    else:
+        (host if place == "host" else app).add_middleware(CORSMiddleware, **allowed)
     host.mount("/ml", app)
     with TestClient(host) as client:
         asking = client.options("/ml/predict", headers={"origin": origin, "access-control-request-method": "POST"})

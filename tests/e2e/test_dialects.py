@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from modelpool.runtime import InvalidInputError, MethodSpec, TensorSpec, TooLargeError
 from modelpool.service import Client
-from modelpool.service.codecs.call import Message, Target
+from modelpool.service.codecs.call import Target
 from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
 from modelpool.service.codecs.v2 import V2Call
 from support import models
@@ -33,8 +33,9 @@ def infer(server, model, inputs, raw=b"", length=None, **fields):
 
 
 def decode(head, raw, method):
-    message = Message(Target("m"), b"", {LENGTH.encode(): b"%d" % len(head)}, head + raw, 2**20)
-    return V2Call(message).read_inputs(method), message.body
+    call = V2Call(Target("m"), b"", {LENGTH.encode(): b"%d" % len(head)}, body := head + raw)
+    call.read_options()
+    return call.read_inputs(method), body
 
 
 def test_every_dialect_gives_a_zipmap_model_the_same_answer(server):
@@ -205,6 +206,7 @@ def test_each_row_gets_its_own_values_or_an_error(tmp_path):
         ),
     }.items():
         models.save(model, tmp_path / f"{name}.onnx")
+    np.savez(tmp_path / "fixed.example.npz", x=np.zeros((3, 2), np.float32))
     rows = [[1, 2], [3, 4], [5, 6]]
     own = [[[k * value for value in row] for k in (1, 10, 100)] for row in rows]
     with serving(tmp_path) as server:

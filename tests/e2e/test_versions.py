@@ -76,6 +76,7 @@ def test_a_version_that_gives_only_nan_is_not_switched_in(folder):
         eventually(lambda: 'output "y" is only NaN' in errors(server))
         assert served_version(server) == 1
         assert_error(server.post("/models/m/load"), 409, "version 2", "only NaN")
+    models.save(models.scale(np.nan), folder / "m/3/model.onnx")
     with serving(folder) as server:
         assert served_version(server) == 1
 

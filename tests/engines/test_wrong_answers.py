@@ -31,6 +31,18 @@ def by_index(buffer, x):
     buffer.index_put_((torch.tensor([0]),), x[:1])
 
 
+class Peak(Remembering):
+    def forward(self, x):
+        with torch.no_grad():
+            x = x / self.b.copy_(torch.maximum(self.b, x.max())).max()
+        return torch.nn.functional.dropout(x, training=False)
+
+
+def imputed(x):
+    with torch.no_grad():
+        return torch.where(x == -999, x.mean(0), x)
+
+
 class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -45,9 +57,10 @@ def save_pt2(module, path):
     return path
 
 
-def test_a_pt2_that_writes_a_buffer_through_a_view_is_refused(tmp_path):
+@pytest.mark.parametrize("module", [Remembering(through_a_view), Peak(None)], ids=["view", "no_grad"])
+def test_a_pt2_that_writes_a_buffer_is_refused(tmp_path, module):
     with pytest.raises(LoadError, match='changes its buffer "b"'):
-        load(save_pt2(Remembering(through_a_view), tmp_path / "m.pt2"), trust=True)
+        load(save_pt2(module, tmp_path / "m.pt2"), trust=True)
 
 
 def test_state_that_the_graph_hides_is_found_by_behaviour(tmp_path):
@@ -61,7 +74,7 @@ def test_state_that_the_graph_hides_is_found_by_behaviour(tmp_path):
 
 
 def test_drawing_at_random_is_not_state(tmp_path):
-    with load(save_pt2(Function(lambda x: x + torch.rand_like(x)), tmp_path / "m.pt2"), trust=True) as program:
+    with load(save_pt2(Function(lambda x: x + torch.poisson(x * 100)), tmp_path / "m.pt2"), trust=True) as program:
         assert (program.predictor()(np.ones((1, 4))) >= 1).all()
 
 
@@ -96,6 +109,9 @@ def folder(tmp_path_factory):
         "lookup": models.lookup(),
         "elements": models.build("(int64[N, 4] i) => (float[N, 4] y) { y = GatherElements(t, i) }", t=table),
         "points": models.build("(int64[N, 2] i) => (float[N] y) { y = GatherND(t, i) }", t=table),
+        "top": models.build("(float[N, M] x) => (float[N, 3] y) { y, i = TopK(x, k) }", k=np.int64([3])),
+        "square": models.build("(int64[N] x) => (int64[N] y) { y = Mul(x, x) }"),
+        "half": models.build("(int32[N] x) => (int32[N] y) { y = Div(x, k) }", k=np.int32(2)),
         "pair": models.two_inputs(),
         "total": models.build("(float[N, M] x) => (float[N, 1] y) { y = ReduceSum(x, a) }", a=np.int64([1])),
         "hidden": models.build(f"(float[N, 4] x) => (float[N, 4] y) {{ {hidden} }}", k=np.float32(777)),
@@ -105,6 +121,13 @@ def folder(tmp_path_factory):
     openvino.save_model(openvino.Core().read_model(folder / "hidden.onnx"), folder / "hidden_xml.xml")
     save_pt2(Function(lambda x: x + (x == 777).float().cumsum(0)), folder / "hidden_pt2.pt2")
     save_pt2(Function(lambda x: x.softmax(-1).t().sum(0, keepdim=True).t() * x), folder / "plain_pt2.pt2")
+    save_pt2(Function(imputed), folder / "imputed.pt2")
+    save_pt2(
+        torch.nn.Sequential(
+            torch.nn.Unflatten(1, (2, 2)), torch.nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
+        ).eval(),
+        folder / "attention.pt2",
+    )
     return folder
 
 
@@ -115,9 +138,14 @@ def server(folder):
 
 
 def test_other_engines_graphs_are_read_too(server):
-    for name, node in {"hidden": "ReduceMax", "hidden_xml": "ReduceMax", "hidden_pt2": "cumsum"}.items():
+    for name, node in {
+        "hidden": "ReduceMax",
+        "hidden_xml": "ReduceMax",
+        "hidden_pt2": "cumsum",
+        "imputed": "mean",
+    }.items():
         assert f"the {node} node" in server.meta(name)["pool"]["batching_reason"]
-    assert all(server.meta(name)["pool"]["batching"] for name in ("plain_pt2", "lookup", "image"))
+    assert all(server.meta(name)["pool"]["batching"] for name in ("plain_pt2", "attention", "lookup", "image"))
 
 
 def test_openvino_refuses_an_image_that_is_smaller_than_its_kernels(server, folder):
@@ -137,6 +165,20 @@ def test_openvino_is_right_after_a_run_that_failed_or_was_empty(server):
         assert server.outputs("pair", good)["sum"] == [[4, 6]] * 2
         assert [server.predict("pair", bad).status_code for _ in range(2)] == [400, 400]
     assert [server.outputs("total", rows)["y"] for rows in ([[1, 2]], [[]])] == [[[3]], [[0]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "expected", "bad"),
+    [
+        ("top", [[7, 8, 9, 6]], [[9, 8, 7]], [[1, 2]]),
+        ("square", [46340], [46340**2], [46341]),
+        ("half", [7], [3], [123456789]),
+    ],
+)
+def test_openvino_refuses_what_it_would_get_wrong(server, name, good, expected, bad):
+    for _ in range(2):
+        assert server.outputs(name, good) == {"y": expected}
+        assert_error(server.predict(name, bad), 400)
 
 
 def test_openvino_keeps_an_onnx_files_names_and_takes_scalars(server):

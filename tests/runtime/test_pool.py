@@ -1,5 +1,4 @@
 import asyncio
-import math
 import threading
 from time import perf_counter
 
@@ -9,11 +8,12 @@ import pytest
 from modelpool.runtime import DeadlineExceededError, InvalidInputError, OverloadedError
 from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.engines.onnx.engine import OnnxModel
-from modelpool.runtime.options import ModelOptions
+from modelpool.runtime.job import AwaitedJob
+from modelpool.runtime.options import ModelSettings
 from modelpool.runtime.pool import warmup
-from modelpool.runtime.pool.pool import Pool
-from modelpool.runtime.pool.queue import Job, JobQueue
-from modelpool.runtime.pool.scheduler import Scheduler
+from modelpool.runtime.pool.linger import Linger
+from modelpool.runtime.pool.queue import JobQueue
+from modelpool.runtime.pool.scheduler import Scheduler, Work
 from modelpool.runtime.pool.warmup import choose_threads, warm_up
 from support import models
 from support.server import eventually
@@ -23,27 +23,26 @@ FOREVER = 10**12
 
 @pytest.fixture
 def warm(tmp_path):
-    def warm(model, **options):
-        return warm_up(models.save(model, tmp_path / "m.onnx"), None, ModelOptions(**options), 2, LoadOptions())
+    def warm(model, cpus=1, **settings):
+        path = models.save(model, tmp_path / "m.onnx")
+        return warm_up(path, None, ModelSettings(**settings), Scheduler(cpus), LoadOptions())
 
     return warm
 
 
 def submit(pool, inputs, timeout=60):
-    job = Job("forward", inputs, pool.program.method().output_names, perf_counter() + timeout)
-    pool.submit(job)
-    return job.answer
+    return asyncio.ensure_future(
+        pool.run(AwaitedJob("forward", inputs, pool.method().output_names, perf_counter() + timeout))
+    )
 
 
-def run_together(model, requests):
+def run_together(pool, requests):
     """Answers or errors for requests that all arrive in one turn of the loop, and the largest batch."""
 
     async def main():
-        pool = Pool(model, Scheduler(1))
-        answers = await asyncio.gather(*(submit(pool, request) for request in requests), return_exceptions=True)
-        return answers, pool.stats.largest_batch
+        return await asyncio.gather(*(submit(pool, request) for request in requests), return_exceptions=True)
 
-    return asyncio.run(main())
+    return asyncio.run(main()), pool.stats.largest_batch
 
 
 def rows(count, width=3):
@@ -68,8 +67,33 @@ def test_a_model_that_mixes_rows_is_not_batched(warm, model, reason, mode):
     np.testing.assert_equal(answers, [models.direct(model, request) for request in rows(3)])
 
 
+class Due(AwaitedJob):
+    def __init__(self, deadline):
+        self.deadline = deadline
+
+
+def test_a_clone_lingers_only_for_callers_who_were_just_answered():
+    linger = Linger()
+    linger.after_run(in_hand=1, seconds=0.02, now=0)
+    assert linger.wait(1, linger.share(1, 2, now=0), now=0) == 0
+    linger.after_run(in_hand=8, seconds=0.02, now=1)
+    assert linger.share(5, 2, now=1.001) == 4
+    assert linger.wait(1, 4, now=1.001) == pytest.approx(0.002)
+    assert linger.wait(4, 4, now=1.002) == 0
+    assert linger.share(1, 2, now=1.004) == 1
+
+
+def test_lingering_that_fills_no_batch_becomes_rare():
+    linger, waits = Linger(), 0
+    for now in range(200):
+        linger.after_run(8, 0.02, now)
+        waits += linger.wait(1, 4, now) > 0
+        linger.wait(1, 4, now + 0.5)
+    assert 3 < waits < 10
+
+
 def test_a_job_that_would_end_too_late_goes_last():
-    queue, jobs = JobQueue(), [Job("forward", {}, (), deadline) for deadline in (10, 11, 20)]
+    queue, jobs = JobQueue(), [Due(deadline) for deadline in (10, 11, 20)]
     for job in jobs:
         queue.add(job)
     assert [queue.take(1, 1, 1, likely_end=12)[0].deadline for _ in jobs] == [20, 11, 10]
@@ -146,8 +170,8 @@ def test_unequal_lengths_are_never_padded(warm):
 
 
 def test_a_slow_model_answers_with_batching_on(warm):
-    warmed = warm(models.slow())
-    warmed.batcher.enabled, warmed.batch_bytes = True, math.inf
+    warmed = warm(models.slow(), batching="on")
+    warmed.batcher.enabled = True
     answers, largest = run_together(warmed, [{"steps": np.int64([50_000])}] * 4)
     assert ([answer["y"][0] for answer in answers], largest) == ([50_000] * 4, 3)
 
@@ -159,17 +183,17 @@ def test_a_slow_model_answers_with_batching_on(warm):
 )
 def test_only_cheap_bounded_models_run_on_the_loop(warm, monkeypatch, model, cost, inline):
     monkeypatch.setattr(warmup, "fastest", lambda _: [cost])
-    assert (warm(model).inline_bytes > 0) == inline
+    assert warm(model).describe()["pool"]["inline"] == inline
 
 
 def test_the_queue_is_bounded_and_deadlines_stop_runs(warm):
     async def main():
-        pool = Pool(warm(models.slow(), clones=1, max_queue=2, batching="off"), Scheduler(1))
+        pool = warm(models.slow(), clones=1, max_queue=2, batching="off")
         running = submit(pool, {"steps": np.int64([FOREVER])}, timeout=0.3)
-        expired = submit(pool, {"steps": np.int64([FOREVER])}, timeout=0.01)
+        expired = submit(pool, {"steps": np.int64([FOREVER])}, timeout=0.1)
         withdrawn = submit(pool, {"steps": np.int64([FOREVER])})
         with pytest.raises(OverloadedError, match="max_queue is 2"):
-            submit(pool, {"steps": np.int64([1])})
+            await submit(pool, {"steps": np.int64([1])})
         withdrawn.cancel()
         for answer in (expired, running):
             with pytest.raises(DeadlineExceededError):
@@ -194,7 +218,7 @@ class Claimant:
         self.world.order += self.name
         self.world.busy += self.cpus
         self.world.peak = max(self.world.peak, self.world.busy)
-        return self
+        return Work(self.run, self.finish)
 
     def run(self):
         self.world.time.now = self.world.clock() + self.seconds

@@ -4,7 +4,7 @@ import pytest
 
 from modelpool.runtime import LoadError
 from modelpool.runtime.options import PoolOptions, read_settings
-from modelpool.runtime.repository.policy import Overrides
+from modelpool.runtime.repository.policy import Wishes
 from modelpool.runtime.repository.scanner import Scanner
 from modelpool.runtime.repository.sources import resolve
 
@@ -45,7 +45,7 @@ def test_a_wrong_source(source, cause):
 
 
 def test_a_pin_is_never_replaced_by_another_version():
-    preference = Overrides().preference
+    preference = Wishes().preference
     assert preference({1, 10, 2}, None) == [10, 2, 1]
     assert preference({1, 10, 2}, 2) == [2, 10, 1]
     assert preference({1, 10}, 2) == []

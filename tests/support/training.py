@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from modelpool.runtime.training_records import TrainingOptions
-from modelpool.service.trainer import Trainer
+from modelpool.service.training.trainer import Trainer
 
 
 @cache

@@ -54,7 +54,7 @@ class Arena:
                 except Exception as error:
                     if _OVER_THE_CAP not in str(error):
                         raise
-        raise TooLargeError(f"it needs more scratch memory than the limit of {self.cap} bytes (--max-scratch)")
+        raise TooLargeError(f"it needs more scratch memory than the limit of {self.cap} bytes (`max_scratch`)")
 
 
 class _Turns:

@@ -67,8 +67,7 @@ class OpenVinoModel(WorkerModel):
         self._method = MethodSpec(DEFAULT_METHOD, _specs(model.inputs, names[0]), _specs(model.outputs, names[1]))
         self.methods = {DEFAULT_METHOD: self._method}
         self._check_shapes, self._guarded = guards.shape_check(model), model.clone()
-        # ONNX makes an index that is out of range an error. OpenVINO's own format defines an answer for it.
-        self._look_ups = [] if weights else guards.add_index_checks(self._guarded)
+        self._problems = guards.add_checks(self._guarded, is_onnx=not weights)
         self._start()
         if self._request.query_state():
             raise LoadError("it keeps state between runs, so requests would mix")
@@ -119,14 +118,18 @@ class OpenVinoModel(WorkerModel):
         with running():
             arrays = self._checked(inputs)
             try:
-                results = request.infer(arrays, share_inputs=True)
+                request.start_async(arrays, share_inputs=True)  # on one thread, `infer` swallows the plugin's errors
+                request.wait()
             except RuntimeError:
                 self._start()  # the compiled model remembers the shapes that failed, and would skip work for them
                 raise
-        for index, name in enumerate(self._look_ups, len(self._method.outputs)):
-            if results[index]:
-                raise InvalidInputError(f"the model rejected the input: an index is out of range at {quote(name)}")
-        return {name: results[index] for index, name in enumerate(self._method.output_names) if name in outputs}
+        results = request.output_tensors
+        for index, problem in enumerate(self._problems, len(self._method.outputs)):
+            if results[index].data:
+                raise InvalidInputError(f"the model rejected the input: {problem}")
+        return {
+            name: results[index].data.copy() for index, name in enumerate(self._method.output_names) if name in outputs
+        }
 
 
 def _port_names(model: Any) -> tuple[list[str], list[str]]:

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 from openvino import opset13 as ops
 
+from modelpool.runtime.errors import quote
+
 Shapes = tuple[tuple[int, ...], ...]
 
 _SHAPES_REMEMBERED = 1024
+_DIVISIONS = ("Divide", "Mod", "FloorMod")
+_BINARY = {"Add": ops.add, "Subtract": ops.subtract, "Multiply": ops.multiply, "Power": ops.power}
+_ARITHMETIC: dict[str, Callable[..., Any]] = _BINARY | {"ReduceSum": ops.reduce_sum, "ReduceProd": ops.reduce_prod}
+_ARITHMETIC |= {"CumSum": ops.cum_sum, "Convert": lambda value: value}
 
 
 def shape_check(model: Any) -> Callable[[Shapes], object]:
@@ -17,14 +23,35 @@ def shape_check(model: Any) -> Callable[[Shapes], object]:
     return lru_cache(_SHAPES_REMEMBERED)(lambda given: model.clone().reshape(dict(enumerate(map(list, given)))))
 
 
-def add_index_checks(model: Any) -> list[str]:
-    """Adds an output for each look-up, which is true if an index is out of range. Returns the look-ups' names."""
-    checks = dict(_index_checks(model))
-    model.add_results([ops.result(check) for check in checks.values()])
-    return [node.get_friendly_name() for node in checks]
+def add_checks(model: Any, is_onnx: bool) -> list[str]:
+    """Adds outputs that are true for a value that the plugin would get wrong. Returns what each one means."""
+    # ONNX makes an index that is out of range an error. OpenVINO's own format defines an answer for it.
+    checks = [*(_index_checks(model) if is_onnx else ()), *_integer_checks(model)]
+    for _, wrong in checks:
+        flat = ops.concat([ops.reshape(wrong, np.array([-1]), False), ops.constant(np.array([False]))], 0)
+        model.add_results([ops.result(ops.reduce_logical_or(flat, np.int64(0)))])
+    return [problem for problem, _ in checks]
 
 
-def _index_checks(model: Any) -> Iterator[tuple[Any, Any]]:
+def _integer_checks(model: Any) -> Iterator[tuple[str, Any]]:
+    """It adds and multiplies in 32 bits, and divides in float32. Sums of sizes are left alone."""
+    from_caller = {node.get_name() for node in model.get_parameters()}
+    for node in model.get_ordered_ops():
+        kind, inputs = node.get_type_name(), node.input_values()
+        if kind == "ShapeOf" or from_caller.isdisjoint(one.node.get_name() for one in inputs):
+            continue
+        from_caller.add(node.get_name())
+        if kind not in (*_ARITHMETIC, *_DIVISIONS) or not node.get_element_type().is_integral_number():
+            continue
+        floats = [ops.convert(one, "f32") if index == 0 or kind in _BINARY else one for index, one in enumerate(inputs)]
+        problem = f"an integer at {quote(node.get_friendly_name())} is too large for OpenVINO to compute exactly"
+        if kind in _DIVISIONS:
+            yield problem, ops.greater(ops.abs(floats[0]), np.float32(2**24))
+        elif node.get_element_type().bitwidth == 64:
+            yield problem, ops.greater(ops.abs(_ARITHMETIC[kind](*floats)), np.float32(2**31))
+
+
+def _index_checks(model: Any) -> Iterator[tuple[str, Any]]:
     for node in model.get_ordered_ops():
         if not (kind := node.get_type_name()).startswith(("Gather", "ScatterElements", "ScatterND")):
             continue
@@ -40,5 +67,4 @@ def _index_checks(model: Any) -> Iterator[tuple[Any, Any]]:
             axes = np.int64(attributes["axis"]) if "axis" in attributes else others[-1]
         bounds, given = ops.gather(sizes, axes, np.int64(0)), ops.convert(indices, "i64")
         outside = ops.logical_or(ops.greater_equal(given, bounds), ops.less(given, ops.negative(bounds)))
-        flat = ops.concat([ops.reshape(outside, np.array([-1]), False), ops.constant(np.array([False]))], 0)
-        yield node, ops.reduce_logical_or(flat, np.int64(0))
+        yield f"an index is out of range at {quote(node.get_friendly_name())}", outside

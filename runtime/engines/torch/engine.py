@@ -33,20 +33,18 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
         with phases("map_weights"):
             program = move_to_device_pass(torch.export.load(io.BytesIO(source.read_bytes())), options.device)
         with phases("prepare"):
-            _refuse_state(program)
             return TorchModel(program, options.device)
-
-
-def _refuse_state(program: Any) -> None:
-    if name := graph.changed_weight(program):
-        raise LoadError(
-            f"each run changes its buffer {quote(name)}, so requests would mix; was it exported in eval mode?"
-        )
 
 
 class TorchModel(WorkerModel):
     def __init__(self, program: Any, device: str) -> None:
         self._module, self._device, self._layout = program.module(), device, program.call_spec.in_spec
+        graph.inline_no_grad(self._module)
+        if name := graph.changed_weight(self._module):
+            raise LoadError(
+                f"each run changes its buffer {quote(name)}, so requests would mix; was it exported in eval mode?"
+            )
+        self._generators = self._generator_states()
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
         inputs = [one.arg.name for one in signature.input_specs if one.kind.name == "USER_INPUT"]
@@ -92,8 +90,15 @@ class TorchModel(WorkerModel):
             given = [node.name for node in self._module.graph.find_nodes(op="placeholder") if node.name in runs[0]]
             return first_crossing(graph.steps(self._module), given, *runs)
 
+    def draws_at_random(self, method: str) -> bool:
+        return self._generator_states() != self._generators
+
     def shrink(self) -> None:
         torch.cuda.empty_cache()
+
+    def _generator_states(self) -> list[bytes]:
+        on_device = torch.cuda.get_rng_state_all() if self._device == "cuda" else []
+        return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_device)]
 
     def _in_order(self, inputs: Values) -> list[Any]:
         return [spec and self._argument(spec, inputs[spec.name]) for spec in self._arguments]

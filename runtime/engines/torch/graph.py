@@ -7,25 +7,44 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._higher_order_ops
 
-from modelpool.runtime.engines.crossings import Step
+from modelpool.runtime.engines.crossings import EVERY_AXIS, Step
 from modelpool.runtime.specs import Values
 
+_NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
 _READS_NO_VALUES = re.compile(r"sym_\w+|new_\w+|\w+_like|_assert_tensor_metadata")
 _READS_ONLY_THE_FIRST = re.compile(r"\w+_as")
 _KEEPS_ITS_AXIS = re.compile(r"\w*(softmax|cum|sort|topk|flip|roll|gather|scatter|index_select|fft)\w*")
 
 
-def changed_weight(program: Any) -> str | None:
+def inline_no_grad(module: Any) -> None:
+    """A `no_grad` block is exported as a graph of its own, which changes nothing in inference and hides its steps."""
+    graph = module.graph
+    while block := next(iter(graph.find_nodes(op="call_function", target=_NO_GRAD)), None):
+        _, holder, *arguments = block.args
+        body = module.get_submodule(holder.target).graph
+        copies = dict(zip(body.find_nodes(op="placeholder"), arguments, strict=True))
+        with graph.inserting_before(block):
+            results = graph.graph_copy(body, copies)
+        for inner in body.find_nodes(op="get_attr"):
+            copies[inner].target = f"{holder.target}.{inner.target}"
+        for user in list(block.users):
+            user.replace_all_uses_with(results[user.args[1]])
+            graph.erase_node(user)
+        graph.erase_node(block)
+    module.recompile()
+
+
+def changed_weight(module: Any) -> str | None:
     """The name of a buffer, parameter or constant that a run writes to, directly or through a view."""
-    signature = program.graph_signature
-    kept = {one.arg.name: one.target for one in signature.input_specs if one.kind.name != "USER_INPUT"}
-    changed = [one.target for one in signature.output_specs if one.kind.name.startswith(("BUFFER_", "PARAMETER_"))]
-    for node in program.graph.nodes:
+    for node in module.graph.nodes:
         for argument, value in _arguments(node):
             if argument.alias_info and argument.alias_info.is_write:
-                changed += [kept.get(_viewed(one)) for one in (value if isinstance(value, list) else [value])]
-    return next(filter(None, changed), None)
+                for viewed in map(_viewed, value if isinstance(value, list) else [value]):
+                    if getattr(viewed, "op", None) == "get_attr":
+                        return str(viewed.target)
+    return None
 
 
 def steps(module: Any) -> Iterator[Step]:
@@ -39,7 +58,8 @@ def steps(module: Any) -> Iterator[Step]:
         inputs = [one.name for one in node.all_input_nodes][: 1 if _READS_ONLY_THE_FIRST.fullmatch(kind) else None]
         named = [value for argument, value in _arguments(node) if argument.name in ("dim", "dims")]
         along = np.ravel(named).tolist() if _KEEPS_ITS_AXIS.fullmatch(kind) else ()
-        yield Step(kind, source.name, inputs, [node.name], along)
+        has_body = isinstance(node.target, torch._ops.HigherOrderOperator)  # whose values can't be seen
+        yield Step(kind, source.name, inputs, [node.name], EVERY_AXIS if has_body else along)
 
 
 def every_value(module: Any, arguments: list[Any]) -> Values:
@@ -64,12 +84,12 @@ def _arguments(node: Any) -> Iterator[tuple[Any, Any]]:
         yield argument, given
 
 
-def _viewed(value: Any) -> str:
-    """The name of the value whose memory this one shares."""
+def _viewed(value: Any) -> Any:
+    """The node whose memory this one shares."""
     while isinstance(value, torch.fx.Node) and value.args:
         source = value.args[0] if value.target is operator.getitem else value
         schema = getattr(source.target, "_schema", None)
         if not (schema and schema.returns and schema.returns[0].alias_info):
             break
         value = source.args[0]
-    return str(value)
+    return value

@@ -1,0 +1,50 @@
+"""One request for a Servable to run."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import TypeAlias
+
+from modelpool.runtime.specs import Values
+from modelpool.runtime.tracing import Profile
+
+Outcome: TypeAlias = Values | Exception
+
+
+class Job(ABC):
+    """Only the event loop's thread changes it. Times are `time.perf_counter()` seconds."""
+
+    method: str
+    inputs: Values
+    """Their names and shapes fit the method. Their numbers may still be `Unconverted`."""
+    outputs: tuple[str, ...]
+    deadline: float
+    traced = False
+    spare = False
+    """Whether it runs only while its Servable has nothing else to do, and gives way when it has."""
+
+    # The Servable fills in the rest.
+    key: Hashable = None
+    """Jobs with equal keys can share a run. None runs alone."""
+    rows = 0
+    size = 0
+    queued_at = started_at = ended_at = 0.0
+    profile: Profile | None = None
+
+    @abstractmethod
+    def finish(self, outcome: Outcome) -> None:
+        """Called once, on the event loop, unless the job is withdrawn first. It must not raise."""
+
+
+class AwaitedJob(Job):
+    def __init__(self, method: str, inputs: Values, outputs: tuple[str, ...], deadline: float) -> None:
+        self.method, self.inputs, self.outputs, self.deadline = method, inputs, outputs, deadline
+        self.answer: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
+
+    def finish(self, outcome: Outcome) -> None:
+        if self.answer.done():
+            return
+        if isinstance(outcome, Exception):
+            self.answer.set_exception(outcome)
+        else:
+            self.answer.set_result(outcome)

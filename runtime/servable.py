@@ -1,0 +1,111 @@
+"""What can be served."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Self
+
+from modelpool.runtime.errors import DeadlineExceededError
+from modelpool.runtime.job import AwaitedJob, Job
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.stats import RunStats
+from modelpool.runtime.tracing import Operator
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a version's trial run showed. It outlives the version, so that the next can be compared with it."""
+
+    method: MethodSpec
+    sample: Values | None
+    """Inputs that ran, if any did."""
+    only_nan: frozenset[str] = frozenset()
+    """The outputs that held nothing but NaN."""
+
+
+class Servable(ABC):
+    """One version of one model: it has methods, takes jobs and describes itself.
+
+    Only the event loop's thread calls it, except where a method says that it blocks. Whoever uses it holds a lease, and
+    the repository closes it after the last.
+    """
+
+    name = version = ""
+    engine: str
+    methods: Mapping[str, MethodSpec]
+    trial: Trial
+    timeout: float
+    max_queue: int
+    max_batch: int
+    warning: str | None = None
+
+    def __init__(self) -> None:
+        self.stats = RunStats()
+        self.leases = 0
+        self.last_used = perf_counter()
+        self.last_run: float | None = None
+        """When a run last ended, unless there has been none since the last shrink."""
+
+    def lease(self) -> Self:
+        self.leases += 1
+        return self
+
+    def release(self) -> None:
+        self.leases -= 1
+        self.last_used = perf_counter()
+
+    async def run(self, job: AwaitedJob) -> Values:
+        """For a caller that can afford a coroutine."""
+        try:
+            async with asyncio.timeout(job.deadline - perf_counter()):
+                self.submit(job)
+                return await job.answer
+        except TimeoutError:
+            raise DeadlineExceededError("no answer before the deadline") from None
+        finally:
+            self.withdraw(job)
+
+    @abstractmethod
+    def method(self, name: str | None = None) -> MethodSpec: ...
+
+    @property
+    @abstractmethod
+    def depth(self) -> int:
+        """How many jobs are waiting."""
+
+    @abstractmethod
+    def check_room(self) -> None:
+        """Raises OverloadedError if `submit` would."""
+
+    @abstractmethod
+    def submit(self, job: Job) -> bool:
+        """Returns whether the job may take long, in which case the caller withdraws it at its deadline."""
+
+    @abstractmethod
+    def withdraw(self, job: Job) -> None:
+        """The job is not finished after this. Withdrawing one that has finished does nothing."""
+
+    @abstractmethod
+    def rows_first(self, job: Job, outputs: Values) -> Values:
+        """A job's outputs with its rows on their first axis. Raises if that can't be done."""
+
+    @abstractmethod
+    async def plan(self, method: MethodSpec) -> list[Operator]: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """How it is run and was loaded, as the metadata's `pool`, `load` and `properties`."""
+
+    @abstractmethod
+    def memory(self) -> dict[str, int | None]:
+        """Its `weights_bytes` and `scratch_bytes`. It blocks."""
+
+    @abstractmethod
+    def shrinker(self) -> Callable[[], None]:
+        """Gives up what is idle, and returns the blocking rest of a shrink, for another thread to call."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """It blocks."""

@@ -1,0 +1,46 @@
+"""The one table of inference routes. Requests are matched against it, and the API's schema is made from it."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from modelpool.service.codecs.call import Call, Target
+from modelpool.service.codecs.native import NativeCall
+from modelpool.service.codecs.v1 import V1Call
+from modelpool.service.codecs.v2 import V2Call
+
+
+class Route(NamedTuple):
+    path: str
+    dialect: type[Call]
+    summary: str
+
+
+ROUTES = [
+    Route("/predict", NativeCall, "Run a model. `GET /models/{name}/example` gives a body to start from."),
+    Route("/models/{name}/predict", NativeCall, "Run the named model."),
+    Route("/v2/models/{name}/infer", V2Call, "Run a model by the Open Inference Protocol."),
+    Route("/v2/models/{name}/versions/{version}/infer", V2Call, "The same, for one version."),
+    Route("/v1/models/{name}:predict", V1Call, "Run a model as TensorFlow Serving and KServe do."),
+    Route("/v1/models/{name}/versions/{version}:predict", V1Call, "The same, for one version."),
+    Route("/invocations", V1Call, "SageMaker's route. It takes `/predict`'s bodies, and replies as `:predict` does."),
+]
+_PATTERNS = [(re.compile(re.sub(r"\{\w+\}", "([^/]+)", route.path)), route.dialect) for route in ROUTES]
+_UNSUPPORTED = re.compile(
+    r"/v2/(?:models/.+/)?(?P<v2>systemsharedmemory|cudasharedmemory|logging|trace(?=/setting)|generate(?:_stream)?$).*"
+    r"|/v1/models/[^/]+(?:/(?P<labels>labels)/.*|(?:/versions/[^/]+)?:(?P<v1>explain|classify|regress))"
+)
+
+
+def unsupported_feature(path: str) -> str | None:
+    """The name of the part of another server's API that a path belongs to, if we lack it."""
+    found = _UNSUPPORTED.fullmatch(path)
+    return found[found.lastindex or 0] if found else None
+
+
+@lru_cache(maxsize=256)
+def match_route(path: str) -> tuple[type[Call], Target] | None:
+    for pattern, dialect in _PATTERNS:
+        if found := pattern.fullmatch(path):
+            return dialect, Target(*found.groups())
+    return None

@@ -1,0 +1,35 @@
+"""What the server prints once its models are loaded."""
+
+import shlex
+from urllib.parse import quote as percent_encode
+
+from modelpool.runtime.errors import quote
+from modelpool.runtime.specs import TensorSpec
+from modelpool.service.http.gateway import Gateway
+from modelpool.service.settings import worded
+from modelpool.service.text import printable
+
+_MOST_MODELS_SHOWN = 20
+
+
+def banner(gateway: Gateway, url: str) -> str:
+    lines = [f"modelpool is serving at {url} (open it for the console, or /docs for the API)", ""]
+    models = sorted(gateway.service.repository.models.items())
+    for name, model in models[:_MOST_MODELS_SHOWN]:
+        status = model.status()[0]
+        lines.append(f"  {name}, version {status.version}: {worded(status.error or status.state)}")
+        if model.default:
+            lines += map(_input_line, model.default.method().required_inputs)
+    if len(models) > _MOST_MODELS_SHOWN:
+        lines.append(f"  and {len(models) - _MOST_MODELS_SHOWN} more: see {url}/models")
+    if ready := next((name for name, model in models if model.default), None):
+        example = shlex.quote(f"{url}/models/{percent_encode(ready)}/example")
+        curl = 'curl -s -H "Authorization: Bearer $MODELPOOL_API_KEY"' if gateway.keys.required else "curl -s"
+        lines += ["", "Try it:", f"  {curl} {example} | {curl} {shlex.quote(url + '/predict')} -d @-"]
+    else:
+        lines.append("  No model has loaded yet.")
+    return "\n".join([*map(printable, lines), ""])
+
+
+def _input_line(spec: TensorSpec) -> str:
+    return f"    input {quote(spec.name)}: {spec.dtype} {'of any shape' if spec.shape is None else list(spec.shape)}"

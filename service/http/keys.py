@@ -1,0 +1,68 @@
+"""Who may call what."""
+
+import hashlib
+from ipaddress import ip_address
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from modelpool.runtime.errors import LoadError
+from modelpool.service.errors import ForbiddenError, UnauthorizedError
+from modelpool.service.http.exchange import Exchange
+from modelpool.service.settings import Settings
+
+_OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/ping", "/", "/docs", "/openapi.json"}
+_OPEN_FOLDERS = ("/docs/", "/console/")
+
+
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        self._api = _digests(settings.api_key, settings.api_key_file)
+        self._admin = _digests(settings.admin_key, settings.admin_key_file)
+        self._any = self._api | self._admin
+        self._listens_on_loopback = is_loopback(settings.host)
+        self.required = bool(self._api)
+        self.in_use = bool(self._api or self._admin)
+
+    def check(self, exchange: Exchange) -> None:
+        """The admin key opens every route."""
+        path = exchange.path
+        if _digest_given(exchange) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
+            raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+    def check_admin(self, exchange: Exchange, local_address: str) -> None:
+        if not self._admin:
+            # An app that is mounted in another doesn't choose its address, so ask the socket too.
+            if not (self._listens_on_loopback and is_loopback(local_address)):
+                raise ForbiddenError("admin routes need --admin-key, unless the server listens on loopback")
+        elif _digest_given(exchange) not in self._admin:
+            if _digest_given(exchange) in self._api:
+                raise ForbiddenError("this route needs the admin key, not the API key")
+            raise UnauthorizedError("the admin key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _digest_given(exchange: Exchange) -> bytes:
+    """Keys are compared by their digests, so the time that it takes tells nothing of them."""
+    scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+    return hashlib.sha256(key.strip()).digest() if scheme.lower() == b"bearer" else b""
+
+
+def _digests(key: SecretStr | None, file: Path | None) -> set[bytes]:
+    keys = [] if key is None else [key.get_secret_value().strip()]
+    if file is not None:
+        try:
+            keys += [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()] or [""]
+        except OSError as error:
+            raise LoadError(f"{file}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise LoadError(f"{file}: not UTF-8 text; save it as UTF-8") from None
+    if not all(key and key.isprintable() for key in keys):
+        raise LoadError("a key or key file is empty, or holds a control character")
+    return {hashlib.sha256(key.encode()).digest() for key in keys}

@@ -1,0 +1,45 @@
+"""Describes the route table for the OpenAPI schema and for 405s. The gateway answers these routes before routing."""
+
+import re
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+
+from modelpool.service.codecs.native import NativeCall
+from modelpool.service.codecs.routes import ROUTES
+from modelpool.service.schemas import PredictReply, PredictRequest
+
+router = APIRouter(tags=["Inference"])
+BINARY = {"schema": {"type": "string", "format": "binary"}}
+_ARRAYS = {"application/x-npy": BINARY, "application/x-npz": BINARY}
+
+
+def _native(
+    body: PredictRequest,
+    model: str | None = None,
+    version: str | None = None,
+    method: str | None = None,
+    outputs: Annotated[list[str] | None, Query()] = None,
+    timeout: float | None = None,
+    trace: bool = False,
+) -> None: ...
+
+
+def _foreign(body: dict[str, Any]) -> None: ...
+
+
+for path, dialect, summary in ROUTES:
+    names = re.findall(r"\{(\w+)\}", path)
+    in_path = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+    bodies = {"requestBody": {"content": _ARRAYS}} if issubclass(dialect, NativeCall) else {}
+    described: dict[str, Any] = {"endpoint": _foreign}
+    if dialect is NativeCall:
+        described = {"endpoint": _native, "response_model": PredictReply, "responses": {200: {"content": _ARRAYS}}}
+    router.add_api_route(
+        path,
+        methods=["POST"],
+        name="infer",
+        description=summary,
+        openapi_extra={"parameters": in_path, **bodies},
+        **described,
+    )

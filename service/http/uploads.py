@@ -1,0 +1,62 @@
+"""Reads request bodies within the limits on their size, their time, and the bytes that all of them hold."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import IO, TypeAlias
+
+from modelpool.runtime.errors import TooLargeError
+from modelpool.runtime.pool.scheduler import Scheduler
+from modelpool.service.codecs.compression import decompress
+from modelpool.service.errors import UploadTimeoutError
+from modelpool.service.http.exchange import Exchange
+from modelpool.service.room import Room
+
+NextChunk: TypeAlias = Callable[[], Awaitable[tuple[bytes, bool]]]
+
+
+class Uploads:
+    """Only the event loop's thread calls it."""
+
+    def __init__(self, room: Room, scheduler: Scheduler, seconds: float) -> None:
+        self.seconds = seconds
+        self._room = room
+        self._scheduler = scheduler
+
+    def lateness(self) -> UploadTimeoutError:
+        return UploadTimeoutError(f"the body took over {self.seconds:g} seconds to arrive (--upload-timeout)")
+
+    async def read(self, next_chunk: NextChunk, exchange: Exchange) -> bytes:
+        # Only what has arrived is counted, or a few stalled uploads could claim all the room.
+        room, declared = self._room, int(exchange.headers.get(b"content-length", 0))
+        room.check_body(declared)
+        room.check(exchange, declared)
+        chunks, received, more = [], 0, True
+        try:
+            async with asyncio.timeout(self.seconds):
+                while more:
+                    chunk, more = await next_chunk()
+                    chunks.append(chunk)
+                    room.check_body(received := received + len(chunk))
+                    room.hold(exchange, received)
+        except TimeoutError:
+            raise self.lateness() from None
+        body = b"".join(chunks)
+        if (coding := exchange.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
+            body = await self._scheduler.compute(partial(decompress, body, coding, room.max_body))
+            room.hold(exchange, len(body))
+        return body
+
+    async def save(self, next_chunk: NextChunk, exchange: Exchange, limit: int, file: IO[bytes]) -> None:
+        """Training data goes to a file, so that it takes no room from requests. Only a stall times it out."""
+        size, more = int(exchange.headers.get(b"content-length", 0)), True
+        while more and size <= limit:
+            try:
+                chunk, more = await asyncio.wait_for(next_chunk(), self.seconds)
+            except TimeoutError:
+                raise UploadTimeoutError(f"the body stalled for {self.seconds:g} seconds (--upload-timeout)") from None
+            await asyncio.to_thread(file.write, chunk)
+            size = max(size, file.tell())
+        if size > limit:
+            raise TooLargeError(f"the training data is over the limit of {limit} bytes (--max-training-data)")
+        file.flush()

@@ -1,0 +1,169 @@
+"""The one inference path, for every transport: read, lease, decode, queue, run, encode.
+
+It is a chain of callbacks, since a coroutine would cost more than a small model's run. A step that is heavy for this
+request goes to a thread of the CPU budget, and the chain goes on when that ends.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from modelpool.runtime.errors import DeadlineExceededError
+from modelpool.runtime.job import Job, Outcome
+from modelpool.runtime.servable import Servable
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.tracing import new_trace_id
+from modelpool.runtime.values import converted
+from modelpool.service.codecs.call import Call, Reply, count_values
+from modelpool.service.record import Record
+from modelpool.service.room import SMALL
+from modelpool.service.state import Service
+
+Respond: TypeAlias = Callable[[Reply | Exception], None]
+
+# Past these, decoding or encoding could hold up the event loop.
+_MANY_BYTES, _MANY_VALUES = 256 * 1024, 64 * 1024
+
+
+def infer(service: Service, call: Call, record: Record, respond: Respond) -> "Inference":
+    """Calls `respond` once, on the event loop, and perhaps before it returns."""
+    inference = Inference(service, call, record, respond)
+    if call.size > _MANY_BYTES:
+        inference.set_timeout(service.repository.longest_timeout())
+        inference.after(service.scheduler.compute(call.read_options), inference.find)
+    else:
+        try:
+            call.read_options()
+            inference.find()
+        except Exception as error:  # noqa: BLE001 - the transport words it
+            inference.end(error)
+    return inference
+
+
+class Inference(Job):
+    """One request on its way. A transport calls `end` with an error if its caller leaves."""
+
+    _servable: Servable | None = None
+    _method: MethodSpec
+    _pending: asyncio.Future[Any] | None = None
+    _timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, service: Service, call: Call, record: Record, respond: Respond) -> None:
+        self._service = service
+        self._call = call
+        self._record = record
+        self._respond: Respond | None = respond
+        record.arrived = perf_counter()
+
+    def find(self, _: object = None) -> None:
+        call, record = self._call, self._record
+        model = self._service.repository.model(call.model)
+        record.model = model.name
+        if call.size > SMALL or call.is_packed:
+            self._service.room.check_body(call.size, "unpacks to")
+            self._service.room.hold(record, call.size)
+        if servable := model.loaded(call.version):
+            self._decode(servable.lease())
+        else:
+            self._stop_timer()  # the model says why it is late
+            loading = asyncio.create_task(model.acquire(call.version, call.timeout))
+            self.after(loading, partial(self._note_load, perf_counter()), unwanted=Servable.release)
+
+    def _note_load(self, began: float, servable: Servable) -> None:
+        self._record.load_seconds = perf_counter() - began
+        self._decode(servable)
+
+    def _decode(self, servable: Servable) -> None:
+        call = self._call
+        self._servable = self._record.servable = servable
+        self._method = method = servable.method(call.method)
+        if call.size > _MANY_BYTES:
+            servable.check_room()
+            self.set_timeout(servable.timeout)
+            self.after(self._service.scheduler.compute(lambda: converted(call.read_inputs(method))), self._submit)
+        else:
+            self._submit(call.read_inputs(method))
+
+    def _submit(self, inputs: Values) -> None:
+        call, servable = self._call, self._servable
+        assert servable is not None
+        self.method, self.inputs, self.outputs = self._method.name, inputs, self._method.select_outputs(call.outputs)
+        self._seconds = min(call.timeout, servable.timeout) if call.timeout else servable.timeout
+        self.deadline = self._record.arrived + self._seconds
+        if call.trace:
+            self.traced = True
+            self._record.trace_id = new_trace_id()
+        if servable.submit(self):
+            self.set_timeout(servable.timeout)
+
+    def finish(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Exception):
+            self.end(self._lateness() if isinstance(outcome, DeadlineExceededError) else outcome)
+            return
+        call, record, servable = self._call, self._record, self._servable
+        assert servable is not None
+        record.job, record.may_be_sampled = self, call.trace is None
+        try:
+            outputs = servable.rows_first(self, outcome) if call.by_row else outcome
+            if count_values(outputs) > _MANY_VALUES:
+                self._stop_timer()
+                self._service.room.hold(record, call.reply_size(outputs))
+                write = partial(call.write_reply, servable, self._method, outputs, record.trace_id)
+                self.after(self._service.scheduler.compute(write), self.end)
+                return
+            reply = call.write_reply(servable, self._method, outputs, record.trace_id)
+        except Exception as error:  # noqa: BLE001 - the transport words it
+            self.end(error)
+        else:
+            self.end(reply)
+
+    def end(self, result: Reply | Exception) -> None:
+        """Only the first call counts."""
+        respond, self._respond = self._respond, None
+        if respond is None:
+            return
+        if self._timer is not None:
+            self._stop_timer()
+        if self._pending is not None:
+            self._pending.cancel()
+        if (servable := self._servable) is not None:
+            if self.queued_at and not self.ended_at:
+                servable.withdraw(self)
+            servable.release()
+        del self._record  # which refers back to us
+        respond(result)
+
+    def after(
+        self, future: asyncio.Future[Any], then: Callable[[Any], None], unwanted: Callable[[Any], None] | None = None
+    ) -> None:
+        """Goes on with the future's result. If the request has ended by then, the result goes to `unwanted`."""
+
+        def resume(_: object) -> None:
+            self._pending = None
+            try:
+                if not future.cancelled() and (take := then if self._respond else unwanted):
+                    take(future.result())
+                elif not future.cancelled():
+                    future.exception()  # or asyncio would log it
+            except Exception as error:  # noqa: BLE001 - the transport words it
+                self.end(error)
+
+        self._pending = future
+        future.add_done_callback(resume)
+
+    def set_timeout(self, most: float) -> None:
+        self._stop_timer()
+        self._seconds = min(self._call.timeout or most, most)
+        left = self._record.arrived + self._seconds - perf_counter()
+        self._timer = asyncio.get_running_loop().call_later(left, lambda: self.end(self._lateness()))
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _lateness(self) -> DeadlineExceededError:
+        whose = "the request's timeout" if self._seconds == self._call.timeout else "the model's timeout (--timeout)"
+        return DeadlineExceededError(f"no answer within {whose} of {self._seconds:g} seconds")

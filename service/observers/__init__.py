@@ -1,0 +1,1 @@
+"""What is told of each request once it has ended: metrics, logs and traces."""

@@ -1,0 +1,58 @@
+"""Log lines for a terminal, or as JSON. Either way, no user's text can start a line of its own."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from time import perf_counter
+from typing import Any
+
+from modelpool.service.record import Record
+from modelpool.service.settings import worded
+from modelpool.service.text import printable
+
+_access = logging.getLogger("modelpool.access")
+_FIELDS = ("request_id", "client", "method", "path", "status", "model", "duration_ms")
+
+
+def configure(log_format: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("modelpool").setLevel(level.upper())
+    _access.setLevel(logging.INFO)
+
+
+def log_access(record: Record) -> None:
+    """The query is left out, in case a client has put a key in it."""
+    fields = {
+        "request_id": record.id.decode(),
+        "client": record.client,
+        "method": record.verb,
+        "path": record.path,
+        "status": record.status,
+        "model": record.model or None,
+        "duration_ms": round((perf_counter() - record.started) * 1e3, 3),
+    }
+    _access.info("%(method)s %(path)s %(status)d %(duration_ms).1f ms", fields, extra=fields)
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802 - the base class's name
+        request = f" [{vars(record)['request_id']}]" if "request_id" in vars(record) else ""
+        message = printable(worded(record.message))
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname}{request} {message}"
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": worded(record.getMessage()),
+            **{name: vars(record)[name] for name in _FIELDS if name in vars(record)},
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)

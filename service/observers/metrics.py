@@ -1,0 +1,110 @@
+"""Prometheus metrics. Requests update plain numbers, and a scrape reads them. Labels hold only served names."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from time import perf_counter
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from modelpool.runtime.repository.repository import Repository
+from modelpool.runtime.repository.shrinking import Shrinker
+from modelpool.runtime.stats import SECONDS, Histogram
+from modelpool.service.record import Record
+from modelpool.service.room import Room
+
+Labels = dict[str, str]
+
+
+class Metrics(Collector):
+    def __init__(self, repository: Repository, shrinker: Shrinker, room: Room) -> None:
+        self._repository, self._shrinker, self._room = repository, shrinker, room
+        self._requests: defaultdict[str, tuple[dict[int, int], Histogram]]
+        self._requests = defaultdict(lambda: ({200: 0}, Histogram(SECONDS)))
+        """For each model, the count of each status, and the durations."""
+        self._resident_bytes = 0
+
+    def observe(self, record: Record) -> None:
+        if record.is_inference:
+            statuses, seconds = self._requests[record.model]
+            statuses[record.status] = statuses.get(record.status, 0) + 1
+            seconds.observe(perf_counter() - record.started)
+
+    def exposition(self, resident_bytes: int) -> bytes:
+        self._resident_bytes, registry = resident_bytes, CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        return generate_latest(registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._traffic()
+        yield from self._models()
+        yield from self._memory()
+
+    def _traffic(self) -> Iterator[Metric]:
+        names = {*self._repository.models, *self._requests}
+        requests = [({"model": name}, self._requests[name]) for name in sorted(names)]
+        statuses = [(at | {"status": str(code)}, n) for at, (counts, _) in requests for code, n in counts.items()]
+        yield _counter("requests", "Inference requests. Status 499 means that the caller left.", statuses)
+        latencies = [(at, seconds) for at, (_, seconds) in requests]
+        yield _histogram("request_duration_seconds", "From a request's headers to its reply.", latencies)
+        pools = [({"model": one.name, "version": one.version}, one) for one in self._repository.servables()]
+        waits = [(at, pool.stats.queue_seconds) for at, pool in pools]
+        yield _histogram("queue_duration_seconds", "How long requests waited for a clone.", waits)
+        yield _histogram("batch_size", "Requests in each run.", [(at, pool.stats.batch_size) for at, pool in pools])
+        yield _gauge("queue_depth", "Requests that are waiting.", [(at, pool.depth) for at, pool in pools])
+        yield _gauge("held_body_bytes", "Large bodies and replies in hand.", [({}, self._room.held_bytes)])
+
+    def _models(self) -> Iterator[Metric]:
+        repository = self._repository
+        states = [
+            ({"model": row.name, "version": row.version or "", "state": row.state}, 1) for row in repository.status()
+        ]
+        yield _gauge(
+            "model_state", "1 for the state that each version is in.", {str(row): row for row in states}.values()
+        )
+        events = [({"model": name}, model.events) for name, model in repository.models.items()]
+        loads = [(at | {"outcome": kind}, counts[kind]) for at, counts in events for kind in ("loaded", "failed")]
+        yield _counter("loads", "Attempts to load a version.", loads)
+        yield _counter(
+            "evictions", "Unloads to fit the memory budget.", [(at, counts["evicted"]) for at, counts in events]
+        )
+
+    def _memory(self) -> Iterator[Metric]:
+        shrinker, repository = self._shrinker, self._repository
+        yield _gauge("resident_bytes", "PSS of the server and its workers.", [({}, self._resident_bytes)])
+        weights = [
+            ({"model": name, "version": str(number)}, one.snapshot.size)
+            for name, model in repository.models.items()
+            for number, one in model.ready.items()
+        ]
+        yield _gauge("weights_bytes", "The size of each loaded version's files.", weights)
+        limit = repository.budget.limit
+        yield _gauge("memory_budget_bytes", "The bound on loaded models.", [({}, limit)] if limit else [])
+        yield _counter("shrinks", "Shrinks, asked for or not.", [({}, shrinker.shrinks)])
+        yield _counter("shrink_released_bytes", "What shrinks gave back.", [({}, shrinker.released_bytes)])
+
+
+def _counter(name: str, about: str, samples: Iterable[tuple[Labels, float]]) -> Metric:
+    family = CounterMetricFamily(f"modelpool_{name}", about)
+    for labels, value in samples:
+        family.add_sample(f"{family.name}_total", labels, value)
+    return family
+
+
+def _gauge(name: str, about: str, samples: Iterable[tuple[Labels, float]]) -> Metric:
+    family = GaugeMetricFamily(f"modelpool_{name}", about)
+    for labels, value in samples:
+        family.add_sample(family.name, labels, value)
+    return family
+
+
+def _histogram(name: str, about: str, samples: list[tuple[Labels, Histogram]]) -> Metric:
+    family = HistogramMetricFamily(f"modelpool_{name}", about, labels=list(samples[0][0]) if samples else [])
+    for labels, histogram in samples:
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family.add_metric(list(labels.values()), buckets, histogram.total)
+    return family

@@ -1,0 +1,43 @@
+"""Traces a share of live requests, after they have been answered, and only on a model that has nothing else to do."""
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from time import perf_counter
+
+from modelpool.runtime.errors import ModelpoolError
+from modelpool.runtime.job import AwaitedJob
+from modelpool.runtime.servable import Servable
+from modelpool.runtime.tracing import new_trace_id
+from modelpool.service.observers.traces import TraceStore
+from modelpool.service.record import Record
+
+_MOST_WAITING, _MOST_BYTES_WAITING = 8, 16 * 2**20
+
+
+class Sampler:
+    def __init__(self, rate: float, store: TraceStore) -> None:
+        self._rate, self._store = rate, store
+        self._waiting: dict[AwaitedJob, int] = {}
+
+    def observe(self, record: Record) -> None:
+        job, servable = record.job, record.servable
+        if not (job and servable and record.may_be_sampled) or random.random() >= self._rate:
+            return
+        if len(self._waiting) < _MOST_WAITING and sum(self._waiting.values()) < _MOST_BYTES_WAITING:
+            again = AwaitedJob(job.method, job.inputs, job.outputs, perf_counter() + servable.timeout)
+            again.traced = again.spare = True
+            self._waiting[again] = job.size
+            self._store.expect(self._trace(servable.lease(), again, record.stages(), datetime.now(UTC)))
+
+    async def _trace(
+        self, servable: Servable, job: AwaitedJob, stages: Sequence[tuple[str, float]], ended: datetime
+    ) -> None:
+        try:
+            with suppress(ModelpoolError):  # nobody asked for this trace
+                await servable.run(job)
+                await self._store.add(new_trace_id(), servable, job, stages, ended)
+        finally:
+            servable.release()
+            del self._waiting[job]

@@ -1,0 +1,129 @@
+"""Training jobs: one at a time, each in a process of its own that yields to serving."""
+
+import asyncio
+import logging
+import tempfile
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO, Any
+
+from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError, NotFoundError, quote
+from modelpool.runtime.repository import candidates
+from modelpool.runtime.repository.layout import ModelFile
+from modelpool.runtime.repository.repository import Repository
+from modelpool.runtime.training_records import Progress, TrainingOptions, TrainingRecord
+from modelpool.runtime.workers.worker import Worker
+from modelpool.service.schemas import Job
+
+logger = logging.getLogger(__name__)
+
+TRAINER = "modelpool.service.training.trainer:Trainer"
+_MOST_KEPT = 100
+
+
+class Jobs:
+    """Only the event loop's thread calls it."""
+
+    def __init__(self, repository: Repository, cpus: int, max_data: int) -> None:
+        self._repository = repository
+        self._cpus, self._max_data = cpus, max_data
+        self._jobs: dict[str, Job] = {}
+        self._busy = False
+        self._running: asyncio.Task[None] | None = None
+        self._cancelled = False
+
+    def newest_first(self) -> list[Job]:
+        return list(reversed(self._jobs.values()))
+
+    def get(self, job_id: str) -> Job:
+        if job_id not in self._jobs:
+            raise NotFoundError(f"unknown job {quote(job_id)}; the last {_MOST_KEPT} are kept, until the server stops")
+        return self._jobs[job_id]
+
+    async def start(
+        self,
+        parent: ModelFile,
+        options: TrainingOptions,
+        save_data: Callable[[IO[bytes]], Awaitable[None]],
+        coding: bytes,
+    ) -> Job:
+        """Returns once the worker has accepted the model and the data, so that their faults are this request's."""
+        candidates.check_trainable(parent)
+        if self._busy:
+            running = "".join(f" ({job.id})" for job in self._jobs.values() if job.state == "running")
+            raise ConflictError(f"another job is running{running}; wait for it, or cancel it")
+        worker, self._busy = Worker(self._cpus, background=True), True
+        self._cancelled = False
+        try:
+            with tempfile.NamedTemporaryFile(prefix="modelpool-") as data:
+                await save_data(data)
+                arguments = (parent.path, Path(data.name), options, self._cpus, self._max_data, coding)
+                await self._call(worker, TRAINER, *arguments)
+        except BaseException as error:
+            self._busy = False
+            worker.close()
+            if isinstance(error, LoadError):
+                raise ConflictError(str(error)) from None
+            raise
+        job = Job(
+            id=uuid.uuid4().hex,
+            model=parent.name,
+            parent=str(parent.version),
+            started_at=datetime.now(UTC),
+            settings=options,
+            progress=Progress(phase="features", done=0, total=1),
+        )
+        self._jobs = dict([*self._jobs.items(), (job.id, job)][-_MOST_KEPT:])
+        self._running = asyncio.create_task(self._follow(job, parent, worker))
+        return job
+
+    async def cancel(self, job_id: str) -> Job:
+        if (job := self.get(job_id)).state == "running":
+            await self.stop()
+        if job.state != "cancelled":
+            raise ConflictError(f"the job has already {job.state}")
+        return job
+
+    async def stop(self) -> None:
+        self._cancelled = True
+        if self._running is not None:
+            await asyncio.wait([self._running])
+
+    async def _follow(self, job: Job, parent: ModelFile, worker: Worker) -> None:
+        try:
+            with closing(worker):
+                version = await self._train(job, parent, worker)
+            await self._repository.adopt(job.model, version)
+            job.state = "succeeded"
+        except Exception as error:
+            expected = isinstance(error, ModelpoolError)
+            job.state = "cancelled" if self._cancelled else "failed"
+            if job.state == "failed":
+                job.error = str(error) if expected else "an internal error; see the server's log"
+                logger.error("training %s failed: %s", quote(job.model), error, exc_info=not expected)
+        finally:
+            self._busy = False
+
+    async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> int:
+        example = await asyncio.to_thread(candidates.own_example, parent)  # now, since the parent may be moved
+        while news := await self._call(worker, "advance"):
+            job.progress, epochs = news
+            job.epochs += epochs
+        with candidates.draft(parent.home) as folder:
+            report = await self._call(worker, "save", folder / f"model{parent.path.suffix.lower()}")
+            record = TrainingRecord(
+                parent=job.parent, finished_at=datetime.now(UTC), settings=job.settings, report=report
+            )
+            version = await asyncio.to_thread(candidates.publish, folder, parent.home, record, example)
+        job.version, job.report = str(version), report
+        logger.info("%s has a new candidate, version %d", quote(job.model), version)
+        return version
+
+    async def _call(self, worker: Worker, what: str, *arguments: Any) -> Any:
+        answer = await asyncio.to_thread(worker.call, what, *arguments, give_up=lambda: self._cancelled)
+        if self._cancelled:
+            raise ConflictError("the job was cancelled")
+        return answer
