@@ -67,6 +67,14 @@ class Servable(ABC):
         finally:
             self.withdraw(job)
 
+    def most_at_once(self, inputs: Values) -> int:
+        """How many requests with inputs like these `run_at_once` takes."""
+        return 0
+
+    def run_at_once(self, method: MethodSpec, stacked: Values, outputs: tuple[str, ...], count: int) -> Values | None:
+        """The stacked outputs of `count` stacked requests of one shape, if they can be had on the event loop."""
+        return None
+
     @abstractmethod
     def method(self, name: str | None = None) -> MethodSpec: ...
 

@@ -48,3 +48,13 @@ class RunStats:
         for job in answered:
             self.answered_rows += job.rows
             self.answered_seconds += ended - job.queued_at
+
+    def count_at_once(self, count: int, rows: int, seconds: float) -> None:
+        """For a batch whose requests waited in no queue, and were all answered."""
+        self.batch_size.observe(count)
+        self.largest_batch = max(self.largest_batch, count)
+        self.queue_seconds.counts[0] += count
+        self.run_seconds += seconds * count
+        self.answered += count
+        self.answered_rows += rows
+        self.answered_seconds += seconds * count

@@ -1,8 +1,8 @@
 """What happened to one request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from modelpool.runtime.job import Job
 from modelpool.runtime.servable import Servable
@@ -10,12 +10,16 @@ from modelpool.runtime.servable import Servable
 CALLER_LEFT = 499
 
 
+class RequestLine(Protocol):
+    verb: str
+    path: str
+
+
 class Record:
     """A transport makes it, `infer` fills it in, and observers read it at the end. Times are `perf_counter()`'s."""
 
     id: bytes
-    verb: str
-    path: str
+    head: RequestLine
     client: str | None
     started: float
     status = CALLER_LEFT
@@ -47,5 +51,5 @@ class Record:
         ]
 
 
-Observer: TypeAlias = Callable[[Record], None]
-"""Called on the event loop as each request ends. It must be quick."""
+Observer: TypeAlias = Callable[[Sequence[Record]], None]
+"""Called on the event loop with the requests that have just ended. It must be quick."""

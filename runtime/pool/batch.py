@@ -1,5 +1,6 @@
 """Jobs on their way through one clone."""
 
+from collections.abc import Sequence
 from time import perf_counter
 
 from modelpool.runtime.job import Job, Outcome
@@ -20,7 +21,7 @@ class Batch:
         """With no predictor, `run` makes one."""
         self.jobs = jobs
         self.predictor = predictor
-        self.outcomes: list[Outcome] = []
+        self.outcomes: Sequence[Outcome] = []
         self.withdrawn: set[Job] = set()
         self._batcher = batcher
         self._program = program

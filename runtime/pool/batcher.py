@@ -2,12 +2,13 @@
 
 import logging
 import random
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from time import perf_counter
 
 from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
 from modelpool.runtime.job import Job, Outcome
-from modelpool.runtime.pool.collator import Collator, MixedRowsError
+from modelpool.runtime.pool.collator import Collator, MixedRowsError, check_rows
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.sameness import same
 from modelpool.runtime.specs import Values
@@ -34,37 +35,54 @@ class Batcher:
         self._credit = 0.0
         """Seconds that rechecks may take. Batches earn them, for as long as the model serves."""
 
-    def run(self, predictor: Predictor, jobs: Sequence[Job], withdrawn: Container[Job]) -> list[Outcome]:
-        if len(jobs) == 1 or not self.enabled:
-            return [_run_alone(predictor, job, withdrawn) for job in jobs]
+    def run(self, predictor: Predictor, jobs: Sequence[Job], withdrawn: Container[Job]) -> Sequence[Outcome]:
+        if len(jobs) > 1 and self.enabled:
+            with suppress(InvalidInputError):  # some member's numbers don't convert
+                stacked, rows = self.collator.join([job.inputs for job in jobs]), [job.rows for job in jobs]
+                if answer := self.run_stacked(
+                    predictor, stacked, jobs[0].outputs, rows, lambda: all(job in withdrawn for job in jobs)
+                ):
+                    return self.collator.split(answer, rows)
+        return [_run_alone(predictor, job, withdrawn) for job in jobs]
+
+    def run_stacked(
+        self,
+        predictor: Predictor,
+        stacked: Values,
+        outputs: Sequence[str],
+        rows: list[int],
+        was_stopped: Callable[[], bool] = lambda: False,
+    ) -> Values | None:
+        """The outputs for all the members, or None if they must run one at a time."""
+        started, method = perf_counter(), self.collator.method.name
         try:
-            started = perf_counter()
-            joined = self.collator.join([job.inputs for job in jobs])
-            outputs = predictor.run_validated(jobs[0].method, joined, jobs[0].outputs)
-            together = self.collator.split(outputs, [job.rows for job in jobs])
+            together = predictor.run_validated(method, stacked, outputs)
+            check_rows(together, sum(rows))
             self.batches += 1
             self._credit += _SHARE_FOR_RECHECKS * (perf_counter() - started)
             if self._credit > 0 or self.batches <= _BATCHES_ALWAYS_RECHECKED:
-                self._recheck(predictor, jobs, together, withdrawn)
+                self._recheck(predictor, stacked, outputs, rows, together)
         except MixedRowsError as error:
-            self.enabled, self.pays, self.reason = False, False, f"in a live batch, {error}"
-            logger.warning("batching turned off: %s", self.reason)
+            if not was_stopped():
+                self.enabled, self.pays, self.reason = False, False, f"in a live batch, {error}"
+                logger.warning("batching turned off: %s", self.reason)
         except ModelpoolError:
             pass
         else:
-            return list(together)
-        return [_run_alone(predictor, job, withdrawn) for job in jobs]
+            return together
+        return None
 
     def _recheck(
-        self, predictor: Predictor, jobs: Sequence[Job], together: list[Values], withdrawn: Container[Job]
+        self, predictor: Predictor, stacked: Values, outputs: Sequence[str], rows: list[int], together: Values
     ) -> None:
         started = perf_counter()
-        for job, batched in random.sample([*zip(jobs, together, strict=True)], _MEMBERS_RECHECKED):
-            alone = _run_alone(predictor, job, withdrawn)
-            if isinstance(alone, dict):
-                check_same([batched], [alone])
-            elif isinstance(alone, InvalidInputError) and job not in withdrawn:
-                raise MixedRowsError("a request that fails alone got an answer")
+        for member in random.sample(range(len(rows)), min(len(rows), _MEMBERS_RECHECKED)):
+            own = slice(first := sum(rows[:member]), first + rows[member])
+            inputs, batched = ({name: value[own] for name, value in values.items()} for values in (stacked, together))
+            try:
+                check_same([batched], [predictor.run_validated(self.collator.method.name, inputs, outputs)])
+            except InvalidInputError:
+                raise MixedRowsError("a request that fails alone got an answer") from None
         self._credit = min(0, self._credit - (perf_counter() - started))
 
 

@@ -31,6 +31,12 @@ def count_rows(inputs: Values) -> int:
     return rows
 
 
+def check_rows(outputs: Values, rows: int) -> None:
+    for name, value in outputs.items():
+        if shape_of(value)[:1] != (rows,):
+            raise MixedRowsError(f"output {quote(name)} doesn't have one row for each input row")
+
+
 def pick_rows(inputs: Values, rows: Sequence[int]) -> Values:
     """Numbers past the last row begin again at the first."""
     return {name: array.take(rows, 0, mode="wrap") for name, array in inputs.items()}
@@ -53,15 +59,18 @@ class Collator:
         return None if self._names else "the model needs no inputs"
 
     def covered(self, inputs: Values) -> Values:
-        """Only required inputs are probed, so a request with any other runs alone."""
         return {name: inputs[name] for name in self._names}
+
+    def covers(self, inputs: Values) -> bool:
+        """Only required inputs are probed, so a request with any other runs alone."""
+        return len(inputs) == len(self._names)
 
     def measure(self, job: Job, batchable: bool) -> None:
         """Sets the job's size in bytes, its rows and, if it can share a batch, its key."""
         inputs = job.inputs
         job.size, rows = sum(map(_size, inputs.values())), count_rows(inputs)
         job.rows = rows or 1
-        if batchable and rows and len(inputs) == len(self._names):
+        if batchable and rows and self.covers(inputs):
             job.key = (job.outputs, *[inputs[name].shape[1:] for name in self._names])
 
     def join(self, requests: Sequence[Values]) -> Values:
@@ -69,9 +78,7 @@ class Collator:
 
     def split(self, outputs: Values, rows: Sequence[int]) -> list[Values]:
         bounds = list(pairwise(accumulate(rows, initial=0)))
-        for name, value in outputs.items():
-            if shape_of(value)[:1] != (bounds[-1][1],):
-                raise MixedRowsError(f"output {quote(name)} doesn't have one row for each input row")
+        check_rows(outputs, bounds[-1][1])
         items = list(outputs.items())
         return [{name: value[start:end] for name, value in items} for start, end in bounds]
 

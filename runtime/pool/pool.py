@@ -28,6 +28,7 @@ from modelpool.runtime.samples import guesses
 from modelpool.runtime.servable import Servable, Trial
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator
+from modelpool.runtime.values import converted
 
 # Under this, handing a run to a thread costs more than the run.
 _INLINE_COST = 100e-6
@@ -109,6 +110,22 @@ class Pool(Servable):
                 return False
         self._inline.add(job)
         return False
+
+    def most_at_once(self, inputs: Values) -> int:
+        rows, size = count_rows(inputs), sum(getattr(value, "nbytes", 0) for value in inputs.values())
+        if not (rows and size and self.batcher.enabled and self.batcher.collator.covers(inputs)):
+            return 0
+        return int(min(self.max_batch // rows, self._inline_bytes // size, self.max_queue))
+
+    def run_at_once(self, method: MethodSpec, stacked: Values, outputs: tuple[str, ...], count: int) -> Values | None:
+        if self._inline_predictor is None or method is not self.trial.method or not self.batcher.enabled:
+            return None
+        started, rows = perf_counter(), count_rows(stacked)
+        answer = self.batcher.run_stacked(self._inline_predictor, converted(stacked), outputs, [rows // count] * count)
+        if answer is not None:
+            self.last_run = perf_counter()
+            self.stats.count_at_once(count, rows, self.last_run - started)
+        return answer
 
     def withdraw(self, job: Job) -> None:
         for queue in (self._queue, self._spare, self._inline):

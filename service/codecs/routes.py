@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from modelpool.service.codecs.call import Call, Target
 from modelpool.service.codecs.native import NativeCall
@@ -15,6 +15,8 @@ class Route(NamedTuple):
     dialect: type[Call]
     summary: str
 
+
+Match: TypeAlias = tuple[type[Call], Target]
 
 ROUTES = [
     Route("/predict", NativeCall, "Run a model. `GET /models/{name}/example` gives a body to start from."),
@@ -39,7 +41,7 @@ def unsupported_feature(path: str) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def match_route(path: str) -> tuple[type[Call], Target] | None:
+def match_route(path: str) -> Match | None:
     for pattern, dialect in _PATTERNS:
         if found := pattern.fullmatch(path):
             return dialect, Target(*found.groups())

@@ -7,7 +7,7 @@ import asyncio
 from collections import deque
 from functools import lru_cache
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import unquote
 
 import httptools
@@ -15,26 +15,49 @@ import orjson
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from modelpool.service.codecs.call import JSON_TYPE, Call, Headers, Target
-from modelpool.service.codecs.routes import match_route
+from modelpool.service.codecs.call import JSON_TYPE, Headers
+from modelpool.service.codecs.routes import Match, match_route
+from modelpool.service.http.cycle import Cycle
+from modelpool.service.http.direct import Direct, SmallHead
 from modelpool.service.http.gateway import Gateway
-from modelpool.service.http.requests import Cycle, Direct, Request
-from modelpool.service.http.wire import Wire
+from modelpool.service.http.link import Link, Request
+from modelpool.service.http.turn import Turn
 from modelpool.service.room import SMALL
 
 MAX_HEAD_BYTES = 64 * 1024
 _MOST_BUFFERED, _MOST_PIPELINED = 1024 * 1024, 64
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 2048
 _LAST_CALL = 0.25  # seconds for a request that is already on its way
 _NEED_ASGI = frozenset({b"expect", b"content-encoding"})
 _NOT_HTTP = 400, "invalid_input", "the request is not valid HTTP/1.1"
 _TOO_LONG = 413, "too_large", f"the headers are over {MAX_HEAD_BYTES} bytes"
 
 
-class Connection(Wire):
+class _Url(NamedTuple):
+    path: str
+    query: bytes
+    route: Match | None
+
+
+class Connection(Link):
     """uvicorn makes one for each socket, and calls `retire` and `shutdown`. httptools calls the `on_` methods."""
 
-    def __init__(self, gateway: Gateway, config: Config, server_state: ServerState, **_: Any) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        turn: Turn,
+        heads: dict[bytes, SmallHead],
+        config: Config,
+        server_state: ServerState,
+        **_: Any,
+    ) -> None:
         super().__init__(gateway, server_state)
+        self._start = turn.add
+        self._heads = heads
+        """Those that the parser has read lately on any connection, by their text."""
+        self._last_head: SmallHead | None = None
+        self._heads_parsed = 0
+        self._is_inside_a_request = False
         self._app = config.loaded_app
         self._largest_direct = min(SMALL, gateway.service.room.max_body)
         self._parser = httptools.HttpRequestParser(self)
@@ -56,6 +79,7 @@ class Connection(Wire):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._peer = (transport.get_extra_info("peername") or (None,))[:2]
+        self.client = self._peer[0]
         self.server.connections.add(cast(Any, self))
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -67,10 +91,28 @@ class Connection(Wire):
         self._incoming = None
         del self._parser  # which refers back to us
 
-    def data_received(self, data: bytes | memoryview) -> None:
+    def data_received(self, data: bytes) -> None:
+        """Most clients send a whole request at a time, with a head that they have sent before."""
         if self.hung_up or self._refusal:
             self.active_at = perf_counter()
             return
+        if self._line or self._is_inside_a_request or self.held_bytes:
+            self._parse(data)
+            return
+        text, _, body = data.partition(b"\r\n\r\n")
+        if (head := self._heads.get(text)) and len(body) == head.length:
+            self._line.append(request := Direct(head, self, body))
+            self._start(request)
+            return
+        self._last_head, before = None, self._heads_parsed
+        self._parse(data)
+        head, just_one = self._last_head, self._heads_parsed == before + 1 and not self._is_inside_a_request
+        if head and just_one and len(body) == head.length and len(text) < _LONGEST_REMEMBERED:
+            if len(self._heads) >= _MOST_REMEMBERED:
+                self._heads.clear()
+            self._heads[text] = head
+
+    def _parse(self, data: bytes | memoryview) -> None:
         self._bytes_without_progress += len(data)
         while data:
             try:
@@ -95,6 +137,9 @@ class Connection(Wire):
         self.watch_half_closed(self._line[0].has_begun_reply)
         return True
 
+    def on_message_begin(self) -> None:
+        self._is_inside_a_request = True
+
     def on_url(self, url: bytes) -> None:
         self._url += url
 
@@ -109,22 +154,16 @@ class Connection(Wire):
             raise OverflowError
         if parser.should_upgrade():
             return
-        path, query, route = _read_url(self._url)
-        headers, verb = dict(self._headers), parser.get_method()
+        url, headers, verb = _read_url(self._url), dict(self._headers), parser.get_method()
         keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+        is_small = 0 < int(headers.get(b"content-length", 0)) <= self._largest_direct
         request: Request
-        if (
-            route
-            and verb == b"POST"
-            and 0 < int(headers.get(b"content-length", 0)) <= self._largest_direct
-            and _NEED_ASGI.isdisjoint(headers)
-        ):
-            request = direct = Direct("POST", path, query, headers, self._peer[0])
-            direct.route, direct.wire, direct.on_end = route, self, self._end_request
-            direct.keep_alive, direct.chunks = keep_alive, []
+        if url.route and verb == b"POST" and is_small and _NEED_ASGI.isdisjoint(headers):
+            self._last_head = SmallHead(url.path, url.query, headers, url.route, keep_alive)
+            request = Direct(self._last_head, self).arriving(self._start)
         else:
-            scope = self._scope(verb.decode(), path, query)
-            request = Cycle(self, self._app, scope, keep_alive, self._pace_reading, self._end_request)
+            request = Cycle(self, self._app, self._scope(verb.decode(), url), keep_alive)
+        self._heads_parsed += 1
         self._incoming, self._headers, self._url, self._bytes_without_progress = request, [], b"", 0
         self._line.append(request)
 
@@ -139,8 +178,7 @@ class Connection(Wire):
         if self._url:  # an offer to upgrade, which is about to be parsed again
             return
         request, self._incoming, self._head_bytes, self._bytes_without_progress = self._incoming, None, 0, 0
-        if self._headers:
-            self._headers = []
+        self._headers, self._is_inside_a_request = [], False
         if request is not None:
             request.complete = True
             if self._line[0] is request and not (self.held_bytes or self.hung_up):
@@ -162,7 +200,7 @@ class Connection(Wire):
         if not self._line:
             self.transport.close()
 
-    def _end_request(self) -> None:
+    def end_request(self) -> None:
         if self.hung_up:
             return
         request, self.active_at = self._line.popleft(), perf_counter()
@@ -190,9 +228,9 @@ class Connection(Wire):
             self.hang_up(lingering=not self._half_closed)
         elif not self._line and self._half_closed:
             self.hang_up(lingering=False)
-        self._pace_reading()
+        self.pace_reading()
 
-    def _pace_reading(self) -> None:
+    def pace_reading(self) -> None:
         """Reading goes on behind a slow request, within bounds, since only that shows a client leaving."""
         buffered = sum(len(chunk) for request in self._line for chunk in request.chunks)
         full = buffered > _MOST_BUFFERED or len(self._line) > _MOST_PIPELINED
@@ -200,7 +238,7 @@ class Connection(Wire):
             self._paused = full
             (self.transport.pause_reading if full else self.transport.resume_reading)()
 
-    def _scope(self, verb: str, path: str, query: bytes) -> dict[str, Any]:
+    def _scope(self, verb: str, url: _Url) -> dict[str, Any]:
         return {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},
@@ -210,8 +248,8 @@ class Connection(Wire):
             "client": self._peer,
             "method": verb,
             "root_path": "",
-            "path": path,
-            "query_string": query,
+            "path": url.path,
+            "query_string": url.query,
             "headers": self._headers,
         }
 
@@ -223,7 +261,7 @@ class Connection(Wire):
             return False
         head = b"\r\n".join([b"%b %b HTTP/1.1" % (verb, self._url), *map(b": ".join, headers), b"", b""])
         self._parser, self._url, self._headers, self._head_bytes = httptools.HttpRequestParser(self), b"", [], 0
-        self.data_received(head)
+        self._parse(head)
         return not self._refusal
 
     def _refuse(self, refusal: tuple[int, str, str]) -> None:
@@ -244,7 +282,7 @@ class Connection(Wire):
 
 
 @lru_cache(maxsize=256)
-def _read_url(target: bytes) -> tuple[str, bytes, tuple[type[Call], Target] | None]:
+def _read_url(target: bytes) -> _Url:
     url = httptools.parse_url(target)
     path = unquote((url.path or b"/").decode())
-    return path, url.query or b"", match_route(path)
+    return _Url(path, url.query or b"", match_route(path))

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from time import perf_counter
 
@@ -18,24 +18,32 @@ from modelpool.service.settings import worded
 
 logger = logging.getLogger(__name__)
 
-_ID_FORMAT = os.urandom(6).hex().encode() + b"-%x"
-_ID_NUMBERS = count(1)
+_IDS = map((os.urandom(6).hex().encode() + b"-%x").__mod__, count(1))
 _SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 408: (b"connection", b"close"), 429: (b"retry-after", b"1")}
 
 
+class Head:
+    """A request's line and headers. Requests that repeat them may share one, so it never changes."""
+
+    def __init__(self, verb: str, path: str, query: bytes, headers: dict[bytes, bytes]) -> None:
+        self.verb, self.path, self.query, self.headers = verb, path, query, headers
+        given = headers.get(b"x-request-id")
+        self.given_id = given if given and _SAFE_ID.fullmatch(given) else None
+
+
 class Exchange(Record, ABC):
+    head: Head
     cors: Sequence[CORSMiddleware] = ()
     """What a user has put around our app."""
+    origin_headers: Sequence[tuple[bytes, bytes]] = ()
 
-    def __init__(self, verb: str, path: str, query: bytes, headers: dict[bytes, bytes], client: str | None) -> None:
-        self.started = perf_counter()
-        self.verb, self.path, self.client = verb, path, client
-        self.query, self.headers = query, headers
-        given = headers.get(b"x-request-id")
-        self.id = given if given and _SAFE_ID.fullmatch(given) else _ID_FORMAT % next(_ID_NUMBERS)
-        self.reply_headers = [(b"x-request-id", self.id)]
-        """For any reply to it."""
+    def __init__(self, head: Head, client: str | None) -> None:
+        self.started, self.head, self.client = perf_counter(), head, client
+        self.id = head.given_id or next(_IDS)
+
+    def with_own_headers(self, headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+        return [*headers, *self.origin_headers, (b"x-request-id", self.id)]
 
     @abstractmethod
     def send(self, status: int, headers: Headers, body: bytes) -> None:

@@ -1,23 +1,26 @@
 """HTTP's rules for every request: who may call, how a reply is sent, and who is told of it."""
 
 import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
-from modelpool.service.codecs.call import Call, Reply, Target
+from modelpool.service.codecs.call import Headers, Reply
 from modelpool.service.codecs.compression import compress, is_worth_compressing
+from modelpool.service.codecs.routes import Match
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.keys import Keys, is_loopback
 from modelpool.service.http.origins import Origins
 from modelpool.service.http.uploads import Uploads
-from modelpool.service.infer import Inference, infer
+from modelpool.service.infer import Inference, infer, infer_alike
 from modelpool.service.state import Service
 
 _QUICK_TO_COMPRESS = 16 * 1024
 
 
 class Gateway:
-    """Whoever makes an Exchange ends it here once, through `infer`, `respond` or `close`."""
+    """Whoever makes an Exchange ends it here once, through `infer`, `respond` `close` or `observe`."""
 
     def __init__(self, service: Service) -> None:
         self.service, settings = service, service.settings
@@ -27,7 +30,7 @@ class Gateway:
 
     def admit(self, exchange: Exchange) -> Reply | None:
         """Raises for a caller who may not call. Returns the reply to a browser's preflight request."""
-        headers = exchange.headers
+        headers = exchange.head.headers
         from_browser = b"origin" in headers or headers.get(b"user-agent", b"").startswith(b"Mozilla/")
         if from_browser and (preflight := self._origins.admit(exchange)):
             return preflight
@@ -35,9 +38,18 @@ class Gateway:
             self.keys.check(exchange)
         return None
 
-    def infer(self, exchange: Exchange, route: tuple[type[Call], Target], body: bytes) -> Inference:
-        call = route[0](route[1], exchange.query, exchange.headers, body)
+    def infer(self, exchange: Exchange, route: Match, body: bytes) -> Inference:
+        call = route[0](route[1], exchange.head.query, exchange.head.headers, body)
         return infer(self.service, call, exchange, partial(self.respond, exchange))
+
+    def infer_alike(
+        self, exchanges: Sequence[Exchange], route: Match, body: bytes, numbers: Sequence[list[bytes]]
+    ) -> Iterator[tuple[Headers, list[bytes]]]:
+        """For requests with the same path and headers, and bodies of one outline. `body` is one of them."""
+        head = exchanges[0].head
+        with suppress(Exception):  # it is raised again for the requests that cause it
+            self.admit(exchanges[0])
+            yield from infer_alike(self.service, route[0](route[1], head.query, head.headers, body), exchanges, numbers)
 
     def respond(self, exchange: Exchange, result: Reply | Exception) -> None:
         if isinstance(result, Exception):
@@ -47,7 +59,9 @@ class Gateway:
             return
         if exchange.trace_id:
             result[0].append((b"x-trace-id", exchange.trace_id.encode()))
-        if (coding := exchange.headers.get(b"accept-encoding")) and is_worth_compressing(result[1], exchange.headers):
+        if (coding := exchange.head.headers.get(b"accept-encoding")) and is_worth_compressing(
+            result[1], exchange.head.headers
+        ):
             self._send_compressed(exchange, result, coding)
         else:
             self._send(exchange, 200, result)
@@ -56,12 +70,15 @@ class Gateway:
     def close(self, exchange: Exchange) -> None:
         if exchange.held_bytes:
             self.service.room.set_share(exchange, 0)
+        self.observe([exchange])
+
+    def observe(self, exchanges: Sequence[Exchange]) -> None:
         for observe in self.service.observers:
-            observe(exchange)
+            observe(exchanges)
 
     def _send(self, exchange: Exchange, status: int, reply: Reply) -> None:
         exchange.status = status
-        exchange.send(status, reply[0] + exchange.reply_headers, reply[1])
+        exchange.send(status, exchange.with_own_headers(reply[0]), reply[1])
 
     def _send_compressed(self, exchange: Exchange, reply: Reply, coding: bytes) -> None:
         def send(body: bytes) -> None:

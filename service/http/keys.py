@@ -26,7 +26,7 @@ class Keys:
 
     def check(self, exchange: Exchange) -> None:
         """The admin key opens every route."""
-        path = exchange.path
+        path = exchange.head.path
         if _digest_given(exchange) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
@@ -50,7 +50,7 @@ def is_loopback(host: str) -> bool:
 
 def _digest_given(exchange: Exchange) -> bytes:
     """Keys are compared by their digests, so the time that it takes tells nothing of them."""
-    scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+    scheme, _, key = exchange.head.headers.get(b"authorization", b"").partition(b" ")
     return hashlib.sha256(key.strip()).digest() if scheme.lower() == b"bearer" else b""
 
 

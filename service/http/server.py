@@ -20,6 +20,7 @@ from modelpool.runtime.memory import use_one_heap
 from modelpool.service.http.app import App
 from modelpool.service.http.banner import banner
 from modelpool.service.http.connection import Connection
+from modelpool.service.http.turn import Turn
 from modelpool.service.observers import logs
 from modelpool.service.settings import Settings
 from modelpool.service.state import Service
@@ -50,7 +51,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=cast(Any, partial(Connection, app.gateway)),
+            http=cast(Any, partial(Connection, app.gateway, Turn(app.gateway), {})),
             ws="none",
             lifespan="on",
             log_config=None,

@@ -28,7 +28,7 @@ class Uploads:
 
     async def read(self, next_chunk: NextChunk, exchange: Exchange) -> bytes:
         # Only what has arrived is counted, or a few stalled uploads could claim all the room.
-        room, declared = self._room, int(exchange.headers.get(b"content-length", 0))
+        room, declared = self._room, int(exchange.head.headers.get(b"content-length", 0))
         room.check_body(declared)
         room.check(exchange, declared)
         chunks, received, more = [], 0, True
@@ -42,14 +42,14 @@ class Uploads:
         except TimeoutError:
             raise self.lateness() from None
         body = b"".join(chunks)
-        if (coding := exchange.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
+        if (coding := exchange.head.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
             body = await self._scheduler.compute(partial(decompress, body, coding, room.max_body))
             room.hold(exchange, len(body))
         return body
 
     async def save(self, next_chunk: NextChunk, exchange: Exchange, limit: int, file: IO[bytes]) -> None:
         """Training data goes to a file, so that it takes no room from requests. Only a stall times it out."""
-        size, more = int(exchange.headers.get(b"content-length", 0)), True
+        size, more = int(exchange.head.headers.get(b"content-length", 0)), True
         while more and size <= limit:
             try:
                 chunk, more = await asyncio.wait_for(next_chunk(), self.seconds)

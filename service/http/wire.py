@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from abc import ABC, abstractmethod
 from http import HTTPStatus
 from time import perf_counter
 from typing import cast
@@ -18,7 +19,7 @@ _LINGER = 2  # seconds without a byte from a client whose request we have stoppe
 _FIRST_LOOK, _LONGEST_BETWEEN_LOOKS = 0.002, 0.25
 
 
-class Wire(asyncio.Protocol):
+class Wire(asyncio.Protocol, ABC):
     """`Connection` builds on it, and calls `hang_up` once it has no more to say."""
 
     transport: asyncio.Transport
@@ -35,11 +36,11 @@ class Wire(asyncio.Protocol):
         self.writable = asyncio.Event()
         self.writable.set()
         self.active_at = perf_counter()
-        self._sent_early = 0
+        self.sent_early = 0
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
-    def is_in_use(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def is_in_use(self) -> bool: ...
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -57,17 +58,20 @@ class Wire(asyncio.Protocol):
             self.said_last = True
         elif self.closing or not keep_alive:
             self.said_last, headers = True, [*headers, _CLOSE]
+        return self.plain_head(status, headers)
+
+    def plain_head(self, status: int, headers: Headers) -> bytes:
         return _STATUS_LINES[status] + b"\r\n".join(map(b": ".join, self.server.default_headers + headers))
 
     def write(self, head: bytes, body: bytes) -> None:
         if self.hung_up or self.transport.is_closing():
             return
-        if self._sent_early:
-            head, self._sent_early = head[self._sent_early :], 0
-        if len(body) <= _LARGEST_JOINED:
-            self.transport.write(head + body)
-        else:
+        if self.sent_early:
+            head, self.sent_early = head[self.sent_early :], 0
+        if len(body) > _LARGEST_JOINED:
             self.transport.writelines((head, body))
+        else:
+            self.transport.write(head + body)
 
     def pause_writing(self) -> None:
         self.writable.clear()
@@ -97,9 +101,9 @@ class Wire(asyncio.Protocol):
 
         Every reply begins with the same letter, so that is sent now. A client that has gone answers with a reset.
         """
-        if not reply_has_begun and not self._sent_early:
+        if not reply_has_begun and not self.sent_early:
             self.write(b"H", b"")
-            self._sent_early = 1
+            self.sent_early = 1
         self._abort_if_reset(_FIRST_LOOK)
 
     def _abort_if_reset(self, seconds: float) -> None:

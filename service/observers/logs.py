@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from time import perf_counter
 from typing import Any
@@ -23,18 +24,19 @@ def configure(log_format: str, level: str) -> None:
     _access.setLevel(logging.INFO)
 
 
-def log_access(record: Record) -> None:
+def log_access(records: Sequence[Record]) -> None:
     """The query is left out, in case a client has put a key in it."""
-    fields = {
-        "request_id": record.id.decode(),
-        "client": record.client,
-        "method": record.verb,
-        "path": record.path,
-        "status": record.status,
-        "model": record.model or None,
-        "duration_ms": round((perf_counter() - record.started) * 1e3, 3),
-    }
-    _access.info("%(method)s %(path)s %(status)d %(duration_ms).1f ms", fields, extra=fields)
+    for record in records:
+        fields = {
+            "request_id": record.id.decode(),
+            "client": record.client,
+            "method": record.head.verb,
+            "path": record.head.path,
+            "status": record.status,
+            "model": record.model or None,
+            "duration_ms": round((perf_counter() - record.started) * 1e3, 3),
+        }
+        _access.info("%(method)s %(path)s %(status)d %(duration_ms).1f ms", fields, extra=fields)
 
 
 class _TextFormatter(logging.Formatter):

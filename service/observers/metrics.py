@@ -1,7 +1,7 @@
 """Prometheus metrics. Requests update plain numbers, and a scrape reads them. Labels hold only served names."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from time import perf_counter
 
@@ -22,15 +22,17 @@ class Metrics(Collector):
     def __init__(self, repository: Repository, shrinker: Shrinker, room: Room) -> None:
         self._repository, self._shrinker, self._room = repository, shrinker, room
         self._requests: defaultdict[str, tuple[dict[int, int], Histogram]]
-        self._requests = defaultdict(lambda: ({200: 0}, Histogram(SECONDS)))
+        self._requests = defaultdict(lambda: (defaultdict(int, {200: 0}), Histogram(SECONDS)))
         """For each model, the count of each status, and the durations."""
         self._resident_bytes = 0
 
-    def observe(self, record: Record) -> None:
-        if record.is_inference:
-            statuses, seconds = self._requests[record.model]
-            statuses[record.status] = statuses.get(record.status, 0) + 1
-            seconds.observe(perf_counter() - record.started)
+    def observe(self, records: Sequence[Record]) -> None:
+        now = perf_counter()
+        for record in records:
+            if record.is_inference:
+                statuses, seconds = self._requests[record.model]
+                statuses[record.status] += 1
+                seconds.observe(now - record.started)
 
     def exposition(self, resident_bytes: int) -> bytes:
         self._resident_bytes, registry = resident_bytes, CollectorRegistry()

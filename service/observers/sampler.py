@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from time import perf_counter
 
 from modelpool.runtime.errors import ModelpoolError
-from modelpool.runtime.job import AwaitedJob
+from modelpool.runtime.job import AwaitedJob, Job
 from modelpool.runtime.servable import Servable
 from modelpool.runtime.tracing import new_trace_id
 from modelpool.service.observers.traces import TraceStore
@@ -21,10 +21,12 @@ class Sampler:
         self._rate, self._store = rate, store
         self._waiting: dict[AwaitedJob, int] = {}
 
-    def observe(self, record: Record) -> None:
-        job, servable = record.job, record.servable
-        if not (job and servable and record.may_be_sampled) or random.random() >= self._rate:
-            return
+    def observe(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.may_be_sampled and record.job and record.servable and random.random() < self._rate:
+                self._pick(record, record.job, record.servable)
+
+    def _pick(self, record: Record, job: Job, servable: Servable) -> None:
         if len(self._waiting) < _MOST_WAITING and sum(self._waiting.values()) < _MOST_BYTES_WAITING:
             again = AwaitedJob(job.method, job.inputs, job.outputs, perf_counter() + servable.timeout)
             again.traced = again.spare = True

@@ -44,10 +44,11 @@ class TraceStore:
         self._bytes = 0
         self._expected: dict[asyncio.Task[None], str | None] = {}
 
-    def observe(self, record: Record) -> None:
-        if record.trace_id and record.job and record.servable:
-            adding = self.add(record.trace_id, record.servable, record.job, record.stages(), datetime.now(UTC))
-            self.expect(adding, record.trace_id)
+    def observe(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.trace_id and record.job and record.servable:
+                adding = self.add(record.trace_id, record.servable, record.job, record.stages(), datetime.now(UTC))
+                self.expect(adding, record.trace_id)
 
     def expect(self, adding: Coroutine[None, None, None], trace_id: str | None = None) -> None:
         """A trace is put together after its reply has gone, so readers wait for it."""

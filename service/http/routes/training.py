@@ -46,7 +46,7 @@ async def train(
     gateway, exchange = gateway_and_exchange(request)
     save = partial(gateway.uploads.save, exchange.next_chunk, exchange, service.settings.max_training_data)
     job = await service.jobs.start(
-        on_disk.file, options, save, exchange.headers.get(b"content-encoding", b"identity").lower()
+        on_disk.file, options, save, exchange.head.headers.get(b"content-encoding", b"identity").lower()
     )
     response.headers["location"] = f"../../jobs/{job.id}"
     return job
