@@ -5,7 +5,7 @@ request goes to a thread of the CPU budget, and the chain goes on when that ends
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -16,8 +16,7 @@ from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import new_trace_id
 from modelpool.runtime.values import converted
-from modelpool.service.codecs.alike import stack, write_all
-from modelpool.service.codecs.call import Call, Headers, Reply, count_values
+from modelpool.service.codecs.call import Call, Reply, count_values
 from modelpool.service.record import Record
 from modelpool.service.room import SMALL
 from modelpool.service.state import Service
@@ -25,7 +24,7 @@ from modelpool.service.state import Service
 Respond: TypeAlias = Callable[[Reply | Exception], None]
 
 # Past these, decoding or encoding could hold up the event loop.
-_MANY_BYTES, _MANY_VALUES = 256 * 1024, 64 * 1024
+_MANY_BYTES, MANY_VALUES = 256 * 1024, 64 * 1024
 
 
 def infer(service: Service, call: Call, record: Record, respond: Respond) -> "Inference":
@@ -41,35 +40,6 @@ def infer(service: Service, call: Call, record: Record, respond: Respond) -> "In
         except Exception as error:  # noqa: BLE001 - the transport words it
             inference.end(error)
     return inference
-
-
-def infer_alike(
-    service: Service, call: Call, records: Sequence[Record], numbers: Sequence[list[bytes]]
-) -> Iterator[tuple[Headers, list[bytes]]]:
-    """Answers small requests that differ from `call` only in their numbers, so that each step runs once for a batch.
-
-    It gives the replies to one batch after another, and stops or raises at the first that can't be answered at once.
-    The requests that are left go to `infer`, each for its own answer or error.
-    """
-    call.read_options()
-    model = service.repository.model(call.model)
-    if (servable := model.loaded(call.version)) is None or call.trace:
-        return
-    method = servable.method(call.method)
-    first, names = call.read_inputs(method), method.select_outputs(call.outputs)
-    deadline, most = records[0].started + _timeout(call, servable.timeout), servable.most_at_once(first)
-    for record in records:
-        record.model = model.name
-    for start in range(0, len(numbers), most) if most > 1 else ():
-        count = len(batch := numbers[start : start + most])
-        outputs = (inputs := stack(first, batch)) and servable.run_at_once(method, inputs, names, count)
-        if not outputs or count_values(outputs) > _MANY_VALUES or perf_counter() > deadline:
-            return
-        yield write_all(partial(call.write_reply, servable, method, trace_id=None), outputs, count)
-
-
-def _timeout(call: Call, most: float) -> float:
-    return min(call.timeout, most) if call.timeout else most
 
 
 class Inference(Job):
@@ -120,7 +90,7 @@ class Inference(Job):
         call, servable = self._call, self._servable
         assert servable is not None
         self.method, self.inputs, self.outputs = self._method.name, inputs, self._method.select_outputs(call.outputs)
-        self._seconds = _timeout(call, servable.timeout)
+        self._seconds = call.timeout_within(servable.timeout)
         self.deadline = self._record.arrived + self._seconds
         if call.trace:
             self.traced = True
@@ -137,7 +107,7 @@ class Inference(Job):
         record.job, record.may_be_sampled = self, call.trace is None
         try:
             outputs = servable.rows_first(self, outcome) if call.by_row else outcome
-            if count_values(outputs) > _MANY_VALUES:
+            if count_values(outputs) > MANY_VALUES:
                 self._stop_timer()
                 self._service.room.hold(record, call.reply_size(outputs))
                 write = partial(call.write_reply, servable, self._method, outputs, record.trace_id)
@@ -185,7 +155,7 @@ class Inference(Job):
 
     def set_timeout(self, most: float) -> None:
         self._stop_timer()
-        self._seconds = _timeout(self._call, most)
+        self._seconds = self._call.timeout_within(most)
         left = self._record.arrived + self._seconds - perf_counter()
         self._timer = asyncio.get_running_loop().call_later(left, lambda: self.end(self._lateness()))
 

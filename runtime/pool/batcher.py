@@ -58,6 +58,8 @@ class Batcher:
         try:
             together = predictor.run_validated(method, stacked, outputs)
             check_rows(together, sum(rows))
+            if len(rows) == 1:
+                return together
             self.batches += 1
             self._credit += _SHARE_FOR_RECHECKS * (perf_counter() - started)
             if self._credit > 0 or self.batches <= _BATCHES_ALWAYS_RECHECKED:
@@ -76,7 +78,7 @@ class Batcher:
         self, predictor: Predictor, stacked: Values, outputs: Sequence[str], rows: list[int], together: Values
     ) -> None:
         started = perf_counter()
-        for member in random.sample(range(len(rows)), min(len(rows), _MEMBERS_RECHECKED)):
+        for member in random.sample(range(len(rows)), _MEMBERS_RECHECKED):
             own = slice(first := sum(rows[:member]), first + rows[member])
             inputs, batched = ({name: value[own] for name, value in values.items()} for values in (stacked, together))
             try:

@@ -113,7 +113,9 @@ class Pool(Servable):
 
     def most_at_once(self, inputs: Values) -> int:
         rows, size = count_rows(inputs), sum(getattr(value, "nbytes", 0) for value in inputs.values())
-        if not (rows and size and self.batcher.enabled and self.batcher.collator.covers(inputs)):
+        if not (
+            rows and 0 < size <= self._inline_bytes and self.batcher.enabled and self.batcher.collator.covers(inputs)
+        ):
             return 0
         return int(min(self.max_batch // rows, self._inline_bytes // size, self.max_queue))
 

@@ -62,6 +62,9 @@ class Call(ABC):
     @abstractmethod
     def is_binary(self, output: str) -> bool: ...
 
+    def timeout_within(self, most: float) -> float:
+        return min(self.timeout, most) if self.timeout else most
+
     def reply_size(self, outputs: Values) -> int:
         """About how many bytes writing the reply takes. Raises if it is over a limit."""
         written = count_values({name: value for name, value in outputs.items() if not self.is_binary(name)})

@@ -1,7 +1,7 @@
 """A small inference request, which goes straight to the gateway. It makes no coroutine, task, future or ASGI scope."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from modelpool.service.codecs.call import Headers
@@ -19,11 +19,11 @@ class SmallHead(Head):
     def __init__(self, path: str, query: bytes, headers: dict[bytes, bytes], route: Match, keep_alive: bool) -> None:
         super().__init__("POST", path, query, headers)
         self.route, self.keep_alive, self.length = route, keep_alive, int(headers[b"content-length"])
-
-    def likeness(self) -> Hashable:
-        """Equal for heads that the gateway and the dialect treat alike. A browser's reply has headers of its own."""
-        shared = [pair for pair in self.headers.items() if pair[0] not in _EACH_REQUESTS_OWN]
-        return object() if b"origin" in self.headers else (self.path, self.query, *shared)
+        shared = [pair for pair in headers.items() if pair[0] not in _EACH_REQUESTS_OWN]
+        self.likeness = repr((path, query, shared))
+        """Equal for heads that the gateway and the dialect treat alike."""
+        self.is_from_a_page = b"origin" in headers
+        """Such a request's reply has headers of its own."""
 
 
 class Direct(Exchange):

@@ -1,11 +1,10 @@
 """HTTP's rules for every request: who may call, how a reply is sent, and who is told of it."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 
-from modelpool.service.codecs.call import Headers, Reply
+from modelpool.service.codecs.call import Reply
 from modelpool.service.codecs.compression import compress, is_worth_compressing
 from modelpool.service.codecs.routes import Match
 from modelpool.service.errors import CallerLeftError
@@ -13,7 +12,7 @@ from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.keys import Keys, is_loopback
 from modelpool.service.http.origins import Origins
 from modelpool.service.http.uploads import Uploads
-from modelpool.service.infer import Inference, infer, infer_alike
+from modelpool.service.infer import Inference, infer
 from modelpool.service.state import Service
 
 _QUICK_TO_COMPRESS = 16 * 1024
@@ -41,15 +40,6 @@ class Gateway:
     def infer(self, exchange: Exchange, route: Match, body: bytes) -> Inference:
         call = route[0](route[1], exchange.head.query, exchange.head.headers, body)
         return infer(self.service, call, exchange, partial(self.respond, exchange))
-
-    def infer_alike(
-        self, exchanges: Sequence[Exchange], route: Match, body: bytes, numbers: Sequence[list[bytes]]
-    ) -> Iterator[tuple[Headers, list[bytes]]]:
-        """For requests with the same path and headers, and bodies of one outline. `body` is one of them."""
-        head = exchanges[0].head
-        with suppress(Exception):  # it is raised again for the requests that cause it
-            self.admit(exchanges[0])
-            yield from infer_alike(self.service, route[0](route[1], head.query, head.headers, body), exchanges, numbers)
 
     def respond(self, exchange: Exchange, result: Reply | Exception) -> None:
         if isinstance(result, Exception):

@@ -1,0 +1,54 @@
+"""Small requests that differ only in their numbers. What `infer` works out for one holds for all, so it is kept."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from time import perf_counter
+
+from modelpool.runtime.specs import MethodSpec
+from modelpool.service.codecs.call import Call, Headers, count_values
+from modelpool.service.codecs.outlines import ReplyWriter, stack
+from modelpool.service.infer import MANY_VALUES
+from modelpool.service.record import Record
+from modelpool.service.state import Service
+
+
+class Alike:
+    """`make_call` gives a Call for any one of the requests. It is asked again for each version that answers them."""
+
+    def __init__(self, service: Service, make_call: Callable[[], Call]) -> None:
+        self._repository, self._make_call = service.repository, make_call
+        self._call = self._read_options()
+        self._method: MethodSpec | None = None
+
+    def infer(self, records: Sequence[Record], numbers: Sequence[list[bytes]]) -> Iterator[tuple[Headers, list[bytes]]]:
+        """The replies to one batch after another. It stops, or raises, at the first that can't be answered at once.
+
+        The requests that are left go to `infer`, each for its own answer or error.
+        """
+        model = self._repository.model(self._call.model)
+        if (servable := model.loaded(self._call.version)) is None or self._call.trace:
+            return
+        if (method := servable.method(self._call.method)) is not self._method:
+            self._decode_for(method)
+        call, most = self._call, servable.most_at_once(self._first)
+        deadline = records[0].started + call.timeout_within(servable.timeout)
+        for start in range(0, len(numbers), most) if most else ():
+            count = len(batch := numbers[start : start + most])
+            outputs = (inputs := stack(self._first, batch)) and servable.run_at_once(
+                method, inputs, self._outputs, count
+            )
+            if not outputs or count_values(outputs) > MANY_VALUES or perf_counter() > deadline:
+                return
+            for record in records[start : start + most]:
+                record.model = model.name
+            yield self._writer.write(partial(call.write_reply, servable, method, trace_id=None), outputs, count)
+
+    def _read_options(self) -> Call:
+        call = self._make_call()
+        call.read_options()
+        return call
+
+    def _decode_for(self, method: MethodSpec) -> None:
+        self._call, self._method, self._writer = self._read_options(), None, ReplyWriter()
+        self._first, self._outputs = self._call.read_inputs(method), method.select_outputs(self._call.outputs)
+        self._method = method
