@@ -62,7 +62,7 @@ class Pool(Servable):
         self._idle = [program.predictor() for _ in range(self.clones)]
         self._queue, self._spare, self._inline = JobQueue(), JobQueue(), JobQueue()
         self._batches: set[Batch] = set()
-        self._linger = Linger()
+        self._linger = Linger(min(self.clones, max(1, scheduler.cpus // program.threads)))
         self._linger_timer: asyncio.TimerHandle | None = None
         self._usual_run = cost or 0.0
         self._plans: dict[str, list[Operator]] = {}
@@ -98,6 +98,7 @@ class Pool(Servable):
         job.queued_at = perf_counter()
         if not measured or job.size > self._inline_bytes or job.spare:
             (self._spare if job.spare else self._queue).add(job)
+            self._linger.on_arrival()
             self._scheduler.wake(self)
             self._give_way()
             return True
@@ -196,7 +197,7 @@ class Pool(Servable):
             return self.program.threads if self._spare.jobs and not self._batches else 0
         if len(self._batches) >= self.clones:
             return 0
-        if self.batcher.pays and (wait := self._linger.wait(len(self._queue.jobs), self._share(), perf_counter())):
+        if wait := self._linger.wait(len(self._queue.jobs), self._share(), perf_counter()):
             self._wake_in(wait)
             return 0
         return self.program.threads
@@ -208,11 +209,8 @@ class Pool(Servable):
         return Work(batch.run, partial(self._end, batch))
 
     def _share(self) -> int:
-        clones = min(self.clones, max(1, self._scheduler.cpus // self.program.threads))
-        return min(self._linger.share(self._in_hand(), clones, perf_counter()), self.max_batch)
-
-    def _in_hand(self) -> int:
-        return len(self._queue.jobs) + sum(len(batch.jobs) for batch in self._batches)
+        in_hand = len(self._queue.jobs) + sum(len(batch.jobs) for batch in self._batches)
+        return min(self._linger.share(in_hand, perf_counter()), self.max_batch)
 
     def _wake_in(self, seconds: float) -> None:
         if self._linger_timer is not None:
@@ -227,13 +225,14 @@ class Pool(Servable):
                     job.finish(OverloadedError("it gave way to a request"))
 
     def _end(self, batch: Batch) -> None:
-        if not batch.jobs[0].traced:
-            self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
-            self._linger.after_run(self._in_hand(), self._usual_run, perf_counter())
         self._batches.remove(batch)
         if batch.predictor is not None:
             self._idle.append(batch.predictor)
         self._answer(batch)
+        if not batch.jobs[0].traced:
+            self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
+        if self.batcher.pays and not batch.jobs[0].traced:
+            self._linger.after_run(len(batch.jobs), self._usual_run, perf_counter())
 
     def _take_inline_turn(self) -> None:
         queue, turn_ends = self._inline, perf_counter() + _LONGEST_INLINE_TURN

@@ -16,7 +16,7 @@ import uvicorn
 import uvloop
 
 from modelpool.runtime.errors import LoadError
-from modelpool.runtime.memory import use_one_heap
+from modelpool.runtime.memory import keep_freed_pages, use_one_heap
 from modelpool.service.http.app import App
 from modelpool.service.http.banner import banner
 from modelpool.service.http.connection import Connection
@@ -37,6 +37,7 @@ def serve(sources: Sequence[str], settings: Settings) -> None:
     """Serve until a signal comes. Raises LoadError if the server can't start."""
     logs.configure(settings.log_format, settings.log_level)
     use_one_heap()
+    keep_freed_pages()
     # Process 1 has no default action for a signal, and finding the sources may take a long download.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     server = _Server(App(partial(Service, sources, settings)))

@@ -73,23 +73,25 @@ class Due(AwaitedJob):
 
 
 def test_a_clone_lingers_only_for_callers_who_were_just_answered():
-    linger = Linger()
-    linger.after_run(in_hand=1, seconds=0.02, now=0)
-    assert linger.wait(1, linger.share(1, 2, now=0), now=0) == 0
-    linger.after_run(in_hand=8, seconds=0.02, now=1)
-    assert linger.share(5, 2, now=1.001) == 4
-    assert linger.wait(1, 4, now=1.001) == pytest.approx(0.002)
-    assert linger.wait(4, 4, now=1.002) == 0
-    assert linger.share(1, 2, now=1.004) == 1
+    linger = Linger(clones=1)
+    linger.after_run(answered=1, seconds=0.02, now=0)
+    linger.on_arrival()
+    assert linger.wait(1, linger.share(1, now=0), now=0) == 0
+    linger.after_run(answered=3, seconds=0.02, now=1)
+    waits = []
+    for waiting in (1, 2, 3):
+        linger.on_arrival()
+        waits.append(linger.wait(waiting, linger.share(waiting, now=1.001), now=1.001))
+    assert waits == pytest.approx([0.003, 0.003, 0])
 
 
 def test_lingering_that_fills_no_batch_becomes_rare():
-    linger, waits = Linger(), 0
+    linger, waits = Linger(clones=2), 0
     for now in range(200):
-        linger.after_run(8, 0.02, now)
+        linger.after_run(4, 0.02, now)
         waits += linger.wait(1, 4, now) > 0
         linger.wait(1, 4, now + 0.5)
-    assert 3 < waits < 10
+    assert 3 < waits < 12
 
 
 def test_a_job_that_would_end_too_late_goes_last():
