@@ -1,6 +1,6 @@
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
-FROM ${BASE_IMAGE} AS build
+FROM ${BASE_IMAGE} AS install
 # Optional engines, such as "openvino,onert".
 ARG EXTRAS=""
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -10,15 +10,25 @@ COPY runtime runtime
 COPY service service
 RUN python -m venv /opt/modelpool \
     && /opt/modelpool/bin/pip uninstall --quiet --yes setuptools \
-    && /opt/modelpool/bin/pip install --quiet --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
-    && /opt/modelpool/bin/pip uninstall --quiet --yes pip
+    && /opt/modelpool/bin/pip install --quiet --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 COPY deploy/entrypoint /opt/modelpool/bin/
 
-FROM ${BASE_IMAGE}
+FROM install AS install-cpu
+RUN /opt/modelpool/bin/pip uninstall --quiet --yes pip
+
+FROM install AS install-gpu
+ARG GPU_EXTRAS=cuda,cudnn
+COPY scripts/use-gpu ./
+RUN ./use-gpu /opt/modelpool/bin/python "$GPU_EXTRAS" && /opt/modelpool/bin/pip uninstall --quiet --yes pip
+
+FROM ${BASE_IMAGE} AS common
+ARG EXTRAS=""
 # ONNX Runtime's text operators ask for en_US.UTF-8 by name, but use only its letter cases, which C.utf8 shares.
 RUN (test -e /usr/lib/locale/en_US.utf8 || ln -s C.utf8 /usr/lib/locale/en_US.utf8) \
-    && install -d -m 1777 /cache
-COPY --from=build /opt/modelpool /opt/modelpool
+    && install -d -m 1777 /cache \
+    && case "$EXTRAS" in *paddle*) \
+        apt-get update -qq && apt-get install -qq --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists/* ;; \
+    esac
 # All that the server writes goes to /cache, so that the root can be read-only.
 ENV PATH=/opt/modelpool/bin:$PATH \
     HOME=/cache \
@@ -32,3 +42,17 @@ EXPOSE 8000
 HEALTHCHECK --interval=15s --timeout=5s --start-period=5m CMD ["entrypoint", "health"]
 ENTRYPOINT ["entrypoint"]
 CMD ["serve"]
+
+FROM common AS gpu
+COPY --from=install-gpu /opt/modelpool /opt/modelpool
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility MODELPOOL_PROVIDERS=cuda
+
+FROM common AS cpu
+COPY --from=install-cpu /opt/modelpool /opt/modelpool
+
+# SageMaker unpacks a model with its archive's modes, which often let only root read it.
+FROM cpu AS sagemaker
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+USER 0:0
+
+FROM cpu

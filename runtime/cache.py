@@ -1,6 +1,5 @@
 """A bounded folder of files that were slow to make. Several processes may share it."""
 
-import fcntl
 import logging
 import os
 import re
@@ -30,7 +29,7 @@ class Entry:
         descriptor = os.open(folder, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
         with suppress(OSError):  # some network mounts have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            _lock(descriptor, alone=False)
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -93,13 +92,19 @@ def _open_if_whole(folder: Path) -> Entry | None:
 def _remove_if_unused(folder: Path) -> bool:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _lock(descriptor, alone=True)
         shutil.rmtree(folder, ignore_errors=True)
     except BlockingIOError:
         return False
     finally:
         os.close(descriptor)
     return True
+
+
+def _lock(descriptor: int, alone: bool) -> None:
+    import fcntl  # Windows has none, and its clients import this package
+
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
 
 
 def _checksum(folder: Path) -> str:

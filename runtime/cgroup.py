@@ -27,17 +27,23 @@ def memory_pressure(root: Path = Path("/")) -> float:
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, Path]]:
     for folder in _folders("memory", root):
-        match _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes"):
-            case [limit] if limit.isdecimal() and 0 < int(limit) < _NO_LIMIT:
+        own = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        # Under v1, a limit on a cgroup that is outside the container's view shows only here.
+        for limit in (*own, _stat(folder).get("hierarchical_memory_limit", "")):
+            if limit.isdecimal() and 0 < int(limit) < _NO_LIMIT:
                 yield int(limit), folder
 
 
 def _working_set(folder: Path) -> int:
     """As the kubelet counts it: without the file pages that the kernel would drop first."""
     (used,) = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes") or ["0"]
-    words = _words(folder / "memory.stat")
-    stat = dict(zip(words[::2], words[1::2], strict=False))
+    stat = _stat(folder)
     return int(used) - int(stat.get("total_inactive_file") or stat.get("inactive_file") or 0)
+
+
+def _stat(folder: Path) -> dict[str, str]:
+    words = _words(folder / "memory.stat")
+    return dict(zip(words[::2], words[1::2], strict=False))
 
 
 def _cpu_quota(folder: Path) -> float:

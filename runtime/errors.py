@@ -53,6 +53,10 @@ class EngineError(ModelpoolError):
     """The engine failed for a reason other than the caller's input."""
 
 
+class DeviceError(EngineError):
+    """A GPU failed. The process that used it may be unable to use it again."""
+
+
 def quote(value: object) -> str:
     """A user's value as it appears in a message: on one line, short, and always valid UTF-8."""
     text = ""

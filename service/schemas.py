@@ -52,7 +52,7 @@ class ModelStatus(Record):
     engine: str | None
     error: Annotated[str, AfterValidator(worded)] | None
     candidate: bool = Field(False, description="Whether it answers only requests that name its version.")
-    warning: str | None = Field(None, description="How its inputs differ from those of the version that it replaced.")
+    warning: str | None = Field(None, description="Inputs that have changed, or a file that is not served.")
 
 
 class ModelList(Record):

@@ -28,6 +28,10 @@ keys:
   api: api-key
   admin: admin-key
 
+# An existing Secret of the type kubernetes.io/tls. The pods then serve HTTPS, and are probed over it.
+tls:
+  secretName: ""
+
 env: [] # such as HF_TOKEN
 
 # The server sizes itself from the limits. Whole CPUs avoid throttling.
@@ -53,6 +57,7 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
+  tlsConfig: {} # how Prometheus checks the pods' certificate, if they have one
 
 ingress:
   enabled: false

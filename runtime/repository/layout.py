@@ -1,5 +1,6 @@
 """Which models and versions a source holds, going by the names of its files."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.repository.sources import Source, normal_name
 
 CANDIDATES = "candidates"
+_NEARLY_A_VERSION = re.compile(r"(?:v|version)?[-_ ]?(\d+)((?:[._-]\d+)*)", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class ModelFile:
     example: Path | None
     folder: Path | None = None
     """The version's own folder, in the versioned layout."""
+    hint: str | None = None
+    """For a file that is nearly a version, why it is not served."""
 
     @property
     def is_candidate(self) -> bool:
@@ -37,9 +41,9 @@ def model_files(source: Source) -> list[ModelFile]:
         found = [lone_file(source.path)]
     if source.name is None:
         return found
-    if len(names := sorted({file.name for file in found})) > 1:
+    if len(names := sorted({file.name for file in found if not file.hint})) > 1:
         raise LoadError(f"{quote(source.name)} names a source that holds several models: {quote(names)}")
-    return [replace(file, name=source.name) for file in found]
+    return [replace(file, name=source.name) for file in found if not names or file.name in names]
 
 
 def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
@@ -58,7 +62,8 @@ def named_file(path: Path) -> ModelFile:
 
 
 def highest_version(home: Path) -> int:
-    return max((int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home))), default=1)
+    numbered = (int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home)))
+    return max((*numbered, *(file.version for file in _in_model_folder(home))), default=1)
 
 
 def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
@@ -71,7 +76,7 @@ def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
         elif is_model(entry):
             found.append(lone_file(entry, siblings))
     homes = {file.home for file in found} - {folder / CANDIDATES}
-    if homes and all(home.is_dir() and _is_version(home) for home in homes):
+    if (homes or not found) and all(home.is_dir() and _is_version(home) for home in homes):
         return _in_model_folder(folder)  # the source is itself one model's folder
     return iter(found)
 
@@ -80,17 +85,37 @@ def _in_model_folder(home: Path) -> Iterator[ModelFile]:
     # Candidates are listed first, so that one that another server is promoting is not missed.
     candidates, entries = _versions(home / CANDIDATES), _entries_if_readable(home)
     released, siblings = [*filter(_is_version, entries)], _by_folded_name(entries)
-    taken = {int(folder.name) for folder in released}
+    taken, found = {int(folder.name) for folder in released}, []
+
+    def model_file(path: Path, version: int, folder: Path | None, files: list[Path]) -> ModelFile:
+        example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
+        # Triton keeps a model that has external weights in a folder named like the file.
+        file = path / path.name if path.is_dir() else path
+        return ModelFile(normal_name(home.name), version, file, home, siblings.get("model.toml"), example, folder)
+
     for folder in (None, *released, *(one for one in candidates if int(one.name) not in taken)):
         files, version = (_entries_if_readable(folder), int(folder.name)) if folder else (entries, 1)
-        example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
-        for path in files:
-            if _fold(path.stem) == "model" and is_model(path):
-                # Triton keeps a model that has external weights in a folder named like the file.
-                file = path / path.name if path.is_dir() else path
-                yield ModelFile(
-                    normal_name(home.name), version, file, home, siblings.get("model.toml"), example, folder
-                )
+        found += [
+            model_file(path, version, folder, files) for path in files if _fold(path.stem) == "model" and is_model(path)
+        ]
+    exact, near = {file.version for file in found if not file.is_candidate}, []
+    for folder in sorted(set(entries) - {file.folder for file in found}):
+        if number := _NEARLY_A_VERSION.fullmatch(folder.name):
+            paths = [*filter(is_model, files := _entries_if_readable(folder))]
+            near += [model_file(path, -1 if number[2] else int(number[1]), folder, files) for path in paths]
+    return iter([*found, *(_judged(file, near, exact) for file in near)])
+
+
+def _judged(file: ModelFile, near: list[ModelFile], exact: set[int]) -> ModelFile:
+    """A file that is nearly in its place is served if it can mean only one thing, and displaces no exact version."""
+    alone = sum(other.version == file.version for other in near) == 1
+    if alone and file.version >= 0 and file.version not in exact and (not exact or file.version < max(exact)):
+        return file
+    number = file.version if file.version >= 0 and file.version not in exact else max(exact, default=0) + 1
+    place = f"{file.home.name}/{number}/model{file.path.suffix.lower()}"
+    return replace(
+        file, hint=f"{quote(str(file.path.relative_to(file.home.parent)))} is not served; move it to {quote(place)}"
+    )
 
 
 def _versions(folder: Path) -> list[Path]:

@@ -132,7 +132,13 @@ class ServedModel(Versions):
         problem, candidates = self._problem(), self.listing.candidates
         rows = [
             VersionStatus(
-                self.name, one.version, "ready", one.engine, problem, int(one.version) in candidates, one.warning
+                self.name,
+                one.version,
+                "ready",
+                one.engine,
+                problem,
+                int(one.version) in candidates,
+                one.warning or self.listing.warning,
             )
             for one in self.servables()
         ]
@@ -161,8 +167,10 @@ class ServedModel(Versions):
         wanted = [] if self.wishes.unloaded else wanted_versions(self.listing, self.held(), self.wishes)
         if number is not None:
             return number in wanted
-        # A model that has served waits out the poll in which its new files settle.
-        return bool(wanted or (self.events["loaded"] and not self.wishes.unloaded and self._upcoming()))
+        # A model that is only out of memory waits out the poll in which its new files settle.
+        return bool(
+            wanted or ((self.resting or self.events["loaded"]) and not self.wishes.unloaded and self._upcoming())
+        )
 
     def _upcoming(self) -> Snapshot | None:
         """The version that would answer next."""

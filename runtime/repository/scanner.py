@@ -46,6 +46,7 @@ class Listing:
     """False just after the settings have changed or a version has vanished, either of which may be half done."""
     settings: ModelSettings = field(default_factory=ModelSettings)
     problem: str | None = None
+    warning: str | None = None
     required: bool = False
     """Whether it was named directly, so that the server can't start without it."""
 
@@ -87,6 +88,15 @@ class Scanner:
 
     def _listing(self, name: str, files: list[ModelFile]) -> Listing:
         listing = Listing(required=any(source.path == files[0].path for source in self._sources))
+        listing.warning, files = (
+            next((file.hint for file in files if file.hint), None),
+            [file for file in files if not file.hint],
+        )
+        if listing.warning and listing.warning != (self._previous or {}).get(name, Listing()).warning:
+            logger.warning("%s", listing.warning)
+        if not files:
+            listing.problem = listing.warning
+            return listing
         if clash := _clash(files):
             # Once serving, this text reaches clients, who have no need of the server's paths.
             shown = [

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from modelpool.runtime.engines import companions
 from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.onnx.graph import parse, subgraphs
+from modelpool.runtime.engines.onnx.staging import staged
 from modelpool.runtime.errors import TooLargeError
 from modelpool.runtime.specs import Array
 
@@ -43,7 +44,8 @@ class Graph:
             if sum(file.stat().st_size for file in (path, *companions(path))) > _LARGEST_FILE:
                 raise TooLargeError("a model of over 2 GB can't be trained")
             self.model = parse(path)
-            onnx.load_external_data_for_model(self.model, str(path.parent))
+            with staged(path) as files:
+                onnx.load_external_data_for_model(self.model, str(files.parent))
         self.nodes = list(self.model.graph.node)
         self.outputs = [output.name for output in self.model.graph.output]
         self.producers = {name: node for node in self.nodes for name in node.output}

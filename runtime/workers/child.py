@@ -1,5 +1,6 @@
 """The worker's side: `python -m modelpool.runtime.workers.child SOCKET MEMORY`."""
 
+import ctypes
 import fcntl
 import os
 import pkgutil
@@ -40,14 +41,16 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return error
     except Exception as error:  # noqa: BLE001 - the parent logs it
         traceback.print_exc()
-        return EngineError(f"the engine failed with {type(error).__name__}; see the server's log")
+        cause = f" ({error.strerror})" if isinstance(error, OSError) else ""
+        return EngineError(f"the engine failed with {type(error).__name__}{cause}; see the server's log")
 
 
 def _die_with_parent() -> None:
     """The kernel sends SIGIO when the parent's end of stdin closes, which ends even a call that holds the GIL."""
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGIO, libc._exit)  # macOS ignores it by default, and a Python handler would need the GIL
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, while the parent drains
 
 

@@ -1,6 +1,5 @@
 """One worker process, from its parent's side."""
 
-import fcntl
 import logging
 import os
 import re
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.engines.faults import plain
-from modelpool.runtime.errors import DeadlineExceededError, EngineError, ModelpoolError
+from modelpool.runtime.errors import DeadlineExceededError, DeviceError, EngineError, ModelpoolError
 from modelpool.runtime.workers.channel import Channel, shared_memory
 
 logger = logging.getLogger(__name__)
@@ -30,6 +29,8 @@ class Worker:
 
     def __init__(self, threads: int, background: bool = False) -> None:
         """A `background` one gets the CPU time that serving leaves, and is the first to go if memory runs out."""
+        import fcntl  # Windows has none, and its clients import this package
+
         self.answers = 0
         ours, theirs = socket.socketpair()
         memory, self._output = shared_memory(), shared_memory()
@@ -65,6 +66,8 @@ class Worker:
         except BaseException:  # its answer would reach the next caller
             self.kill()
             raise
+        if isinstance(answer, DeviceError):
+            self.kill()
         if isinstance(answer, ModelpoolError):
             raise self._explained(answer)
         self.answers += 1

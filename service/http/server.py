@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import FrameType
 from typing import Any, cast
@@ -38,9 +39,11 @@ def serve(sources: Sequence[str], settings: Settings) -> None:
     logs.configure(settings.log_format, settings.log_level)
     use_one_heap()
     keep_freed_pages()
-    # Process 1 has no default action for a signal, and finding the sources may take a long download.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    server = _Server(App(partial(Service, sources, settings)))
+    # Process 1 has no default action for a signal, and a download may not return to Python for minutes.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))
+    with ThreadPoolExecutor(1) as thread:
+        server = _Server(thread.submit(App, partial(Service, sources, settings)).result())
     with _listen(settings) as listener:
         uvloop.run(server.run_on(listener))
 

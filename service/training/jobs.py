@@ -55,7 +55,10 @@ class Jobs:
         if self._busy:
             running = "".join(f" ({job.id})" for job in self._jobs.values() if job.state == "running")
             raise ConflictError(f"another job is running{running}; wait for it, or cancel it")
-        worker, self._busy = Worker(self._cpus, background=True), True
+        try:
+            worker, self._busy = Worker(self._cpus, background=True), True
+        except OSError as error:
+            raise ConflictError(_cause(error)) from None
         self._cancelled = False
         try:
             with tempfile.NamedTemporaryFile(prefix="modelpool-") as data:
@@ -65,8 +68,8 @@ class Jobs:
         except BaseException as error:
             self._busy = False
             worker.close()
-            if isinstance(error, LoadError):
-                raise ConflictError(str(error)) from None
+            if isinstance(error, LoadError | OSError):
+                raise ConflictError(_cause(error)) from None
             raise
         job = Job(
             id=uuid.uuid4().hex,
@@ -99,10 +102,10 @@ class Jobs:
             await self._repository.adopt(job.model, version)
             job.state = "succeeded"
         except Exception as error:
-            expected = isinstance(error, ModelpoolError)
+            expected = isinstance(error, ModelpoolError | OSError)
             job.state = "cancelled" if self._cancelled else "failed"
             if job.state == "failed":
-                job.error = str(error) if expected else "an internal error; see the server's log"
+                job.error = _cause(error) if expected else "an internal error; see the server's log"
                 logger.error("training %s failed: %s", quote(job.model), error, exc_info=not expected)
         finally:
             self._busy = False
@@ -127,3 +130,7 @@ class Jobs:
         if self._cancelled:
             raise ConflictError("the job was cancelled")
         return answer
+
+
+def _cause(error: Exception) -> str:
+    return f"the job can't write its files: {error.strerror}" if isinstance(error, OSError) else str(error)

@@ -81,3 +81,19 @@ def test_the_server_takes_the_charts_flags(tmp_path):
     flags = [word for word in arguments if word.startswith("--")]
     with serving(models.save(models.scale(2), tmp_path / "m.onnx"), *flags) as server:
         assert server.metric("modelpool_memory_budget_bytes") == 4e9
+
+
+@pytest.mark.parametrize(
+    ("value", "scheme"),
+    [
+        ("replicas=1", "HTTP"),
+        ("tls.secretName=certificate", "HTTPS"),
+        ("settings.ssl-certfile=/models/both.pem", "HTTPS"),
+        ("env[0].name=MODELPOOL_SSL_CERTFILE,env[0].value=/models/both.pem", "HTTPS"),
+    ],
+)
+def test_probes_follow_tls(kubectl, value, scheme):
+    assert submit(kubectl, "--set", value)
+    deployment = next(one for one in yaml.safe_load_all(render("--set", value)) if one["kind"] == "Deployment")
+    container = deployment["spec"]["template"]["spec"]["containers"][0]
+    assert {container[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "liveness", "readiness")} == {scheme}

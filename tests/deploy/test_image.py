@@ -28,14 +28,14 @@ def image(tmp_path_factory):
 @pytest.fixture
 def start(image, tmp_path):
     @contextmanager
-    def start(*arguments, user=None, mounts=None, port=None, **env):
+    def start(*arguments, user=None, mounts=None, port=None, host="127.0.0.1", **env):
         if port is None:
             port = env["MODELPOOL_PORT"] = free_port()
-        env |= {"MODELPOOL_HOST": "127.0.0.1", "MODELPOOL_SHUTDOWN_GRACE": 0}
+        env |= {"MODELPOOL_SHUTDOWN_GRACE": 0, "MODELPOOL_HOST": host}
         with (
             (log := tmp_path / "log").open("w") as output,
             image.run(arguments, user, env, mounts or {}, stdout=output, stderr=output) as process,
-            Server(process, log, port) as server,
+            Server(process, log, port, host=host) as server,
         ):
             eventually(server.has_started, 120)
             yield server
@@ -83,3 +83,33 @@ def test_sagemaker_starts_it_with_serve(start, tmp_path):
     with start("serve", mounts={"/opt/ml/model": tmp_path / "unpacked"}, port=8080) as server:
         assert server.get("/ping").status_code == 200
         assert server.post("/invocations", json={"instances": [[1, 2]]}).json() == {"predictions": [[3, 6]]}
+
+
+def test_the_health_check_follows_the_host(image, start):
+    with start(host="::1"):
+        assert image.is_healthy()
+
+
+# Each of these replaces the image, so they come last.
+def test_the_sagemaker_target_reads_roots_files_and_takes_its_port(image, start, tmp_path):
+    image.build("--target=sagemaker")
+    models.save(models.scale(3), tmp_path / "unpacked/model.onnx").chmod(0o600)
+    port = free_port()
+    with start(
+        "serve", mounts={"/opt/ml/model": tmp_path / "unpacked"}, port=port, SAGEMAKER_BIND_TO_PORT=port
+    ) as server:
+        assert server.post("/invocations", json={"instances": [[1, 2]]}).json() == {"predictions": [[3, 6]]}
+        assert image.is_healthy()
+
+
+def test_the_gpu_target_has_the_gpu_build(image, start):
+    image.build("--target=gpu", "--build-arg=GPU_EXTRAS=")  # without NVIDIA's gigabytes
+    with start(MODELPOOL_PROVIDERS="cpu") as server:
+        assert server.outputs("digits", [[0] * 64])["label"]
+        assert "CUDAExecutionProvider" in image.python("import onnxruntime as o; print(o.get_available_providers())")
+
+
+def test_paddle_imports_in_its_image(image, start):
+    image.build("--build-arg=EXTRAS=paddle")
+    with start():
+        assert "Config" in image.python("from paddle import inference; print(inference.Config)")

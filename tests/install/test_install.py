@@ -1,5 +1,6 @@
 """The product as users get it. These download packages and models, so `make test` leaves them out."""
 
+import os
 import subprocess
 import sys
 
@@ -39,3 +40,22 @@ def test_a_model_from_the_hub():
         answer = server.outputs("all-MiniLM-L6-v2", {name: array.tolist() for name, array in inputs.items()})
     expected = models.direct(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), inputs)
     np.testing.assert_equal(np.float32(answer["last_hidden_state"]), expected["last_hidden_state"])
+
+
+def test_the_gpu_recipe_and_the_clash_that_it_avoids(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    python, pinned = tmp_path / "venv/bin/python", ["-qc", ROOT / "constraints.txt"]
+    subprocess.run([python, "-m", "pip", "install", "--no-compile", *pinned, wheel(tmp_path)], check=True)
+
+    def with_cuda():
+        command = [python, "-m", "modelpool.service", "serve", "--port", "0", "--providers", "cuda"]
+        hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, env=hidden).stderr
+
+    assert "run scripts/use-gpu" in with_cuda()
+    subprocess.run([ROOT / "scripts/use-gpu", python, ""], check=True)
+    assert "a driver or library is missing" in with_cuda()
+    with serving(command=[python, "-m", "modelpool.service"]) as server:
+        assert server.outputs("digits", [[0] * 64])["label"]
+    subprocess.run([python, "-m", "pip", "install", *pinned, "onnxruntime"], check=True)
+    assert "are both installed" in with_cuda()

@@ -43,6 +43,12 @@ def test_the_budget_is_the_least_of_affinity_and_quota(tmp_path, monkeypatch, me
             0.5,
         ),
         (V1, {"memory/memory.limit_in_bytes": "9223372036854771712"}, None, 0),
+        (
+            V1,
+            {"memory/memory.stat": "hierarchical_memory_limit 1000", "memory/memory.usage_in_bytes": "500"},
+            1000,
+            0.5,
+        ),
         (V1, {"memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "900"}, 1000, 0.9),
     ],
 )

@@ -71,3 +71,20 @@ def test_a_wrong_settings_file(tmp_path, text, cause):
     (tmp_path / "m.toml").write_text(text)
     with pytest.raises(LoadError, match=rf"m\.toml: .*{cause}"):
         read_settings(tmp_path / "m.toml", PoolOptions())
+
+
+@pytest.mark.parametrize(
+    ("files", "versions", "hint"),
+    [
+        (["m/v1/model.onnx", "m/V2/model.onnx"], [1, 2], None),
+        (["m/1/fraud.onnx"], [1], None),
+        (["m/v1/model.onnx", "m/2/model.onnx"], [1, 2], None),
+        (["m/0.1/model.onnx"], [], '"m/0.1/model.onnx" is not served; move it to "m/1/model.onnx"'),
+        (["m/1/a.onnx", "m/1/b.onnx"], [], '"m/1/a.onnx" is not served; move it to "m/1/model.onnx"'),
+        (["m/1/model.onnx", "m/2/fraud.onnx"], [1], '"m/2/fraud.onnx" is not served; move it to "m/2/model.onnx"'),
+        (["m/1/model.onnx", "m/1/spare.onnx"], [1], None),
+    ],
+)
+def test_a_folder_that_is_nearly_right(tmp_path, caplog, files, versions, hint):
+    assert scan(tmp_path, files) == {"m": versions}
+    assert caplog.messages == ([hint] if hint else [])

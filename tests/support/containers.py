@@ -27,9 +27,9 @@ def options(user, env, mounts):
 
 
 class Docker:
-    def build(self, extras=""):
+    def build(self, *options):
         """Returns the bytes that the image adds to its base."""
-        call("docker", "build", f"--build-arg=EXTRAS={extras}", "--tag", IMAGE, ROOT)
+        call("docker", "build", *options, "--tag", IMAGE, ROOT)
         base = (ROOT / "Dockerfile").read_text().split()[1].partition("=")[2]
         du = ("docker", "run", "--rm", "--user=0", "--entrypoint=du")
         sizes = [int(call(*du, image, "-sxb", "/").split()[0]) for image in (IMAGE, base)]
@@ -49,6 +49,9 @@ class Docker:
         check = json.loads(call("docker", "inspect", IMAGE))[0]["Config"]["Healthcheck"]["Test"][1:]
         return not subprocess.run(["docker", "exec", self._name, *check]).returncode
 
+    def python(self, code):
+        return call("docker", "exec", self._name, "python", "-c", code)
+
     def terminate(self):
         call("docker", "kill", "--signal=TERM", self._name)
 
@@ -61,12 +64,12 @@ class Buildah:
         self._command = [need("buildah", "buildah"), f"--root={scratch}/root", f"--runroot={scratch}/run"]
         self._base = self._make_base()
 
-    def build(self, extras=""):
+    def build(self, *options):
         mounts = []
         if certificates := os.environ.get("PIP_CERT"):
             (self._scratch / "pip.conf").write_text("[global]\ncert = /run/ca.crt\n")
             mounts = [f"--volume={self._scratch}/pip.conf:/etc/pip.conf:ro", f"--volume={certificates}:/run/ca.crt:ro"]
-        arguments = [f"--build-arg=BASE_IMAGE={self._base}", f"--build-arg=EXTRAS={extras}", f"--tag={IMAGE}"]
+        arguments = [f"--build-arg=BASE_IMAGE={self._base}", "--layers", *options, f"--tag={IMAGE}"]
         self._call("build", "--pull-never", "--format=docker", "--isolation=chroot", *mounts, *arguments, ROOT)
         self._config = json.loads(self._call("inspect", "--type=image", IMAGE))["Docker"]["config"]
         return self._size(IMAGE) - self._size(self._base)
@@ -88,6 +91,9 @@ class Buildah:
 
     def is_healthy(self):
         return not subprocess.run([*self._inside, *self._config["Healthcheck"]["Test"][1:]]).returncode
+
+    def python(self, code):
+        return call(*self._inside, "python", "-c", code)
 
     def terminate(self):
         self._entry_point().terminate()

@@ -54,8 +54,9 @@ def npz(**arrays):
 
 
 class Server(httpx.Client):
-    def __init__(self, process, log, port, scheme="http", **options):
-        self.process, self._log, self.port, self.url = process, log, port, f"{scheme}://127.0.0.1:{port}"
+    def __init__(self, process, log, port, scheme="http", host="127.0.0.1", **options):
+        self.process, self._log, self.port = process, log, port
+        self.url = str(httpx.URL(scheme=scheme, host=host, port=port))
         super().__init__(base_url=self.url, timeout=60, trust_env=False, **options)
 
     @property

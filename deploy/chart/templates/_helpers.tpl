@@ -22,3 +22,9 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: { drop: [ALL] }
 {{- end }}
+
+{{- define "modelpool.scheme" -}}
+{{- $secure := or .Values.tls.secretName (index .Values.settings "ssl-certfile") -}}
+{{- range .Values.env }}{{ $secure = or $secure (eq .name "MODELPOOL_SSL_CERTFILE") }}{{ end -}}
+{{- if $secure }}HTTPS{{ else }}HTTP{{ end -}}
+{{- end }}

@@ -56,6 +56,10 @@ spec:
             - serve
             - --shutdown-grace={{ int .Values.shutdownGraceSeconds }}
             - --timeout={{ int .Values.timeoutSeconds }}
+            {{- if .Values.tls.secretName }}
+            - --ssl-certfile=/tls/tls.crt
+            - --ssl-keyfile=/tls/tls.key
+            {{- end }}
             {{- range $flag, $value := .Values.settings }}
             {{- if kindIs "bool" $value }}
             - --{{ if not $value }}no-{{ end }}{{ $flag }}
@@ -88,20 +92,23 @@ spec:
           ports:
             - { name: http, containerPort: 8000 }
           startupProbe:
-            httpGet: { path: /healthz, port: http }
+            httpGet: { path: /healthz, port: http, scheme: {{ include "modelpool.scheme" . }} }
             periodSeconds: 2
             failureThreshold: {{ div .Values.startupSeconds 2 }}
           livenessProbe:
-            httpGet: { path: /healthz, port: http }
+            httpGet: { path: /healthz, port: http, scheme: {{ include "modelpool.scheme" . }} }
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: { path: /readyz, port: http }
+            httpGet: { path: /readyz, port: http, scheme: {{ include "modelpool.scheme" . }} }
             periodSeconds: 2
             timeoutSeconds: 2
           resources: {{ toJson .Values.resources }}
           {{- include "modelpool.containerSecurity" . | nindent 10 }}
           volumeMounts:
             - { name: cache, mountPath: /cache }
+            {{- if .Values.tls.secretName }}
+            - { name: tls, mountPath: /tls, readOnly: true }
+            {{- end }}
             {{- if $models.volume }}
             - { name: models, mountPath: /models, readOnly: {{ $models.readOnly }} }
             {{- end }}
@@ -110,6 +117,9 @@ spec:
             {{- end }}
       volumes:
         - { name: cache, emptyDir: {} }
+        {{- with .Values.tls.secretName }}
+        - { name: tls, secret: { secretName: {{ quote . }} } }
+        {{- end }}
         {{- with $models.volume }}
         - {{ merge (dict "name" "models") . | toJson }}
         {{- end }}

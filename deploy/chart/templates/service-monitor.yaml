@@ -14,6 +14,10 @@ spec:
   endpoints:
     - port: http
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- if eq (include "modelpool.scheme" .) "HTTPS" }}
+      scheme: https
+      tlsConfig: {{ toJson .Values.serviceMonitor.tlsConfig }}
+      {{- end }}
       {{- if and .Values.keys.secretName .Values.keys.api }}
       authorization:
         credentials: { name: {{ quote .Values.keys.secretName }}, key: {{ quote .Values.keys.api }} }

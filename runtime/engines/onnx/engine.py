@@ -19,6 +19,7 @@ from modelpool.runtime.engines.onnx.quantised import quantise
 from modelpool.runtime.engines.onnx.runs import run_plainly, run_with_bfloat16
 from modelpool.runtime.engines.onnx.sessions import open_session
 from modelpool.runtime.engines.onnx.signature import describe
+from modelpool.runtime.engines.onnx.staging import staged
 from modelpool.runtime.engines.onnx.steps import find_crossing
 from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError
 from modelpool.runtime.phases import Phases
@@ -32,10 +33,10 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
     with phases("verify"):
         if options.verification == "full":
             _check_fully(source)
-        providers.resolve(options.providers)
+        providers.prepare(options)
     if options.precision == "int8":
-        with phases("optimise"):
-            source = quantise(source)
+        with phases("optimise"), staged(source) as files:
+            source = quantise(files)
     with phases("verify"):
         copy = OptimisedCopy(source, providers.only_cpu(options.providers))
     arena, cache_fault = shared_arena(options.max_scratch), None
@@ -57,8 +58,9 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
             copy.discard()
             cache_fault = plain(error)
     try:
-        # Weights that are not mapped would count against the cap, and past it ONNX Runtime stops enforcing it.
-        model = open_model(source if arena.cap is None else copy.path())
+        with phases("optimise"):
+            content = _without_the_cache(source, copy, arena)
+        model = open_model(content)
     except Exception as error:
         raise load_error(error) from error
     if cache_fault:
@@ -66,12 +68,24 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
     return model
 
 
+def _without_the_cache(source: Path | bytes, copy: OptimisedCopy, arena: Arena) -> Path | bytes:
+    if arena.cap is not None:
+        return copy.path()  # weights that are not mapped would count against the cap, which is then not enforced
+    if isinstance(source, Path) and graph.external_files(source):
+        try:
+            return copy.path()
+        except OSError as error:
+            logger.warning("%s runs from its own weights, so don't overwrite them: %s", source.name, error.strerror)
+    return source
+
+
 def _check_fully(source: Path | bytes) -> None:
     import onnx
 
     graph.parse(source)
     try:
-        onnx.checker.check_model(source, full_check=True)
+        with staged(source) as files:
+            onnx.checker.check_model(files, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise LoadError(f"it fails full verification: {' '.join(str(error).split())}") from error
 

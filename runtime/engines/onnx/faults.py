@@ -2,6 +2,7 @@
 
 import re
 
+from modelpool.runtime.engines.faults import device_fault
 from modelpool.runtime.errors import InvalidInputError, LoadError, ModelpoolError, TooLargeError
 
 # A status prefix, or a C++ file, line and function signature.
@@ -28,6 +29,8 @@ def run_error(error: Exception) -> ModelpoolError:
     """Kernels use the same status for bad values as for anything else, so a failed run is the input's fault."""
     if isinstance(error, ModelpoolError):
         return error
+    if fault := device_fault(error):
+        return fault
     message = plain(error)
     if isinstance(error, MemoryError) or "Failed to allocate" in message or "bad_alloc" in message:
         return TooLargeError(f"the run needs more memory than there is: {message}")

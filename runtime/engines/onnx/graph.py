@@ -2,7 +2,6 @@
 
 import importlib.machinery
 import importlib.util
-import mmap
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -46,17 +45,25 @@ def parse(source: Path | bytes) -> Any:
 
 def external_files(path: Path) -> list[Path]:
     """The files that hold the model's external weights."""
-    if not path.stat().st_size:
+    if not _holds(path, b"\x08location"):  # far cheaper than parsing
         return []
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if content.find(b"\x08location") < 0:  # far cheaper than parsing
-            return []
     entries = (entry for tensor in every_tensor(parse(path)) for entry in tensor.external_data)
     locations = sorted({entry.value for entry in entries if entry.key == "location"})
     for location in locations:
         if Path(location).is_absolute() or ".." in Path(location).parts:
             raise LoadError(f"its external weights, {location!r}, lie outside the model's folder")
     return [path.parent / location for location in locations]
+
+
+def _holds(path: Path, mark: bytes) -> bool:
+    """In pieces, since a mapped file that is overwritten meanwhile would end the process."""
+    with path.open("rb") as file:
+        tail = b""
+        while piece := file.read(2**20):
+            if mark in piece or mark in tail + piece[: len(mark)]:
+                return True
+            tail = piece[-len(mark) :]
+    return False
 
 
 def subgraphs(node: Any) -> Iterator[Any]:

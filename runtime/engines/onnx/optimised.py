@@ -9,6 +9,7 @@ import onnxruntime as ort
 from modelpool.runtime.cache import Cache, Entry
 from modelpool.runtime.engines.onnx.graph import external_files
 from modelpool.runtime.engines.onnx.sessions import save_optimised
+from modelpool.runtime.engines.onnx.staging import staged
 from modelpool.runtime.errors import ConflictError
 from modelpool.runtime.fingerprint import cpu_identity, digest
 
@@ -61,7 +62,8 @@ class OptimisedCopy:
 
     def _write(self, folder: Path) -> None:
         try:
-            save_optimised(self._source, folder / _GRAPH, self._for_cpu)
+            with staged(self._source, folder) as source:
+                save_optimised(source, folder / _GRAPH, self._for_cpu)
         finally:
             # Or another model's answers could be kept, and given, under this one's name.
             if self._digest_now() != self._digest:
