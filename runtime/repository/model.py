@@ -167,10 +167,7 @@ class ServedModel(Versions):
         wanted = [] if self.wishes.unloaded else wanted_versions(self.listing, self.held(), self.wishes)
         if number is not None:
             return number in wanted
-        # A model that is only out of memory waits out the poll in which its new files settle.
-        return bool(
-            wanted or ((self.resting or self.events["loaded"]) and not self.wishes.unloaded and self._upcoming())
-        )
+        return bool(wanted or (not self.wishes.unloaded and self._upcoming()))  # whose files have yet to settle
 
     def _upcoming(self) -> Snapshot | None:
         """The version that would answer next."""

@@ -99,13 +99,16 @@ class Versions:
 
     async def demand(self, number: int | None, is_over: Callable[[], bool]) -> None:
         """Keeps the model in memory, or brings it there, until `is_over`. It stays until the caller next awaits."""
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiting[waiter] = number, is_over
-        try:
-            self.reconcile()
-            await waiter
-        finally:
-            del self._waiting[waiter]
+        while True:  # what woke it may have been undone before its turn came
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiting[waiter] = number, is_over
+            try:
+                self.reconcile()
+                await waiter
+                if is_over():
+                    return
+            finally:
+                del self._waiting[waiter]
 
     async def settle(self) -> None:
         """Reconciles, and waits until no load or unload is under way."""

@@ -123,7 +123,7 @@ class Connection(Link):
             except httptools.HttpParserError:
                 self._refuse(_TOO_LONG if self._head_bytes > MAX_HEAD_BYTES else _NOT_HTTP)
                 return
-        if self._bytes_without_progress > MAX_HEAD_BYTES:
+        if max(self._bytes_without_progress, self._head_bytes) > MAX_HEAD_BYTES:
             self._refuse(_TOO_LONG)
         elif self._incoming is not None or len(self._line) > 1:
             self._advance()

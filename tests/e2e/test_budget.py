@@ -47,3 +47,14 @@ def test_a_model_in_use_is_never_evicted(tmp_path):
             assert_error(server.predict("b", [1]), 429, "--memory-budget")
             assert (server.states("a"), server.states("b")) == ({"1": "ready"}, {"1": "unloaded"})
         assert eventually(lambda: server.predict("b", [1]).is_success)
+
+
+def test_a_slow_load_is_bounded_by_the_timeout_and_is_a_stage_of_its_own(tmp_path):
+    size = models.save(models.slow(), tmp_path / "a.onnx").stat().st_size
+    for name, timeout in (("b", 0.01), ("c", 60)):
+        models.save(models.slow(), tmp_path / f"{name}.onnx")
+        (tmp_path / f"{name}.toml").write_text(f"timeout = {timeout}\nisolate = true")
+    with serving(tmp_path, "--memory-budget", size, "--clones", 1) as server:
+        eventually(lambda: server.predict("b", [1]).json().get("error", "").startswith("the model is still loading"))
+        trace = server.get(f"/traces/{server.predict('c', [1], trace=True).json()['trace_id']}").json()
+        assert [stage["name"] for stage in trace["stages"]] == ["load", "decode", "queue", "run", "encode"]

@@ -75,3 +75,15 @@ def test_the_async_recipe(client):
 def test_importing_it_loads_no_engine_and_no_server():
     loaded = call(sys.executable, "-c", "import sys; from modelpool.service import Client; print(*sys.modules)").split()
     assert {"onnxruntime", "onnx", "fastapi", "uvicorn"}.isdisjoint(loaded)
+
+
+def test_it_imports_without_what_windows_lacks():
+    script = """if True:
+        import ctypes, httpx, multiprocessing.connection, platformdirs, psutil, pydantic_settings, signal, sys
+        sys.modules.update(fcntl=None, uvloop=None, resource=None)
+        sys.platform, ctypes.CDLL = "win32", None
+        del signal.SIGKILL, signal.SIGIO
+        from modelpool.runtime import InvalidInputError
+        from modelpool.service import Client
+    """
+    call(sys.executable, "-c", script)

@@ -103,3 +103,26 @@ def test_the_variables_of_a_kubernetes_service_named_modelpool(monkeypatch):
     assert (Settings().host, Settings().port) == ("127.0.0.1", 8000)
     with serving() as server:
         assert server.get("/readyz").is_success
+
+
+def test_a_test_client_with_and_without_a_lifespan(zoo):
+    app = create_app(zoo / "slow.onnx", zoo / "lookup.onnx")
+
+    def ask(client):
+        return [
+            client.post(f"/models/{name}/predict", json={"inputs": [1]}).status_code for name in ("slow", "lookup") * 3
+        ]
+
+    assert ask(TestClient(app)) == [200] * 6
+    for _ in range(2):
+        with TestClient(app) as client:
+            assert ask(client) == [200] * 6
+
+
+def test_a_mounted_app_says_why_its_model_failed(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(b"not a model")
+    outer = FastAPI()
+    outer.mount("/ml", create_app(tmp_path / "m.onnx"))
+    with TestClient(outer) as client:
+        for _ in range(2):
+            assert_error(client.post("/ml/predict", json={"inputs": [1]}), 503, "not an ONNX model")

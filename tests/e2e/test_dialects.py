@@ -215,3 +215,21 @@ def test_each_row_gets_its_own_values_or_an_error(tmp_path):
             one = server.post("/invocations", json={"model": name, "instances": rows, "outputs": ["y"]}).json()
             assert [row["y"] for row in both] == one["predictions"] == own
         assert_error(server.post("/v1/models/totals:predict", json={"instances": [[1, 2, 3]] * 3}), 400, '"inputs"')
+
+
+def test_null_is_nan_in_other_servers_dialects(server):
+    assert infer(server, "float32", [tensor(data=[1.0, None])]).json()["outputs"][0]["data"] == [1, "NaN"]
+    body = {"instances": [[1.0, None]], "parameters": {"own": 1}}
+    assert server.post("/v1/models/float32:predict", json=body).json() == {"predictions": [[1, "NaN"]]}
+    assert_error(server.post("/v1/models/int64:predict", json=body), 400, "null")
+    assert_error(server.predict("float32", [[1.0, None]]), 400, '"NaN"')
+
+
+def test_a_model_named_stats_and_one_that_failed(tmp_path):
+    models.save(models.scale(2), tmp_path / "stats.onnx")
+    (tmp_path / "broken.onnx").touch()
+    with serving(tmp_path) as server:
+        both = server.get("/v2/models/stats").json()
+        assert (both["inputs"][0]["name"], both["model_stats"][0]["name"]) == ("x", "stats")
+        status = server.get("/v1/models/broken")
+        assert (status.status_code, status.json()["ready"]) == (503, False)

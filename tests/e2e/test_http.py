@@ -1,11 +1,13 @@
 """HTTP as clients other than httpx speak it."""
 
-import json
 import socket
-from contextlib import contextmanager
-from http.client import HTTPResponse
+import urllib.error
+import urllib.request
 
 import pytest
+
+from support.server import eventually, serving
+from support.wire import connected, request
 
 BODY = b'{"model": "int64", "inputs": [[%d]]}'
 
@@ -13,33 +15,6 @@ BODY = b'{"model": "int64", "inputs": [[%d]]}'
 def post(number=1, *headers, version=b"1.1"):
     lines = [b"POST /predict HTTP/" + version, b"Host: localhost", b"Content-Length: %d" % len(BODY % number), *headers]
     return b"\r\n".join([*lines, b"", BODY % number])
-
-
-class Wire:
-    def __init__(self, connection):
-        self.send, self.stream = connection.sendall, connection.makefile("rb")
-        self.stream.close = lambda: None  # each reply closes the stream that it read
-
-    def makefile(self, _):
-        return self.stream
-
-    def reply(self, method=None):
-        reply = HTTPResponse(self, method=method)
-        reply.begin()
-        return reply.status, json.loads(reply.read() or "null")
-
-    def echoed(self):
-        return self.reply()[1]["outputs"]["y"][0][0]
-
-    def is_closed(self):
-        return self.stream.read(1) == b""
-
-
-@contextmanager
-def connected(server):
-    with socket.create_connection(("127.0.0.1", server.port), 10) as connection:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        yield Wire(connection)
 
 
 @pytest.fixture
@@ -74,8 +49,9 @@ def test_a_client_that_waits_to_be_asked_for_its_body(wire):
 
 
 def test_an_offer_of_http2_is_passed_over(wire):
-    wire.send(post(5, b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: AAE") + post(6))
-    assert [wire.echoed(), wire.echoed()] == [5, 6]
+    offer = (b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: AAE")
+    wire.send(b"".join(post(number, *offer) for number in range(600)) + post(600))
+    assert [wire.echoed() for _ in range(601)] == list(range(601))
 
 
 @pytest.mark.parametrize("request_bytes", [post(8, b"Connection: close"), post(8, version=b"1.0")])
@@ -95,10 +71,56 @@ def test_a_refused_body_is_skipped(wire):
 
 @pytest.mark.parametrize(
     ("request_bytes", "status"),
-    [(b"hello\r\n\r\n", 400), (post(1, b"Content-Length: 1"), 400), (b"GET / HTTP/1.1\r\nX: " + b"x" * 66_000, 413)],
-    ids=["not-http", "two-lengths", "endless-header"],
+    [
+        (b"hello\r\n\r\n", 400),
+        (post(1, b"Content-Length: 1"), 400),
+        (b"GET / HTTP/1.1\r\nX: " + b"x" * 66_000, 413),
+        (post(1, *[b"X-%d: %b" % (n, b"x" * 1000) for n in range(70)]), 413),
+        (b"POST /predict HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n" + b"X: y\r\n" * 20_000, 413),
+    ],
+    ids=["not-http", "two-lengths", "endless-header", "long-headers", "endless-trailers"],
 )
 def test_broken_http_gets_the_error_shape(wire, request_bytes, status):
     wire.send(request_bytes)
     got, body = wire.reply()
     assert (got, set(body)) == (status, {"error", "code"})
+
+
+def test_an_early_refusal_reaches_a_client_that_is_still_sending(server):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        direct.open(f"{server.url}/predict", bytes(30_000_000))
+    assert (refusal.value.code, b"--max-body" in refusal.value.read()) == (413, True)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_client_that_half_closes_gets_its_replies(wire, chunked):
+    wire.send(request("/models/slow/predict", b'{"inputs": [100000]}', chunked=chunked) + post(2))
+    wire.socket.shutdown(socket.SHUT_WR)
+    assert [wire.reply()[1]["outputs"]["y"] for _ in range(2)] == [[100000], [[2]]]
+    assert wire.is_closed()
+
+
+def test_a_client_that_leaves_behind_a_pipelined_request_is_noticed(server):
+    before = server.metric("modelpool_requests_total", model="slow", status="499")
+    with connected(server) as wire:
+        wire.send(request("/models/slow/predict", b'{"inputs": [1000000000000]}') + post(1))
+        server.get("/healthz")
+        wire.send(post(2))
+    eventually(lambda: server.metric("modelpool_requests_total", model="slow", status="499") == before + 1)
+
+
+def test_head_is_answered_as_get_is(wire):
+    for path in (b"/healthz", b"/readyz"):
+        wire.send(b"HEAD %b HTTP/1.1\r\nHost: localhost\r\n\r\n" % path + post(3))
+        assert (wire.reply("HEAD"), wire.echoed()) == ((200, None), 3)
+
+
+def test_idle_connections_and_stalled_small_bodies_are_ended(zoo):
+    with serving(zoo / "int64.onnx", "--keep-alive", 0.5, "--upload-timeout", 0.2) as server:
+        with connected(server) as wire:
+            wire.send(post(1))
+            assert (wire.echoed(), wire.is_closed()) == (1, True)
+        with connected(server) as wire:
+            wire.send(post(1)[:-3])
+            assert wire.reply()[0] == 408

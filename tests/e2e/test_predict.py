@@ -131,3 +131,17 @@ def test_requests_that_arrive_together_run_as_one_batch(tmp_path):
         answers = [outputs["probabilities"][0] for outputs in server.at_once("forest", rows)]
         np.testing.assert_allclose(answers, expected, rtol=1e-4, atol=1e-5)
         assert server.meta("forest")["pool"]["largest_batch"] > 1
+
+
+def test_one_output_as_npy(server):
+    body, headers = {"inputs": {"a": [[3, 4]], "b": [[1, 1]]}}, {"accept": "application/x-npy"}
+    reply = server.post("/models/two_inputs/predict?outputs=diff", json=body, headers=headers)
+    assert np.load(io.BytesIO(reply.content)).tolist() == [[2, 3]]
+    assert_error(server.post("/models/two_inputs/predict", json=body, headers=headers), 400, "one array")
+
+
+def test_an_example_that_has_not_run_says_so(server, tmp_path):
+    assert "x-example-unchecked" not in server.get("/models/forest/example").headers
+    picky = models.build("(float[N, M] x) => (float[N, 1] y) { y = MatMul(x, w) }", w=np.ones((7, 1), np.float32))
+    with serving(models.save(picky, tmp_path / "m.onnx")) as own:
+        assert "add an example file" in own.get("/models/m/example").headers["x-example-unchecked"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import models
-from support.server import assert_error, npy, run_cli, serving
+from support.server import assert_error, eventually, npy, run_cli, serving
 
 
 def traced(server, model, inputs):
@@ -63,3 +63,11 @@ def test_the_commands_print_operators(server, zoo, tmp_path):
     printed = run_cli("predict", "lookup", tmp_path / "row.npy", "--trace", "--url", server.url).stdout
     assert printed.count("Gather ") == 2
     assert "0 Gather y cpu cpu 100.0%" in " ".join(run_cli("inspect", zoo / "lookup.onnx").stdout.split())
+
+
+def test_sampling_yields_to_traffic(zoo):
+    with serving(zoo / "slow.onnx", "--trace-sample", 1, "--clones", 1) as server:
+        with server.sending("/predict", b'{"inputs": [10000]}') as first, server.hanging("slow"):
+            assert first.getresponse().status == 200
+            assert server.get("/models/slow/traces").json()["traces"] == []
+        eventually(lambda: server.get("/models/slow/traces").json()["traces"])

@@ -190,3 +190,11 @@ def test_candidates_give_way_under_a_budget(tmp_path, room):
             assert server.outputs(model, [[1, 1]])["y"] == [[factor, factor]]
         if room == 2:
             assert server.states("a") == {"3": "ready", "2": "unloaded"}
+
+
+def test_a_job_that_cannot_write_says_why(home):
+    with serving(home.parent) as server:
+        (home / "candidates").touch()
+        assert "can't be changed" in ended(server, start(server, "epochs=1"))["error"]
+        psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (10_000, 10_000))
+        assert_error(server.post("/models/digits/train", content=npz(**shifted_digits())), 409, "File too large")

@@ -1,6 +1,8 @@
+import shutil
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from support import models
@@ -154,3 +156,58 @@ def test_loading_and_unloading_by_hand(folder):
         assert_error(server.post("/models/bad/load"), 409, "failed to load", "empty")
         for name in ("..%2Fsibling", "sibling", "%2Fetc"):
             assert_error(server.post(f"/models/{name}/load"), 404)
+
+
+def test_editing_a_timeout_reloads_nothing(tmp_path):
+    with serving(models.save(models.slow(), tmp_path / "m.onnx"), *FAST) as server:
+        (tmp_path / "m.toml").write_text("timeout = 0.05")
+        eventually(lambda: "0.05 seconds" in server.predict("m", [10**12], timeout=0.3).json()["error"])
+        assert server.metric("modelpool_loads_total", outcome="loaded") == 1
+
+
+def test_an_unloaded_model_stays_so_when_its_folder_returns(folder):
+    with serving(folder, *FAST) as server:
+        server.post("/models/m/unload").raise_for_status()
+        hidden = folder.rename(folder.with_name("hidden"))
+        eventually(lambda: not server.states("m"))
+        hidden.rename(folder)
+        eventually(lambda: server.states("m") == {"1": "unloaded"})
+        assert_error(server.predict("m", [[1, 1]]), 503, "unloaded")
+
+
+def test_a_load_that_ran_out_of_descriptors_is_tried_again(folder):
+    with serving(folder, *FAST, "--isolate", "--clones", 1) as server:
+        process = psutil.Process(server.process.pid)
+        usual = process.rlimit(psutil.RLIMIT_NOFILE)
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 4, usual[1]))
+        publish(folder, 2)
+        eventually(lambda: "is tried again" in errors(server))
+        process.rlimit(psutil.RLIMIT_NOFILE, usual)
+        eventually(lambda: served_version(server) == 2)
+
+
+def test_weights_that_are_overwritten_in_place_harm_no_answer(tmp_path):
+    rows, options = np.ones((1, 256), np.float32), {"save_as_external_data": True, "location": "weights"}
+    summed = models.build(
+        "(float[N, 256] x) => (float[256, 256] y) { y = Add(x, w) }", w=np.ones((256, 256), np.float32)
+    )
+    with serving(models.save(summed, tmp_path / "m.onnx", **options), *FAST, "--cache-size", 0) as server:
+        (tmp_path / "weights").write_bytes(b"")
+        eventually(lambda: "is empty" in errors(server))
+        assert server.outputs("m", rows.tolist())["y"][-1][-1] == 2
+        (tmp_path / "weights").write_bytes(np.full((256, 256), 5, np.float32).tobytes())
+        eventually(lambda: server.outputs("m", rows.tolist())["y"][-1][-1] == 6)
+
+
+def test_requests_wait_while_versions_take_turns_in_a_tight_budget(folder):
+    size = publish(folder, 2).stat().st_size
+    with serving(folder, *FAST, "--memory-budget", size) as server, traffic(lambda: served_version(server)):
+        for change, version in [
+            (lambda: (folder / "m/model.toml").write_text("version = 1"), 1),
+            ((folder / "m/model.toml").unlink, 2),
+            (lambda: publish(folder, 3), 3),
+            (lambda: server.post("/models/m/unload?version=3").raise_for_status(), 2),
+            (lambda: shutil.rmtree(folder / "m/2"), 1),
+        ]:
+            change()
+            eventually(lambda version=version: served_version(server) == version)

@@ -6,7 +6,16 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from modelpool.runtime import ClosedError, ConflictError, InvalidInputError, LoadError, NotFoundError, load
+from modelpool.runtime import (
+    ClosedError,
+    ConflictError,
+    EngineError,
+    InvalidInputError,
+    LoadError,
+    NotFoundError,
+    TooLargeError,
+    load,
+)
 from support import models
 
 A, B = np.float32([[1, 2]]), np.float32([[10, 30]])
@@ -169,3 +178,22 @@ def test_a_bad_file_names_its_fault(tmp_path, content, cause):
     (tmp_path / "bad.onnx").write_bytes(content)
     with pytest.raises(LoadError, match=rf"^bad\.onnx: .*{cause}"):
         load(tmp_path / "bad.onnx")
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("CUDA failure 700: an illegal memory access was encountered", EngineError),
+        ("CUDNN failure 5000: CUDNN_STATUS_EXECUTION_FAILED", EngineError),
+        ("CUDA failure 2: out of memory", TooLargeError),
+        ("indices element out of data bounds", InvalidInputError),
+    ],
+)
+def test_a_device_fault_is_not_the_callers(program, monkeypatch, text, kind):
+    def fail(*_):
+        raise RuntimeError(text)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ort.InferenceSession, "run", fail)
+        with pytest.raises(kind):
+            program.predictor().run([A, B])

@@ -123,6 +123,11 @@ def hungry():
     )
 
 
+def expanding():
+    """Its input says how many floats to give."""
+    return build("(int64[1] count) => (float[?] y) { y = Expand(third, count) }", third=np.float32([1 / 3]))
+
+
 def by_target(declared="[3, N, 2]", rows="N"):
     """Its output is [3 targets, rows, 2]."""
     text = f"(float[{rows}, 2] x) => (float{declared} y, float[{rows}, 2] z) {{ y = Mul(k, x) z = Neg(x) }}"
@@ -133,7 +138,7 @@ def fill_zoo(folder):
     """Saves a model of every trait."""
     named = {
         **{dtype: identity(dtype) for dtype in ELEMENT_TYPES},
-        **{make.__name__: make() for make in (forest, iris, lookup, slow, dense, two_inputs)},
+        **{make.__name__: make() for make in (forest, iris, lookup, slow, dense, two_inputs, expanding)},
         "log": unary("Log"),
         "mixer": unary("Softmax", "<axis = 0>"),
         "scalar": identity(shape=""),
