@@ -10,13 +10,14 @@ import onnxruntime as ort
 from modelpool.runtime.specs import Values, numpy_dtype
 
 _ONNX_BFLOAT16 = 16
+_LARGEST_COPIED = 64 * 2**20
 
 
 def run_plainly(session: Any, inputs: Values, outputs: Sequence[str], options: Any) -> Values:
     results = dict(zip(outputs, session.run(outputs, inputs, options)))  # noqa: B905 - equal lengths, and a hot path
-    # A result left in the arena would keep its whole region from being freed.
+    # A result left in the arena would keep its whole region from being freed. A huge one fills a region anyway.
     for name, result in results.items():
-        if type(result) is np.ndarray:
+        if type(result) is np.ndarray and result.nbytes <= _LARGEST_COPIED:
             results[name] = result.copy()
         elif type(result) is list and result and type(result[0]) is np.ndarray:
             results[name] = [item.copy() for item in result]
