@@ -8,17 +8,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.errors import (
-    DeadlineExceededError,
-    InvalidInputError,
-    OverloadedError,
-    TooLargeError,
-)
+from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, OverloadedError, TooLargeError
 from modelpool.runtime.job import AwaitedJob, Job
 from modelpool.runtime.options import ModelSettings
 from modelpool.runtime.pool.batch import Batch
 from modelpool.runtime.pool.batcher import Batcher
 from modelpool.runtime.pool.collator import Collator, count_rows
+from modelpool.runtime.pool.inline import InlineQueue, largest_inline
 from modelpool.runtime.pool.linger import Linger
 from modelpool.runtime.pool.probe import LONGEST_BATCH
 from modelpool.runtime.pool.queue import JobQueue
@@ -30,11 +26,6 @@ from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator
 from modelpool.runtime.values import converted
 
-# Under this, handing a run to a thread costs more than the run.
-_INLINE_COST = 100e-6
-_LONGEST_INLINE_RUN = 1e-3
-_LONGEST_INLINE_TURN = 2e-3
-_MOST_INLINE_GROWTH = 64
 _SLACK = 2
 
 
@@ -60,23 +51,21 @@ class Pool(Servable):
         self.usage = 0.0
         self._scheduler = scheduler
         self._idle = [program.predictor() for _ in range(self.clones)]
-        self._queue, self._spare, self._inline = JobQueue(), JobQueue(), JobQueue()
+        self._queue, self._spare = JobQueue(), JobQueue()
         self._batches: set[Batch] = set()
         self._linger = Linger(min(self.clones, max(1, scheduler.cpus // program.threads)))
         self._linger_timer: asyncio.TimerHandle | None = None
         self._usual_run = cost or 0.0
         self._plans: dict[str, list[Operator]] = {}
-        self._batch_bytes, self._inline_bytes = math.inf, -1.0
+        self._batch_bytes, inline_bytes = math.inf, -1.0
         if trial.sample is not None and cost is not None:
             sample_bytes = sum(getattr(value, "nbytes", 0) for value in trial.sample.values())
             if settings.batching == "auto":
                 self._batch_bytes = sample_bytes * LONGEST_BATCH / cost
-            if program.bounded_cost and cost < _INLINE_COST:
-                self._inline_bytes = sample_bytes * min(_LONGEST_INLINE_RUN / cost, _MOST_INLINE_GROWTH)
-        self._inline_predictor = program.predictor() if self._inline_bytes >= 0 else None
-        self._inline_turn_due = False
-        self._expects_company = False
-        """Whether the last turn of the loop brought several requests. If not, a request need not wait for others."""
+            if program.bounded_cost:
+                inline_bytes = largest_inline(sample_bytes, cost)
+        self._inline = InlineQueue(self.max_batch, inline_bytes)
+        self._inline_predictor = program.predictor() if inline_bytes >= 0 else None
 
     def method(self, name: str | None = None) -> MethodSpec:
         return self.trial.method if name is None else self.program.method(name)
@@ -96,29 +85,20 @@ class Pool(Servable):
         measured = job.method == self.trial.method.name and not job.traced
         self.batcher.collator.measure(job, measured and self.batcher.enabled)
         job.queued_at = perf_counter()
-        if not measured or job.size > self._inline_bytes or job.spare:
+        if not measured or job.size > self._inline.max_bytes or job.spare:
             (self._spare if job.spare else self._queue).add(job)
             self._linger.on_arrival()
             self._scheduler.wake(self)
             self._give_way()
             return True
-        if not self._inline_turn_due:
-            # By then, every request that arrived in this turn of the loop has joined.
-            self._inline_turn_due = True
-            asyncio.get_running_loop().call_soon(self._take_inline_turn)
-            if not self._expects_company:
-                self._run_inline([job])
-                return False
-        self._inline.add(job)
+        self._inline.submit(job, self._run_inline)
         return False
 
     def most_at_once(self, inputs: Values) -> int:
         rows, size = count_rows(inputs), sum(getattr(value, "nbytes", 0) for value in inputs.values())
-        if not (
-            rows and 0 < size <= self._inline_bytes and self.batcher.enabled and self.batcher.collator.covers(inputs)
-        ):
+        if not (rows and 0 < size <= self._inline.max_bytes and self.batcher.collator.covers(inputs)):
             return 0
-        return int(min(self.max_batch // rows, self._inline_bytes // size, self.max_queue))
+        return int(min(self.max_batch // rows, self._inline.max_bytes // size, self.max_queue))
 
     def run_at_once(self, method: MethodSpec, stacked: Values, outputs: tuple[str, ...], count: int) -> Values | None:
         if self._inline_predictor is None or method is not self.trial.method or not self.batcher.enabled:
@@ -233,16 +213,6 @@ class Pool(Servable):
             self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
         if self.batcher.pays and not batch.jobs[0].traced:
             self._linger.after_run(len(batch.jobs), self._usual_run, perf_counter())
-
-    def _take_inline_turn(self) -> None:
-        queue, turn_ends = self._inline, perf_counter() + _LONGEST_INLINE_TURN
-        self._expects_company = len(queue.jobs) > self._expects_company
-        while queue.jobs:
-            if perf_counter() > turn_ends:
-                asyncio.get_running_loop().call_soon(self._take_inline_turn)
-                return
-            self._run_inline(queue.take(self.max_batch, self.max_batch, self._inline_bytes))
-        self._inline_turn_due = False
 
     def _run_inline(self, jobs: list[Job]) -> None:
         batch = Batch(jobs, self.batcher, self.program, self._inline_predictor)

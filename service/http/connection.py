@@ -1,21 +1,18 @@
-"""One client's connection: parses its requests with httptools, and hands them on in order.
+"""One client's connection: parses its requests with httptools, and puts them in line.
 
 uvicorn's own class spends a task, a timer and two writes on each request, which is more than a small model's run.
 """
 
-import asyncio
-from collections import deque
 from functools import lru_cache
 from time import perf_counter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import httptools
-import orjson
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from modelpool.service.codecs.call import JSON_TYPE, Headers
+from modelpool.service.codecs.call import Headers
 from modelpool.service.codecs.routes import Match, match_route
 from modelpool.service.http.cycle import Cycle
 from modelpool.service.http.direct import Direct, SmallHead
@@ -25,9 +22,7 @@ from modelpool.service.http.turn import Turn
 from modelpool.service.room import SMALL
 
 MAX_HEAD_BYTES = 64 * 1024
-_MOST_BUFFERED, _MOST_PIPELINED = 1024 * 1024, 64
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 2048
-_LAST_CALL = 0.25  # seconds for a request that is already on its way
 _NEED_ASGI = frozenset({b"expect", b"content-encoding"})
 _NOT_HTTP = 400, "invalid_input", "the request is not valid HTTP/1.1"
 _TOO_LONG = 413, "too_large", f"the headers are over {MAX_HEAD_BYTES} bytes"
@@ -40,7 +35,7 @@ class _Url(NamedTuple):
 
 
 class Connection(Link):
-    """uvicorn makes one for each socket, and calls `retire` and `shutdown`. httptools calls the `on_` methods."""
+    """uvicorn makes one for each socket. httptools calls the `on_` methods."""
 
     def __init__(
         self,
@@ -66,29 +61,9 @@ class Connection(Link):
         self._head_bytes = 0
         self._bytes_without_progress = 0
         """The parser holds a header until it ends, so one that never does is seen only here."""
-        self._incoming: Request | None = None
-        """The request whose body is being read."""
-        self._line: deque[Request] = deque()
-        """The request being answered, and any pipelined behind it."""
-        self._refusal: tuple[int, str, str] | None = None
-        self._paused = self._half_closed = False
-
-    def is_in_use(self) -> bool:
-        return bool(self._line)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._peer = (transport.get_extra_info("peername") or (None,))[:2]
-        self.client = self._peer[0]
-        self.server.connections.add(cast(Any, self))
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.server.connections.discard(cast(Any, self))
-        if self._line:
-            self._line[0].abandon()
-        self._line.clear()
-        self._incoming = None
         del self._parser  # which refers back to us
 
     def data_received(self, data: bytes) -> None:
@@ -127,15 +102,6 @@ class Connection(Link):
             self._refuse(_TOO_LONG)
         elif self._incoming is not None or len(self._line) > 1:
             self._advance()
-
-    def eof_received(self) -> bool:
-        """A client may close its side as soon as it has sent its requests. TLS has no such state."""
-        if self.hung_up or not (self._line and self._line[0].complete and self.transport.can_write_eof()):
-            return False
-        self._half_closed = True
-        self._drop_incoming()
-        self.watch_half_closed(self._line[0].has_begun_reply)
-        return True
 
     def on_message_begin(self) -> None:
         self._is_inside_a_request = True
@@ -184,60 +150,6 @@ class Connection(Link):
             if self._line[0] is request and not (self.held_bytes or self.hung_up):
                 request.advance()
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self.loop.call_soon(self._advance)
-
-    def retire(self, within: float) -> None:
-        """The server is about to stop: tell the client to close, with the next reply."""
-        self.closing = True
-
-    def shutdown(self) -> None:
-        self.closing = True
-        self.loop.call_later(_LAST_CALL, self._close_if_unused)
-
-    def _close_if_unused(self) -> None:
-        if not self._line:
-            self.transport.close()
-
-    def end_request(self) -> None:
-        if self.hung_up:
-            return
-        request, self.active_at = self._line.popleft(), perf_counter()
-        if self.said_last:
-            self.hang_up(lingering=not self._half_closed and (bool(self._line) or not request.complete))
-            return
-        if request is self._incoming:
-            self._incoming = None  # the rest of its body is skipped
-        if self._line or self._paused or self._half_closed or self._refusal:
-            self.loop.call_soon(self._advance)
-
-    def _advance(self) -> None:
-        if self.hung_up:
-            return
-        if self._line and not self.held_bytes:
-            (first := self._line[0]).advance()
-            if not first.complete:
-                first.await_rest()
-        elif not self._line and self._refusal:
-            status, code, message = self._refusal
-            body = orjson.dumps({"error": message, "code": code})
-            self.write(
-                self.head(status, [JSON_TYPE, (b"content-length", b"%d" % len(body))], False) + b"\r\n\r\n", body
-            )
-            self.hang_up(lingering=not self._half_closed)
-        elif not self._line and self._half_closed:
-            self.hang_up(lingering=False)
-        self.pace_reading()
-
-    def pace_reading(self) -> None:
-        """Reading goes on behind a slow request, within bounds, since only that shows a client leaving."""
-        buffered = sum(len(chunk) for request in self._line for chunk in request.chunks)
-        full = buffered > _MOST_BUFFERED or len(self._line) > _MOST_PIPELINED
-        if full != self._paused and not (self.hung_up or self._half_closed):
-            self._paused = full
-            (self.transport.pause_reading if full else self.transport.resume_reading)()
-
     def _scope(self, verb: str, url: _Url) -> dict[str, Any]:
         return {
             "type": "http",
@@ -245,7 +157,7 @@ class Connection(Link):
             "http_version": self._parser.get_http_version(),
             "scheme": "https" if self.transport.get_extra_info("sslcontext") else "http",
             "server": (self.transport.get_extra_info("sockname") or ())[:2] or None,
-            "client": self._peer,
+            "client": self.peer,
             "method": verb,
             "root_path": "",
             "path": url.path,
@@ -263,22 +175,6 @@ class Connection(Link):
         self._parser, self._url, self._headers, self._head_bytes = httptools.HttpRequestParser(self), b"", [], 0
         self._parse(head)
         return not self._refusal
-
-    def _refuse(self, refusal: tuple[int, str, str]) -> None:
-        """Good requests that came first are answered first."""
-        self._refusal = refusal
-        if self._incoming is not None and self._line[0] is self._incoming:
-            request = self._line.pop()
-            self._advance()
-            request.abandon()
-        else:
-            self._drop_incoming()
-            self._advance()
-
-    def _drop_incoming(self) -> None:
-        if self._incoming is not None:
-            self._line.pop()
-            self._incoming = None
 
 
 @lru_cache(maxsize=256)

@@ -20,7 +20,7 @@ _FIRST_LOOK, _LONGEST_BETWEEN_LOOKS = 0.002, 0.25
 
 
 class Wire(asyncio.Protocol, ABC):
-    """`Connection` builds on it, and calls `hang_up` once it has no more to say."""
+    """`Link` builds on it, and calls `hang_up` once it has no more to say."""
 
     transport: asyncio.Transport
 
