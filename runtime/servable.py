@@ -72,7 +72,10 @@ class Servable(ABC):
         return 0
 
     def run_at_once(self, method: MethodSpec, stacked: Values, outputs: tuple[str, ...], count: int) -> Values | None:
-        """The stacked outputs of `count` stacked requests of one shape, if they can be had on the event loop."""
+        """The stacked outputs of `count` stacked requests of one shape, if they can be had on the event loop.
+
+        It needs no lease, since nothing else happens on the loop meanwhile.
+        """
         return None
 
     @abstractmethod

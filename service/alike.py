@@ -17,7 +17,8 @@ class Alike:
 
     def __init__(self, service: Service, make_call: Callable[[], Call]) -> None:
         self._repository, self._make_call = service.repository, make_call
-        self._call = self._read_options()
+        call = self._read_options()  # which is not kept, since it holds the parser until its inputs are read
+        self._asked = call.model, call.version, call.method, call.trace
         self._method: MethodSpec | None = None
 
     def infer(self, records: Sequence[Record], numbers: Sequence[list[bytes]]) -> Iterator[tuple[Headers, list[bytes]]]:
@@ -25,10 +26,11 @@ class Alike:
 
         The requests that are left go to `infer`, each for its own answer or error.
         """
-        model = self._repository.model(self._call.model)
-        if (servable := model.loaded(self._call.version)) is None or self._call.trace:
+        name, version, method_name, traced = self._asked
+        model = self._repository.model(name)
+        if (servable := model.loaded(version)) is None or traced:
             return
-        if (method := servable.method(self._call.method)) is not self._method:
+        if (method := servable.method(method_name)) is not self._method:
             self._decode_for(method)
         call, most = self._call, servable.most_at_once(self._first)
         deadline = records[0].started + call.timeout_within(servable.timeout)
@@ -49,6 +51,6 @@ class Alike:
         return call
 
     def _decode_for(self, method: MethodSpec) -> None:
-        self._call, self._method, self._writer = self._read_options(), None, ReplyWriter()
-        self._first, self._outputs = self._call.read_inputs(method), method.select_outputs(self._call.outputs)
-        self._method = method
+        call = self._read_options()
+        self._first, self._outputs = call.read_inputs(method), method.select_outputs(call.outputs)
+        self._call, self._method, self._writer = call, method, ReplyWriter()

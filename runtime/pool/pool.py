@@ -106,7 +106,7 @@ class Pool(Servable):
         started, rows = perf_counter(), count_rows(stacked)
         answer = self.batcher.run_stacked(self._inline_predictor, converted(stacked), outputs, [rows // count] * count)
         if answer is not None:
-            self.last_run = perf_counter()
+            self.last_run = self.last_used = perf_counter()
             self.stats.count_at_once(count, rows, self.last_run - started)
         return answer
 

@@ -109,7 +109,10 @@ class Probe:
         verdict = "probe rows gave the same answers together and alone"
         if mode == "on":
             return Batcher(self._collator, True, f"batching is set to on, and {verdict}")
-        times = fastest(lambda: [*map(self._run, requests)], lambda: self._run_together(requests), budget=0.25)
+        calls = (lambda: [*map(self._run, requests)], lambda: self._run_together(requests))
+        times = fastest(*calls, budget=0.25)
+        if times[0] / times[1] < _LEAST_GAIN:  # one disturbed run would leave it off for good
+            times = [*map(min, times, fastest(*calls, budget=0.5))]
         verdict += f", at {times[0] / times[1]:.2f} times the speed"
         faster = times[0] / times[1] >= _LEAST_GAIN
         batcher = Batcher(self._collator, faster, verdict if faster else f"no faster: {verdict}")

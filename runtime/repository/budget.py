@@ -42,11 +42,11 @@ class MemoryBudget:
         if self.limit is not None and size > self.limit:
             raise LoadError(f"its {size} bytes can never fit in the budget of {self.limit} (`memory_budget`)")
 
-    async def reserve(self, size: int, wanted: Callable[[], bool]) -> None:
+    async def reserve(self, size: int, wanted: Callable[[], bool], overdraft: int = 0) -> None:
         """Evicts idle tenants, the least recently used first. If all are busy, it queues while it is `wanted`."""
         self._line.append(ticket := object())
         try:
-            while self._line[0] is not ticket or size > self.free:
+            while self._line[0] is not ticket or size > self.free + overdraft:
                 idle = {tenant: since for tenant in self.tenants if (since := tenant.idle_since()) is not None}
                 if idle and self._line[0] is ticket:
                     await asyncio.shield(min(idle, key=idle.__getitem__).evict())

@@ -18,9 +18,9 @@ _SECONDS_UNTIL_ABANDONED = 3600  # a younger draft may be another replica's
 
 
 def check_trainable(parent: ModelFile) -> None:
-    if parent.folder is None:
+    if parent.folder is None or not parent.is_exact:
         folder = parent.home.name if parent.home.is_dir() else parent.name
-        moved = quote(f"{folder}/1/model{parent.path.suffix}")
+        moved = quote(f"{folder}/{parent.version}/model{parent.path.suffix}")
         raise ConflictError(
             f"model {quote(parent.name)} is not in the versioned layout, so a candidate has no place; "
             f"move {quote(parent.path.name)} to {moved} in a served folder"

@@ -1,6 +1,7 @@
 """Which models and versions a source holds, going by the names of its files."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,8 +25,10 @@ class ModelFile:
     example: Path | None
     folder: Path | None = None
     """The version's own folder, in the versioned layout."""
+    is_exact: bool = True
+    """False for a file that is only nearly in its place. It never changes how the others are served."""
     hint: str | None = None
-    """For a file that is nearly a version, why it is not served."""
+    """Why such a file is not served, if it is not."""
 
     @property
     def is_candidate(self) -> bool:
@@ -41,9 +44,9 @@ def model_files(source: Source) -> list[ModelFile]:
         found = [lone_file(source.path)]
     if source.name is None:
         return found
-    if len(names := sorted({file.name for file in found if not file.hint})) > 1:
+    if len(names := sorted({file.name for file in found if file.is_exact} or {file.name for file in found})) > 1:
         raise LoadError(f"{quote(source.name)} names a source that holds several models: {quote(names)}")
-    return [replace(file, name=source.name) for file in found if not names or file.name in names]
+    return [replace(file, name=source.name) for file in found if file.name in names]
 
 
 def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
@@ -62,8 +65,7 @@ def named_file(path: Path) -> ModelFile:
 
 
 def highest_version(home: Path) -> int:
-    numbered = (int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home)))
-    return max((*numbered, *(file.version for file in _in_model_folder(home))), default=1)
+    return max((int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home))), default=1)
 
 
 def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
@@ -75,8 +77,10 @@ def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
             found += _in_model_folder(entry)
         elif is_model(entry):
             found.append(lone_file(entry, siblings))
-    homes = {file.home for file in found} - {folder / CANDIDATES}
-    if (homes or not found) and all(home.is_dir() and _is_version(home) for home in homes):
+    homes = {file.home for file in found if file.is_exact} - {folder / CANDIDATES}
+    if (homes or all(_NEARLY_A_VERSION.fullmatch(file.home.name) for file in found)) and all(
+        home.is_dir() and _is_version(home) for home in homes
+    ):
         return _in_model_folder(folder)  # the source is itself one model's folder
     return iter(found)
 
@@ -98,24 +102,28 @@ def _in_model_folder(home: Path) -> Iterator[ModelFile]:
         found += [
             model_file(path, version, folder, files) for path in files if _fold(path.stem) == "model" and is_model(path)
         ]
-    exact, near = {file.version for file in found if not file.is_candidate}, []
+    near = []
     for folder in sorted(set(entries) - {file.folder for file in found}):
         if number := _NEARLY_A_VERSION.fullmatch(folder.name):
             paths = [*filter(is_model, files := _entries_if_readable(folder))]
+            paths = [path for path in paths if _fold(path.stem) == "model"] or paths
             near += [model_file(path, -1 if number[2] else int(number[1]), folder, files) for path in paths]
-    return iter([*found, *(_judged(file, near, exact) for file in near)])
+    return iter([*found, *_judged(near, {file.version for file in found if not file.is_candidate})])
 
 
-def _judged(file: ModelFile, near: list[ModelFile], exact: set[int]) -> ModelFile:
-    """A file that is nearly in its place is served if it can mean only one thing, and displaces no exact version."""
-    alone = sum(other.version == file.version for other in near) == 1
-    if alone and file.version >= 0 and file.version not in exact and (not exact or file.version < max(exact)):
-        return file
-    number = file.version if file.version >= 0 and file.version not in exact else max(exact, default=0) + 1
-    place = f"{file.home.name}/{number}/model{file.path.suffix.lower()}"
-    return replace(
-        file, hint=f"{quote(str(file.path.relative_to(file.home.parent)))} is not served; move it to {quote(place)}"
-    )
+def _judged(near: list[ModelFile], exact: set[int]) -> Iterator[ModelFile]:
+    """Files that are nearly in their places are served if each can mean only one thing, and none is exactly in its."""
+    numbers = Counter(file.version for file in near)
+    unclear = [file for file in near if exact or file.version < 0 or numbers[file.version] > 1]
+    for file in unclear:
+        number = file.version if file.version >= 0 and file.version not in exact else max(exact | {0, *numbers}) + 1
+        here, place = (
+            file.path.relative_to(file.home.parent),
+            f"{file.home.name}/{number}/model{file.path.suffix.lower()}",
+        )
+        yield replace(file, is_exact=False, hint=f"{quote(str(here))} is not served; move it to {quote(place)}")
+    if not unclear:
+        yield from (replace(file, is_exact=False) for file in near)
 
 
 def _versions(folder: Path) -> list[Path]:

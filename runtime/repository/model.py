@@ -116,7 +116,7 @@ class ServedModel(Versions):
     async def unload(self, version: int | None = None) -> None:
         """It stays unloaded until `load`."""
         self.wishes.unload(version, self.listing.released, self.listing.settings.version)
-        await (self._carry_out() if self.ready else self.settle())
+        await (self.settle() if self.wishes.unloaded else self._carry_out())
         if version in self.ready:
             self.wishes.withheld.discard(version)
             raise ConflictError(f"version {version} of model {quote(self.name)} keeps serving, since no other loads")

@@ -81,9 +81,12 @@ class Held:
 
 
 class Action(NamedTuple):
-    """`switch` makes a version the default, `refuse` notes that one has no room, and `rest` waits for a request."""
+    """`switch` makes a version the default, `refuse` notes that one has no room, and `rest` waits for a request.
 
-    verb: Literal["load", "switch", "unload", "refuse", "rest"]
+    `overdraw` is a load that may pass the budget by the model's own bytes, until the version before is unloaded.
+    """
+
+    verb: Literal["load", "overdraw", "switch", "unload", "refuse", "rest"]
     versions: tuple[int, ...] = ()
 
 
@@ -98,6 +101,8 @@ def decide(disk: Listing, held: Held, wishes: Wishes) -> Action | None:
         return Action("switch", (best,))
     if held.loading or not wanted:
         return None
+    if held.free_bytes < 0 and not held.unloading and (others := tuple(held.ready.keys() - {held.default})):
+        return Action("unload", others)
     unwanted = tuple(number for number in held.ready if number not in (*wanted, held.default))
     for number in wanted:
         if _can_load(number, disk, held) and held.ready.get(number) != disk.versions[number]:
@@ -114,6 +119,8 @@ def wanted_versions(disk: Listing, held: Held, wishes: Wishes) -> list[int]:
                 wanted.append(number)
         elif number == disk.settings.version:
             break
+        elif number == held.default and not held.ready and number not in held.failed:
+            return wanted  # its files are settling, and an older version must not answer in its place
     if not wanted and not held.ready and held.default in disk.released and _can_load(held.default, disk, held):
         return [held.default]  # it would still be serving, had it not been moved out to make room
     asked = sorted(disk.candidates & (wishes.named | wishes.added) - wishes.withheld, reverse=True) if wanted else []
@@ -139,19 +146,13 @@ def _towards_loading(
         return None if held.resting else Action("rest")
     if size <= held.free_bytes:
         return load
-    if spare := (*unwanted, *(wishes.named & held.ready.keys() - held.in_use - wishes.added - {number, held.default})):
-        return Action("unload", tuple(set(spare)))
+    spare = {*unwanted, *(wishes.named & held.ready.keys() - held.in_use - wishes.added - {number, held.default})}
+    if spare and size <= held.obtainable_bytes + sum(held.ready[one].size for one in spare):
+        return Action("unload", tuple(spare))
     if size <= held.obtainable_bytes:
         return load
-    own_bytes = sum(snapshot.size for snapshot in held.ready.values())
-    if as_default and size <= held.obtainable_bytes + own_bytes and _may_step_aside(number, disk, held):
-        return Action("unload", tuple(held.ready))
-    return Action("refuse", (number,))
-
-
-def _may_step_aside(number: int, disk: Listing, held: Held) -> bool:
-    """Whether the default may be unloaded before its successor has loaded, while requests wait."""
-    if held.default is None or held.default == number:
-        return False
-    can_return = disk.versions.get(held.default) == held.ready.get(held.default)
-    return can_return or (held.default not in disk.versions and number < held.default)  # deleted, to roll back
+    if not as_default or size > held.obtainable_bytes + sum(snapshot.size for snapshot in held.ready.values()):
+        return Action("refuse", (number,))
+    # The default steps aside while requests wait, unless it couldn't come back if its successor failed.
+    can_return = all(disk.versions.get(one) == snapshot for one, snapshot in held.ready.items() if one == held.default)
+    return Action("unload", tuple(held.ready)) if can_return else Action("overdraw", (number,))

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from modelpool.runtime.errors import (
     ConflictError,
@@ -125,7 +126,7 @@ class Repository:
         if not self.started:
             raise NotReadyError("models are still loading")
         states = {model: model.status()[0].state for model in self.models.values()}
-        failed = [model.name for model, state in states.items() if state == "failed"]
+        failed = [model.name for model, state in states.items() if state == "failed" and model.listing.is_exact]
         if all(
             state == "failed" or (state == "loading" and not model.events["loaded"]) for model, state in states.items()
         ):
@@ -159,6 +160,9 @@ class Repository:
     def _only_name(self) -> str:
         if len(self.models) == 1:
             return next(iter(self.models))
+        exact = (name for name, model in self.models.items() if model.listing.is_exact)
+        if len(names := list(islice(exact, 2))) == 1:
+            return names[0]
         if not self.models:
             raise NotReadyError("no model is being served")
         raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')

@@ -47,6 +47,8 @@ class Listing:
     settings: ModelSettings = field(default_factory=ModelSettings)
     problem: str | None = None
     warning: str | None = None
+    is_exact: bool = True
+    """False if none of its files is exactly in its place."""
     required: bool = False
     """Whether it was named directly, so that the server can't start without it."""
 
@@ -87,11 +89,10 @@ class Scanner:
         return self._previous
 
     def _listing(self, name: str, files: list[ModelFile]) -> Listing:
-        listing = Listing(required=any(source.path == files[0].path for source in self._sources))
-        listing.warning, files = (
-            next((file.hint for file in files if file.hint), None),
-            [file for file in files if not file.hint],
-        )
+        exact = [file for file in files if file.is_exact]
+        listing = Listing(required=any(one.path == file.path for one in self._sources for file in exact[:1]))
+        listing.is_exact, listing.warning = bool(exact), next((file.hint for file in files if file.hint), None)
+        files = exact or [file for file in files if not file.hint and file.home == files[0].home]
         if listing.warning and listing.warning != (self._previous or {}).get(name, Listing()).warning:
             logger.warning("%s", listing.warning)
         if not files:

@@ -80,8 +80,9 @@ class Versions:
         self._follow_the_files()
         while action := decide(self.listing, self.held(), self.wishes):
             match action.verb, action.versions:
-                case "load", (number,):
-                    self.resting, self.loading = False, asyncio.create_task(self._load(self.listing.versions[number]))
+                case (("load" | "overdraw"), (number,)):
+                    loading = self._load(self.listing.versions[number], self.size if action.verb == "overdraw" else 0)
+                    self.resting, self.loading = False, asyncio.create_task(loading)
                 case "switch", (number,):
                     self._default_number = number
                 case "unload", numbers:
@@ -139,13 +140,13 @@ class Versions:
             for _, servable in self.ready.values():
                 servable.timeout, servable.max_queue = settings.timeout, settings.max_queue
 
-    async def _load(self, snapshot: Snapshot) -> None:
+    async def _load(self, snapshot: Snapshot, overdraft: int) -> None:
         number, reserved = snapshot.file.version, 0
         older = [self.listing.versions[one] for one in sorted(self.listing.released, reverse=True) if one < number]
         try:
             self._budget.check_fits(snapshot.size)
             self.waits_for_room = True
-            await self._budget.reserve(snapshot.size, lambda: bool(self._waiting) and not self.ready)
+            await self._budget.reserve(snapshot.size, lambda: bool(self._waiting) and not self.ready, overdraft)
             self.waits_for_room, reserved = False, snapshot.size
             servable = await self._loader.load(snapshot, self._last_trial, older)
         except OverloadedError:

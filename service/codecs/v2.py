@@ -12,7 +12,7 @@ from modelpool.service.codecs.options import set_from_query, set_option
 from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
 from modelpool.service.codecs.v2_inputs import read_bare, read_listed, tensor_parameters
 
-_JSON_LENGTH = b"inference-header-content-length"
+JSON_LENGTH = b"inference-header-content-length"
 _NOTHING = memoryview(b"")
 _FIELDS = frozenset({"id", "parameters", "inputs", "outputs", "model_name"})  # KServe's client sends the last
 _OUTPUT_FIELDS = frozenset({"name", "parameters"})
@@ -29,7 +29,7 @@ class V2Call(Call):
 
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
-        self.size, self._body, self._json_length = len(body), body, headers.get(_JSON_LENGTH)
+        self.size, self._body, self._json_length = len(body), body, headers.get(JSON_LENGTH)
         if query:
             set_from_query(self, query, skip_unknown=True)  # Triton's own examples send some
 
@@ -104,7 +104,7 @@ class V2Call(Call):
         text = dumps(reply)
         if not raw:
             return [JSON_TYPE], text
-        headers = [(b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % len(text))]
+        headers = [(b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(text))]
         return headers, b"".join([text, *raw])
 
 

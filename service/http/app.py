@@ -50,7 +50,7 @@ def create_app(*sources: str | os.PathLike[str], settings: Settings | None = Non
 
 class App(FastAPI):
     def __init__(self, make_service: Callable[[], Service]) -> None:
-        self.make_service = make_service
+        self._make_service = make_service
         self.gateway = Gateway(make_service())
         super().__init__(
             title="modelpool",
@@ -80,20 +80,23 @@ class App(FastAPI):
         finally:
             self.user_middleware = added
 
+    def start(self) -> asyncio.Task[None] | None:
+        if self.gateway.service.closed:  # as when each of a user's tests starts the same app
+            self.gateway = Gateway(self._make_service())
+        return self.gateway.service.start()
+
     async def _through_gateway(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await app(scope, receive, send)
             return
-        if loading := self.gateway.service.start():  # an app that is mounted in another gets no lifespan events
+        if loading := self.start():  # an app that is mounted in another gets no lifespan events
             await asyncio.wait([loading])
         await asgi.handle(self.gateway, app, scope, receive, send)
 
 
 @asynccontextmanager
 async def _lifespan(app: App) -> AsyncIterator[None]:
-    if app.gateway.service.closed:  # as when each of a user's tests starts the same app
-        app.gateway = Gateway(app.make_service())
-    app.gateway.service.start()
+    app.start()
     yield
     await app.gateway.service.close()
 

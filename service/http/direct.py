@@ -7,6 +7,7 @@ from typing import Self
 from modelpool.service.codecs.call import Headers
 from modelpool.service.codecs.compression import is_worth_compressing
 from modelpool.service.codecs.routes import Match
+from modelpool.service.codecs.v2 import JSON_LENGTH
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.http.exchange import Exchange, Head
 from modelpool.service.http.link import Link
@@ -19,7 +20,10 @@ class SmallHead(Head):
     def __init__(self, path: str, query: bytes, headers: dict[bytes, bytes], route: Match, keep_alive: bool) -> None:
         super().__init__("POST", path, query, headers)
         self.route, self.keep_alive, self.length = route, keep_alive, int(headers[b"content-length"])
-        shared = [pair for pair in headers.items() if pair[0] not in _EACH_REQUESTS_OWN]
+        own = (
+            _EACH_REQUESTS_OWN if JSON_LENGTH not in headers else ()
+        )  # that header is checked against the body's length
+        shared = [pair for pair in headers.items() if pair[0] not in own]
         self.likeness = repr((path, query, shared))
         """Equal for heads that the gateway and the dialect treat alike."""
         self.is_from_a_page = b"origin" in headers

@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from functools import partial
 
 from modelpool.service.alike import Alike
@@ -56,7 +55,7 @@ class Turn:
         if len(requests) == 1 and (kind not in self._kinds or self._is_sampling):
             self._kinds.setdefault(kind)
         elif not first.head.is_from_a_page:
-            with suppress(Exception):  # it is raised again for the requests that cause it
+            try:
                 self._gateway.admit(first)
                 if (alike := self._kinds.get(kind)) is None:
                     (dialect, target), head = first.head.route, first.head
@@ -65,5 +64,7 @@ class Turn:
                 for headers, bodies in alike.infer(requests, numbers):
                     answered, requests = requests[: len(bodies)], requests[len(bodies) :]
                     respond_to_all(answered, headers, bodies)
+            except Exception:  # noqa: BLE001 - it is raised again for the requests that cause it
+                self._kinds[kind] = None  # what was kept may have come from one of those
         for request in requests:
             request.go_alone()

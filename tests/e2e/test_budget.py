@@ -58,3 +58,11 @@ def test_a_slow_load_is_bounded_by_the_timeout_and_is_a_stage_of_its_own(tmp_pat
         eventually(lambda: server.predict("b", [1]).json().get("error", "").startswith("the model is still loading"))
         trace = server.get(f"/traces/{server.predict('c', [1], trace=True).json()['trace_id']}").json()
         assert [stage["name"] for stage in trace["stages"]] == ["load", "decode", "queue", "run", "encode"]
+
+
+def test_a_model_whose_requests_are_all_alike_counts_as_used(tmp_path):
+    size = max(models.save(models.scale(2), tmp_path / f"{name}.onnx").stat().st_size for name in "abc")
+    with serving(tmp_path, "--memory-budget", 2 * size, "--batching", "on") as server:
+        for name in "aabaac":
+            server.outputs(name, [[1, 2]])
+        assert [server.states(name)["1"] for name in "abc"] == ["ready", "unloaded", "ready"]

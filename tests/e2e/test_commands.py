@@ -117,6 +117,7 @@ def test_a_test_client_with_and_without_a_lifespan(zoo):
     for _ in range(2):
         with TestClient(app) as client:
             assert ask(client) == [200] * 6
+    assert ask(TestClient(app)) == [200] * 6
 
 
 def test_a_mounted_app_says_why_its_model_failed(tmp_path):

@@ -211,3 +211,15 @@ def test_requests_wait_while_versions_take_turns_in_a_tight_budget(folder):
         ]:
             change()
             eventually(lambda version=version: served_version(server) == version)
+
+
+def test_folders_that_are_nearly_right_leave_the_only_exact_model_as_it_was(folder):
+    models.save(models.scale(7), folder / "archive/2023/fraud.onnx")
+    models.save(models.scale(7), folder / "decimal/0.1/model.onnx")
+    with serving(folder, "--strict-readiness") as server:
+        assert (server.outputs(None, [[1, 1]]), server.outputs("archive", [[1, 1]])) == (
+            {"y": [[1, 1]]},
+            {"y": [[7, 7]]},
+        )
+        assert 'move it to "decimal/1/model.onnx"' in errors(server)
+        assert server.get("/readyz").is_success

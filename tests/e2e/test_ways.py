@@ -155,3 +155,10 @@ def test_requests_that_go_as_one_are_each_counted(server):
                 wire.send(request("/models/two_inputs/predict", body, KEY))
             assert len({wire.whole_reply()[1]["x-request-id"] for wire in wires}) == 20
     assert totals() == [count + 60 for count in before]
+
+
+def test_a_json_length_is_checked_for_each_request(server):
+    body = b'{"inputs": [{"name": "index", "shape": [1], "datatype": "INT64", "data": [%d]}]}'
+    headers = {"inference-header-content-length": str(len(body % 1))}
+    replies = [server.post("/v2/models/lookup/infer", content=body % index, headers=headers) for index in (1, 2, 3, -1)]
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 400]

@@ -72,7 +72,7 @@ class World:
         if snapshot.stamps in self.broken:
             raise LoadError("it is corrupt")
         self.in_memory += 1
-        assert self.in_memory <= (self.budget.limit or 99)
+        assert self.in_memory <= (self.budget.limit or 99) + 1  # beside a version that could not be loaded again
         trial = Trial(MethodSpec("forward", (), ()), None)
         return FakeServable(trial=trial, leases=0, last_used=0, engine="fake", warning=None, closed=False)
 
@@ -84,10 +84,10 @@ class World:
         self.models[name].listing = replace(self.models[name].listing, **changes)
         self.models[name].reconcile()
 
-    def publish(self, name, number, good=True, settle=False):
+    def publish(self, name, number, good=True, settle=False, size=1):
         listing, path = self.models[name].listing, Path("model.onnx")
         snapshot = Snapshot(
-            ModelFile(name, number, path, path, None, None), ModelSettings(), (next(self.stamps),), 1, False
+            ModelFile(name, number, path, path, None, None), ModelSettings(), (next(self.stamps),), size, False
         )
         if not good:
             self.broken.add(snapshot.stamps)
@@ -167,7 +167,9 @@ def test_a_model_that_has_a_good_version_always_answers(seed):
                 shut_out = isinstance(outcome, OverloadedError) and any(map(world.kept_from_disk, "ab"))
                 assert isinstance(outcome, int) or shut_out, outcome
             await order
-            await world.models[name].settle()
+            for model in world.models.values():
+                await model.settle()
+            assert world.budget.free >= 0
             if (best := world.best_version(name)) and not world.budget.limit:
                 assert await world.ask(name) in {best, *world.kept_from_disk(name)}
         for model in world.models.values():
@@ -187,6 +189,50 @@ def test_a_corrupt_version_that_displaced_a_good_one_gives_way_again():
         world.poll()
         assert await world.ask("a") == 1
         assert [(row.version, row.state) for row in world.models["a"].status()] == [("1", "ready"), ("2", "failed")]
+
+    play(scene())
+
+
+def test_a_version_that_could_not_come_back_is_not_unloaded_first():
+    async def scene():
+        world = World(limit=1)
+        world.publish("a", 2, settle=True)
+        await asyncio.sleep(10)
+        world.publish("a", 1, good=False)
+        world.delete("a", 2)
+        world.poll()
+        await asyncio.sleep(10)
+        assert await world.ask("a") == 2
+        world.publish("a", 1, settle=True)
+        await asyncio.sleep(10)
+        assert (await world.ask("a"), world.budget.used) == (1, 1)
+
+    play(scene())
+
+
+def test_an_evicted_model_waits_for_its_own_version_to_settle():
+    async def scene():
+        world = World(limit=1, names="ab")
+        world.publish("a", 2, settle=True)
+        await asyncio.sleep(10)
+        assert [await world.ask(name) for name in "ab"] == [2, 1]
+        world.publish("a", 2)
+        asyncio.get_running_loop().call_later(5, world.poll)
+        assert await world.ask("a") == 2
+
+    play(scene())
+
+
+def test_a_kept_version_that_has_no_room_displaces_none():
+    async def scene():
+        world = World(limit=10)
+        world.change("a", settings=ModelSettings(keep_versions=2))
+        for number in (2, 3):
+            world.publish("a", number, settle=True, size=6)
+        await asyncio.sleep(20)
+        before = len(world.attempts)
+        await asyncio.sleep(20)
+        assert (sorted(world.models["a"].ready), len(world.attempts)) == ([1, 3], before)
 
     play(scene())
 

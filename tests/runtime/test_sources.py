@@ -78,7 +78,9 @@ def test_a_wrong_settings_file(tmp_path, text, cause):
     [
         (["m/v1/model.onnx", "m/V2/model.onnx"], [1, 2], None),
         (["m/1/fraud.onnx"], [1], None),
-        (["m/v1/model.onnx", "m/2/model.onnx"], [1, 2], None),
+        (["m/v1/model.onnx", "m/v1/model_int8.onnx"], [1], None),
+        (["m.onnx", "m/v2/model.onnx"], [1], None),
+        (["m/v1/model.onnx", "m/2/model.onnx"], [2], '"m/v1/model.onnx" is not served; move it to "m/1/model.onnx"'),
         (["m/0.1/model.onnx"], [], '"m/0.1/model.onnx" is not served; move it to "m/1/model.onnx"'),
         (["m/1/a.onnx", "m/1/b.onnx"], [], '"m/1/a.onnx" is not served; move it to "m/1/model.onnx"'),
         (["m/1/model.onnx", "m/2/fraud.onnx"], [1], '"m/2/fraud.onnx" is not served; move it to "m/2/model.onnx"'),
@@ -88,3 +90,8 @@ def test_a_wrong_settings_file(tmp_path, text, cause):
 def test_a_folder_that_is_nearly_right(tmp_path, caplog, files, versions, hint):
     assert scan(tmp_path, files) == {"m": versions}
     assert caplog.messages == ([hint] if hint else [])
+
+
+def test_a_stray_file_changes_nothing_in_a_models_own_folder(tmp_path):
+    assert scan(tmp_path, ["m/1/model.onnx", "m/2/model.onnx", "m/exports/2024/best.onnx"], "{}/m") == {"m": [1, 2]}
+    assert scan(tmp_path, ["n/1/fraud.onnx"], "{}/n") == {"n": [1]}
