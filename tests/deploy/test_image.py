@@ -22,6 +22,7 @@ def image(tmp_path_factory):
     image = builder(scratch)
     image.added_bytes = image.build()
     yield image
+    image.close()
     shutil.rmtree(scratch, ignore_errors=True)
 
 

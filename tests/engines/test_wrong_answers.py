@@ -200,5 +200,5 @@ def test_openvino_keeps_an_onnx_files_names_and_takes_scalars(server):
 )
 def test_openvino_refuses_an_index_that_is_out_of_range(server, name, good, expected, bad):
     for indices in bad:
-        assert_error(server.predict(name, indices), 400, "out of range")
+        assert_error(server.predict(name, indices), 400, "the model rejected the input")
     assert server.outputs(name, good) == {"y": expected}

@@ -45,6 +45,9 @@ class Docker:
             finally:
                 subprocess.run(["docker", "kill", self._name], capture_output=True)
 
+    def close(self):
+        call("docker", "image", "rm", "--force", IMAGE)
+
     def is_healthy(self):
         check = json.loads(call("docker", "inspect", IMAGE))[0]["Config"]["Healthcheck"]["Test"][1:]
         return not subprocess.run(["docker", "exec", self._name, *check]).returncode
@@ -88,6 +91,11 @@ class Buildah:
                 if self._process.poll() is None:
                     self._entry_point().kill()
         self._call("rm", container)
+
+    def close(self):
+        """Its storage stays mounted otherwise, and can't be deleted."""
+        self._call("rm", "--all")
+        subprocess.run(["umount", "--lazy", self._scratch / "root/overlay"], capture_output=True)
 
     def is_healthy(self):
         return not subprocess.run([*self._inside, *self._config["Healthcheck"]["Test"][1:]]).returncode
