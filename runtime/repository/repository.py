@@ -99,6 +99,9 @@ class Repository:
         await self.model(name).adopt(version)
 
     async def close(self) -> None:
+        for model in self.models.values():
+            if model.loading:  # its thread can't be stopped, but need not be waited for
+                model.loading.cancel()
         await asyncio.gather(*(model.unload() for model in self.models.values()))
         self._loader.close()
 

@@ -114,7 +114,7 @@ class Versions:
     async def settle(self) -> None:
         """Reconciles, and waits until no load or unload is under way."""
         self.reconcile()
-        while tasks := [*filter(None, [self.loading]), *self.unloading]:
+        while tasks := [task for task in (self.loading, *self.unloading) if task and not task.done()]:
             await asyncio.wait(tasks)
 
     def idle_since(self) -> float | None:
