@@ -23,14 +23,14 @@ from modelpool.service.state import Service
 
 Respond: TypeAlias = Callable[[Reply | Exception], None]
 
-# Past these, decoding or encoding could hold up the event loop.
-_MANY_BYTES, MANY_VALUES = 256 * 1024, 64 * 1024
+MANY_VALUES = 64 * 1024
+"""Encoding more could hold up the event loop."""
 
 
 def infer(service: Service, call: Call, record: Record, respond: Respond) -> "Inference":
     """Calls `respond` once, on the event loop, and perhaps before it returns."""
     inference = Inference(service, call, record, respond)
-    if call.size > _MANY_BYTES:
+    if call.is_heavy():
         inference.set_timeout(service.repository.longest_timeout())
         inference.after(service.scheduler.compute(call.read_options), inference.find)
     else:
@@ -79,7 +79,7 @@ class Inference(Job):
         call = self._call
         self._servable = self._record.servable = servable
         self._method = method = servable.method(call.method)
-        if call.size > _MANY_BYTES:
+        if call.is_heavy(method):
             servable.check_room()
             self.set_timeout(servable.timeout)
             self.after(self._service.scheduler.compute(lambda: converted(call.read_inputs(method))), self._submit)

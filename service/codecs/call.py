@@ -13,6 +13,7 @@ Headers: TypeAlias = list[tuple[bytes, bytes]]
 Reply: TypeAlias = tuple[Headers, bytes]
 JSON_TYPE = (b"content-type", b"application/json")
 MAX_REPLY_BYTES = 2**31
+_MUCH_TEXT, _MANY_RAW_BYTES = 256 * 1024, 2**20
 _JSON_BYTES_A_VALUE = 16  # its text, and the slack in the writer's buffer
 
 
@@ -43,6 +44,8 @@ class Call(ABC):
     size: int
     """The bytes of its body or, once the options are read, of what that unpacks to."""
     is_packed = False
+    is_raw = False
+    """Whether nearly all of its body is arrays as they lie in memory, which are far quicker to read than text."""
     by_row = False
     """Whether the reply lists the outputs row by row."""
 
@@ -61,6 +64,13 @@ class Call(ABC):
 
     @abstractmethod
     def is_binary(self, output: str) -> bool: ...
+
+    def is_heavy(self, method: MethodSpec | None = None) -> bool:
+        """Whether reading its options, or its inputs for a method, could hold up the event loop."""
+        if self.size <= _MUCH_TEXT:
+            return False
+        takes_text = method is not None and any(spec.dtype == "string" for spec in method.inputs)
+        return takes_text or not self.is_raw or self.size > _MANY_RAW_BYTES
 
     def timeout_within(self, most: float) -> float:
         return min(self.timeout, most) if self.timeout else most

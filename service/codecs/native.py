@@ -24,16 +24,17 @@ class NativeCall(Call):
 
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
-        self.size, self._body, self._media_type = len(body), body, headers.get(b"content-type", b"")
+        self.size, self._body, self._media_type = len(body), body, headers.get(b"content-type", b"").lower()
+        self.is_raw = self._media_type.startswith(NPY)
         if query:
             set_from_query(self, query)
         if (accept := headers.get(b"accept")) and (NPY in (accept := accept.lower()) or NPZ in accept):
             self._accept = accept
 
     def read_options(self) -> None:
-        if (media_type := self._media_type.lower()).startswith((NPY, NPZ)):
-            if media_type.startswith(NPZ):
-                self.size, self.is_packed = unpacked_size(self._body), True
+        if self._media_type.startswith(NPZ):
+            self.size, self.is_packed = unpacked_size(self._body), True
+        if self.is_raw or self.is_packed:
             return
         self._document = document = JsonDocument(self._body, self._null_is_nan)
         fields = document.fields(document.root, "the body")

@@ -13,6 +13,7 @@ from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
 from modelpool.service.codecs.v2_inputs import read_bare, read_listed, tensor_parameters
 
 JSON_LENGTH = b"inference-header-content-length"
+_SHORT_JSON = 16 * 1024
 _NOTHING = memoryview(b"")
 _FIELDS = frozenset({"id", "parameters", "inputs", "outputs", "model_name"})  # KServe's client sends the last
 _OUTPUT_FIELDS = frozenset({"name", "parameters"})
@@ -29,14 +30,15 @@ class V2Call(Call):
 
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
-        self.size, self._body, self._json_length = len(body), body, headers.get(JSON_LENGTH)
+        self.size, self._body, given = len(body), body, headers.get(JSON_LENGTH)
+        self._json_length = None if given is None else _json_length(given, body)
+        self.is_raw = self._json_length is not None and self._json_length < _SHORT_JSON
         if query:
             set_from_query(self, query, skip_unknown=True)  # Triton's own examples send some
 
     def read_options(self) -> None:
         text, self._body, self._raw = self._body, b"", _NOTHING
-        if self._json_length is not None:
-            length = _json_length(self._json_length, text)
+        if (length := self._json_length) is not None:
             text, self._raw = text[:length], memoryview(text)[length:]
             if not length:
                 self._binary = True
