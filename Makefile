@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-EVERYTHING := .[dev,executorch,onert,openvino,paddle,torch]
+EVERYTHING := .[dev,executorch,export,onert,openvino,paddle,torch]
+REFERENCES := cohere langchain-openai openai sentence-transformers
 export PATH := $(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install test-api test-engines test-clients test-console test-image test-chart test-deploy lint format bench bench-engines constraints
+.PHONY: serve test test-install test-api test-engines test-tasks test-clients test-console test-image test-chart test-deploy lint format bench bench-engines constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -22,6 +23,9 @@ test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
 
 test-engines: build/engines/installed
 	build/engines/bin/pytest tests/engines $(ARGS)
+
+test-tasks: build/engines/installed  ## Three hub models, or all ten with ARGS=--every-model
+	build/engines/bin/pytest tests/tasks $(ARGS)
 
 test-clients: .venv/base build/clients/installed build/perf-analyzer
 	SERVER_PYTHON=$(CURDIR)/$(BIN)/python build/clients/bin/pytest tests/clients $(ARGS)
@@ -56,7 +60,7 @@ bench-engines: build/engines/installed
 
 constraints:  ## Pin the newest releases of everything but torch, whose newer builds pull in gigabytes
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet --editable '$(EVERYTHING)' onnxscript torch==2.13.0
+	build/pins/bin/python -m pip install --quiet --editable '$(EVERYTHING)' $(REFERENCES) torch==2.13.0
 	build/pins/bin/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
@@ -73,7 +77,7 @@ $(BIN)/python:
 # An environment of their own, so that `make test` proves that the base install needs none of them.
 build/engines/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable '$(EVERYTHING)' onnxscript
+	$(@D)/bin/python $(INSTALL) --editable '$(EVERYTHING)' $(REFERENCES)
 	touch $@
 
 build/clients/installed: tests/clients/requirements.txt | .venv/dev

@@ -14,8 +14,9 @@ from modelpool.runtime.errors import (
     TooLargeError,
 )
 from modelpool.runtime.handles import InputHandle, OutputHandle
+from modelpool.runtime.library import load
 from modelpool.runtime.predictor import Predictor
-from modelpool.runtime.program import Program, load
+from modelpool.runtime.program import Program
 from modelpool.runtime.specs import MethodSpec, TensorSpec
 from modelpool.runtime.tracing import Operator, Stage, Trace, Tracer
 

@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from modelpool.runtime.fingerprint import digest
 
 logger = logging.getLogger(__name__)
@@ -19,6 +21,10 @@ DEFAULT_CACHE_BYTES = 10 * 2**30
 _CHECKSUM = "checksum"
 _PARTIAL = "partial-"
 _OURS = re.compile(rf"[0-9a-f]{{32}}|{_PARTIAL}\w+")
+
+
+def users_cache_folder() -> Path:
+    return user_cache_path("modelpool")
 
 
 class Entry:

@@ -68,6 +68,10 @@ def quote(value: object) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def missing_extra(extra: str) -> str:
+    return f"needs the {extra} extra: in modelpool's source folder, run pip install '.[{extra}]'"
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """A sentence for a name that doesn't exist, with the nearest one that does."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

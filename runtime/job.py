@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import TypeAlias
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tracing import Profile
@@ -22,6 +22,12 @@ class Job(ABC):
     traced = False
     spare = False
     """Whether it runs only while its Servable has nothing else to do, and gives way when it has."""
+    admitted = False
+    """Whether it is a part of a request that has been let in, so that a full queue doesn't refuse it."""
+    pads = False
+    """Whether its inputs are one row of a tokeniser's, which may be padded."""
+    options: Mapping[str, Any] = {}
+    """What it asks of a task, such as `truncate`."""
 
     # The Servable fills in the rest.
     key: Hashable = None
@@ -30,6 +36,8 @@ class Job(ABC):
     size = 0
     queued_at = started_at = ended_at = 0.0
     profile: Profile | None = None
+    notes: Mapping[str, Any] = {}
+    """What the reply should mention beside the outputs, such as which rows were truncated."""
 
     @abstractmethod
     def finish(self, outcome: Outcome) -> None:

@@ -41,6 +41,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_not_boolean)]
 Batching = Annotated[Literal["auto", "on", "off"], AnyCase]
 Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)]
+TaskName = Literal["embeddings", "rerank", "text-classification", "image-classification", "image-embeddings"]
 TUNABLE = ("engine", "precision", "clones", "threads", "batching")
 _LIVE = ("timeout", "max_queue", "version", "keep_versions")
 
@@ -81,8 +82,28 @@ class Tuned(BaseModel):
     cpus: Count
 
 
-class ModelSettings(PoolOptions):
+class TaskSettings(BaseModel):
+    """What a text or image model's own files don't say."""
+
+    model_config = ConfigDict(frozen=True)
+
+    task: Annotated[TaskName, AnyCase] | None = None
+    pooling: Annotated[Literal["mean", "cls", "max", "lasttoken", "mean_sqrt_len_tokens", "pooler"], AnyCase] | None = (
+        None
+    )
+    normalize: bool | None = None
+    max_tokens: Count | None = None
+    truncate: bool | None = None
+    prompt: str | None = None
+
+    def asks_for_a_task(self) -> bool:
+        return any(getattr(self, name) is not None for name in TaskSettings.model_fields)
+
+
+class ModelSettings(TaskSettings, PoolOptions):
     """A model's settings file. A field that `LoadOptions` has too reaches the engine."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     engine: Annotated[str, AnyCase] | None = None
     device: Annotated[Literal["cpu", "cuda"], AnyCase] = "cpu"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Protocol, Self
 
+from modelpool.runtime.choosing import Given, given_in
 from modelpool.runtime.engines.contract import Runner
 from modelpool.runtime.errors import ClosedError, InvalidInputError
 from modelpool.runtime.handles import InputHandle, OutputHandle
@@ -19,6 +20,7 @@ Inputs = Mapping[str, Any] | Sequence[Any]
 class _Owner(Protocol):
     def method(self, name: str | None = None) -> MethodSpec: ...
     def predictor(self) -> "Predictor": ...
+    def _choose(self, given: Given) -> MethodSpec: ...
     def release_scratch(self, predictors: Iterable["Predictor"]) -> None: ...
 
 
@@ -58,7 +60,7 @@ class Predictor:
     ) -> Values:
         """Outputs by name, for inputs in a dict by name, in a list by position, or already set through handles."""
         with self._turn:
-            spec = self._method(method)
+            spec = self._method(method, inputs)
             self._forget_outputs()
             started = perf_counter()
             job = spec.name, self._gather(spec, inputs), spec.select_outputs(outputs)
@@ -79,10 +81,10 @@ class Predictor:
 
     def __call__(self, *inputs: Any, method: str | None = None) -> Any:
         """Just the first output, for inputs by position or in one dict."""
-        spec = self._method(method)
+        spec = self._method(method, inputs[0] if len(inputs) == 1 else None)
         by_name = len(inputs) == 1 and isinstance(inputs[0], Mapping) and spec.inputs[0].kind != "map"
         first = spec.output_names[0]
-        return self.run(inputs[0] if by_name else inputs, method=method, outputs=[first])[first]
+        return self.run(inputs[0] if by_name else inputs, method=spec.name, outputs=[first])[first]
 
     def run_validated(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         """Run on arrays that are known to match the method's specs. Handles play no part."""
@@ -148,8 +150,10 @@ class Predictor:
             raise ClosedError("this Predictor is closed, or its Program is")
         return self._runner
 
-    def _method(self, name: str | None) -> MethodSpec:
+    def _method(self, name: str | None, inputs: Any = None) -> MethodSpec:
         self._open_runner()
+        if name is None and inputs is not None:
+            return self._program._choose(given_in(inputs))
         return self._program.method(name)
 
     def _forget_outputs(self) -> None:

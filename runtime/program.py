@@ -1,20 +1,21 @@
 """One loaded, immutable model."""
 
 import logging
-import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Self, get_args
+from typing import Self
 
-from modelpool.runtime.cache import Cache
+from modelpool.runtime.choosing import Given, choose_method, no_such_method
 from modelpool.runtime.engines import choose_engine, companions
-from modelpool.runtime.engines.contract import LoadOptions, Model, Verification
-from modelpool.runtime.errors import ClosedError, InvalidInputError, LoadError, NotFoundError, TooLargeError, unknown
+from modelpool.runtime.engines.contract import LoadOptions, Model
+from modelpool.runtime.errors import ClosedError, InvalidInputError, LoadError, TooLargeError
 from modelpool.runtime.memory import measure_release, trim_allocator
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.predictor import Predictor
+from modelpool.runtime.pretrained.export import Exported
+from modelpool.runtime.pretrained.folder import needs_export
 from modelpool.runtime.samples import find_sample
 from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec, Values
 from modelpool.runtime.tracing import Operator
@@ -25,41 +26,6 @@ logger = logging.getLogger(__name__)
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def load(
-    source: str | os.PathLike[str] | bytes,
-    *,
-    verification: Verification = "minimal",
-    threads: int = 1,
-    engine: str | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    max_scratch: int | None = None,
-    isolate: bool = False,
-    trust: bool = False,
-    providers: Sequence[str] = (),
-    device: str = "cpu",
-    precision: str = "float32",
-) -> "Program":
-    """Load a model from a path, or from its bytes. The caller closes the Program.
-
-    `minimal` verification is what the engine needs in order to load safely; `full` also checks the file against its
-    format's specification. `threads` is how many threads one run may use. `cache_dir` keeps the optimised model for
-    later loads. `max_scratch` caps, in bytes, the scratch memory of all runs in the process together.
-
-    `isolate` runs the model in worker processes even if its engine needs none. `trust` allows formats whose loading can
-    run code. `providers`, `device` and `precision` are for the engines that have them, and an error on the others.
-    """
-    if verification not in get_args(Verification):
-        raise LoadError(unknown("verification", verification, get_args(Verification)))
-    if threads < 1:
-        raise LoadError(f"threads must be 1 or more, got {threads}")
-    content = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else Path(source)
-    cache = None if cache_dir is None else Cache(Path(cache_dir))
-    options = LoadOptions(
-        verification, threads, cache, max_scratch, isolate, trust, tuple(providers), device, precision
-    )
-    return open_program(content, engine, options)
-
-
 def open_program(source: Path | bytes, engine_name: str | None, options: LoadOptions) -> "Program":
     label = source.name if isinstance(source, Path) else "the model's bytes"
     phases = Phases()
@@ -68,6 +34,11 @@ def open_program(source: Path | bytes, engine_name: str | None, options: LoadOpt
             engine = choose_engine(source, engine_name)
             weight_bytes = _check_files(source)
             engine.check(options)
+        exported = None
+        if isinstance(source, Path) and needs_export(source):
+            with phases("export"):
+                exported = Exported(source, options.cache)
+            source = exported.path
         if engine.needs_workers or options.isolate:
             model: Model = RemoteModel(engine, source, options, phases)
         else:
@@ -80,7 +51,9 @@ def open_program(source: Path | bytes, engine_name: str | None, options: LoadOpt
         raise LoadError(f"{Path(error.filename).name if error.filename else label}: {error.strerror}") from error
     with phases("release"):
         trim_allocator()
-    return Program(model, engine.name, options, phases, weight_bytes)
+    program = Program(model, engine.name, options, phases, weight_bytes)
+    program._path, program._exported = source if isinstance(source, Path) else None, exported
+    return program
 
 
 def find_crossing(program: "Program", method: str, fewer: Values, more: Values) -> str | None:
@@ -116,6 +89,12 @@ def _check_content(subject: str, start: bytes, size: int) -> int:
 class Program:
     """A model's weights and methods. Any thread may call it. It owns its Predictors, and closes them when it closes."""
 
+    _path: Path | None = None
+    """The file that the engine read, which for safetensors is their export."""
+    _exported: Exported | None = None
+    _refusal: str | None = None
+    """Why the task that its files describe can't be run."""
+
     def __init__(self, model: Model, engine: str, options: LoadOptions, phases: Phases, weight_bytes: int) -> None:
         self.engine = engine
         self.verification = options.verification
@@ -144,7 +123,7 @@ class Program:
         if name is None:
             return self._default
         if name not in self.methods:
-            raise NotFoundError(unknown("method", name, self.methods))
+            raise no_such_method(name, self.methods, self._refusal)
         return self.methods[name]
 
     def prepare(self, name: str | None = None) -> None:
@@ -196,6 +175,7 @@ class Program:
         if model is not None:
             model.close()
             del model
+            self._exported = None
             trim_allocator()
 
     def __enter__(self) -> Self:
@@ -203,6 +183,13 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _wrap(self, wrap: Callable[[Model], Model], default: MethodSpec) -> None:
+        self._model = wrap(self._open_model())
+        self.methods, self._default = self._model.methods, default
+
+    def _choose(self, given: Given) -> MethodSpec:
+        return choose_method(self.methods, self.method(), given, self._refusal)
 
     def _open_model(self) -> Model:
         if self._model is None:

@@ -73,7 +73,11 @@ def made_up(spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generato
     """Random values that most models accept. Integers are 0 or 1, which is valid as a mask and as an index."""
     if spec.constant is not None:
         return np.array(spec.constant, spec.numpy_dtype)
-    if spec.dtype == "string":
+    if spec.dtype == "bytes":
+        from modelpool.runtime.pictures import example_picture
+
+        array = np.full(shape, example_picture(), object)
+    elif spec.dtype == "string":
         texts = [" ".join(random.choice(_WORDS, random.integers(1, 5))) for _ in range(math.prod(shape))]
         array = np.array(texts, object).reshape(shape)
     elif spec.numpy_dtype.kind in "iub":

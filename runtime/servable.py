@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self
 
+from modelpool.runtime.choosing import no_such_method
 from modelpool.runtime.errors import DeadlineExceededError
 from modelpool.runtime.job import AwaitedJob, Job
 from modelpool.runtime.specs import MethodSpec, Values
@@ -40,6 +41,10 @@ class Servable(ABC):
     max_queue: int
     max_batch: int
     warning: str | None = None
+    task: str | None = None
+    task_method: MethodSpec | None = None
+    refusal: str | None = None
+    """Why the task that its files describe can't be run."""
 
     def __init__(self) -> None:
         self.stats = RunStats()
@@ -55,6 +60,20 @@ class Servable(ABC):
     def release(self) -> None:
         self.leases -= 1
         self.last_used = perf_counter()
+
+    def set_limits(self, timeout: float, max_queue: int) -> None:
+        self.timeout, self.max_queue = timeout, max_queue
+
+    def method(self, name: str | None = None) -> MethodSpec:
+        if name is None:
+            return self.trial.method
+        if name not in self.methods:
+            raise no_such_method(name, self.methods, self.refusal)
+        return self.methods[name]
+
+    def example(self, method: MethodSpec) -> Values | None:
+        """Inputs that have run."""
+        return self.trial.sample if method is self.trial.method else None
 
     async def run(self, job: AwaitedJob) -> Values:
         """For a caller that can afford a coroutine."""
@@ -77,9 +96,6 @@ class Servable(ABC):
         It needs no lease, since nothing else happens on the loop meanwhile.
         """
         return None
-
-    @abstractmethod
-    def method(self, name: str | None = None) -> MethodSpec: ...
 
     @property
     @abstractmethod

@@ -40,7 +40,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
-    return np.dtype(object if name == "string" else name)
+    return np.dtype(object if name in ("string", "bytes") else name)
 
 
 @dataclass(frozen=True)

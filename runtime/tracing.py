@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
 
 Timing: TypeAlias = Literal["measured", "estimated"]
+_SHORTEST_WAIT_SHOWN = 500
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,43 @@ class Operator:
 
 
 @dataclass(frozen=True)
+class Stage:
+    name: str
+    start_us: float
+    end_us: float
+
+
+def _moved(stage: Stage, by_us: float, within: str = "") -> Stage:
+    name = f"{within}: {stage.name}" if within and within != "run" else stage.name
+    return Stage(name, round(stage.start_us + by_us, 3), round(stage.end_us + by_us, 3))
+
+
+@dataclass(frozen=True)
 class Profile:
     """One warm run as an engine reports it. Times count from the run's start."""
 
     operators: list[Operator]
     duration_us: float
     timing: Timing = "measured"
+    stages: Sequence[Stage] = ()
+    """For a run that is made of steps."""
+
+    @classmethod
+    def of_steps(cls, spans: Sequence["Span"]) -> "Profile":
+        """Each step is laid after those that it needs, so what tracing added between them is left out."""
+        ends: list[float] = []
+        stages: list[Stage] = []
+        operators: list[Operator] = []
+        for span in spans:
+            start, own = max((ends[need] for need in span.needs), default=0) + span.queued_us, span.profile
+            if span.queued_us >= _SHORTEST_WAIT_SHOWN:
+                stages.append(_moved(Stage("queue", -span.queued_us, 0), start, span.name))
+            inner = [_moved(stage, start, span.name) for stage in own.stages]
+            stages += inner or [_moved(Stage(span.name, 0, own.duration_us), start)]
+            operators += own.costed(start)
+            ends.append(start + own.duration_us)
+        measured = all(span.profile.timing == "measured" for span in spans)
+        return cls(operators, max(ends), "measured" if measured else "estimated", stages)
 
     @classmethod
     def end_to_end(cls, operators: Sequence[Operator], microseconds: Sequence[float]) -> "Profile":
@@ -63,10 +95,13 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Span:
+    """One step of several, and the positions of those that it waited for."""
+
     name: str
-    start_us: float
-    end_us: float
+    profile: Profile
+    needs: tuple[int, ...] = ()
+    queued_us: float = 0
 
 
 @dataclass(frozen=True)
@@ -86,7 +121,7 @@ class Trace:
 
     @property
     def duration_us(self) -> float:
-        return self.stages[-1].end_us
+        return max(stage.end_us for stage in self.stages)
 
     def costliest(self, count: int | None = None) -> list[Operator]:
         return sorted(self.operators, key=lambda operator: -operator.duration_us)[:count]
@@ -134,6 +169,10 @@ def assemble(
         if name == "run":
             operators = profile.costed(clock)
             duration, overhead = profile.duration_us, max(0, duration - profile.duration_us)
+            if profile.stages:
+                stages += [_moved(stage, clock) for stage in profile.stages]
+                clock = round(clock + duration, 3)
+                continue
         stages.append(Stage(name, clock, clock := round(clock + duration, 3)))
     started_at = (ended_at or datetime.now(UTC)) - timedelta(microseconds=clock + overhead)
     return Trace(trace_id, *names, started_at, stages, profile.timing, operators, round(overhead))

@@ -3,6 +3,7 @@
 The only change ever made to a value is rounding a number to the nearest one of the model's float type.
 """
 
+import base64
 import contextvars
 import math
 from collections.abc import Mapping
@@ -82,6 +83,8 @@ def _map_key(spec: TensorSpec, key: Any) -> str | int:
 
 
 def _tensor(spec: TensorSpec, value: Any) -> Array:
+    if spec.shape == (-1,) and spec.dtype in ("string", "bytes") and isinstance(value, str | bytes | dict):
+        value = [value]
     if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):
         value = np.asarray(value)
     if isinstance(value, np.ndarray | np.generic):
@@ -117,6 +120,8 @@ def flatten(spec: TensorSpec, value: Any) -> tuple[tuple[int, ...], list[Any]]:
 
 def _from_items(spec: TensorSpec, items: list[Any]) -> Array:
     dtype = spec.numpy_dtype
+    if spec.dtype == "bytes":
+        return np.array([_bytes(spec, item) for item in items], dtype)
     kinds = set(map(type, items))
     if dtype.kind in "Ob":
         expected = str if dtype.kind == "O" else bool
@@ -135,6 +140,22 @@ def _from_items(spec: TensorSpec, items: list[Any]) -> Array:
     except OverflowError:
         raise spec.invalid(f"a number is out of range for {spec.dtype}") from None
     return convert(spec, doubles)
+
+
+def _bytes(spec: TensorSpec, item: Any) -> bytes:
+    """JSON spells them as base64, as a data URL, or as TensorFlow Serving's {"b64": ...}."""
+    if isinstance(item, bytes):
+        return item
+    text = item["b64"] if isinstance(item, dict) and item.keys() == {"b64"} else item
+    if not isinstance(text, str):
+        raise spec.invalid(f"expected a file's bytes, which in JSON are base64, got {quote(item)}")
+    if (start := text[:200].lstrip().lower()).startswith(("http://", "https://", "file:")):
+        raise spec.invalid("the server never fetches a URL; send the file's bytes, or their base64")
+    digits = "".join((text.partition(",")[2] if start.startswith("data:") else text).split()).rstrip("=")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise spec.invalid(f"expected base64, got {quote(text)}") from None
 
 
 def _integer(spec: TensorSpec, item: Any) -> int:

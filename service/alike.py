@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
 
+from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec
 from modelpool.service.codecs.call import Call, Headers, count_values
 from modelpool.service.codecs.outlines import ReplyWriter, stack
@@ -28,10 +29,10 @@ class Alike:
         """
         name, version, method_name, traced = self._asked
         model = self._repository.model(name)
-        if (servable := model.loaded(version)) is None or traced:
+        if (servable := model.loaded(version)) is None or traced or len(servable.methods) > 1:
             return
         if (method := servable.method(method_name)) is not self._method:
-            self._decode_for(method)
+            self._decode_for(servable)
         call, most = self._call, servable.most_at_once(self._first)
         deadline = records[0].started + call.timeout_within(servable.timeout)
         for start in range(0, len(numbers), most) if most else ():
@@ -50,7 +51,8 @@ class Alike:
         call.read_options()
         return call
 
-    def _decode_for(self, method: MethodSpec) -> None:
+    def _decode_for(self, servable: Servable) -> None:
         call = self._read_options()
+        method = call.choose(servable)
         self._first, self._outputs = call.read_inputs(method), method.select_outputs(call.outputs)
         self._call, self._method, self._writer = call, method, ReplyWriter()

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote as percent_encode
 from urllib.parse import unquote
@@ -36,6 +37,8 @@ class Prediction(dict[str, Array]):
     model: str
     version: str
     trace_id: str | None
+    truncated: int
+    """How many texts were cut to the model's length."""
 
 
 class Client:
@@ -72,16 +75,23 @@ class Client:
         outputs: Sequence[str] | None = None,
         timeout: float | None = None,
         trace: bool | None = None,
+        truncate: bool | None = None,
     ) -> Prediction:
-        """`inputs` is arrays by name, or the one array of a model with one input. `None` is the default model."""
+        """`inputs` is values by name, or the one value of a model with one input. `None` is the default model.
+
+        A value is an array, texts, or images: each as a file's bytes or its Path.
+        """
         media_type, body = _encode(inputs)
         timeout = self._timeout if timeout is None else timeout
         query = {"model": model, "version": version, "method": method, "outputs": outputs, "trace": trace}
         headers = {"content-type": media_type, "accept": "application/x-npz"}
-        reply = self.request("POST", "/predict", query | {"timeout": timeout}, body, headers, timeout)
+        reply = self.request(
+            "POST", "/predict", query | {"timeout": timeout, "truncate": truncate}, body, headers, timeout
+        )
         prediction = Prediction({name: array.copy() for name, array in read_npz(reply.content).items()})
         prediction.model, prediction.version = unquote(reply.headers["x-model"]), reply.headers["x-model-version"]
         prediction.trace_id = reply.headers.get("x-trace-id")
+        prediction.truncated = int(reply.headers.get("x-truncated", 0))
         return prediction
 
     def models(self) -> list[ModelStatus]:
@@ -158,16 +168,23 @@ class Client:
 def _encode(inputs: Any) -> tuple[str, bytes]:
     """Arrays go as binary. Anything else goes as JSON, since numpy would guess a list's type."""
     named = isinstance(inputs, Mapping)
-    values = {
-        name: np.asarray(value) if hasattr(value, "__array__") else value
-        for name, value in (inputs if named else {"": inputs}).items()
-    }
+    values = {name: _plain(value) for name, value in (inputs if named else {"": inputs}).items()}
+    if isinstance(image := values.get(""), bytes):
+        return "image/*", image
     if all(isinstance(value, np.ndarray) and not value.dtype.hasobject for value in values.values()):
         return ("application/x-npz", write_npz(values)) if named else ("application/x-npy", write_npy(values[""]))
     try:
         return "application/json", dumps({"inputs": values if named else values[""]})
     except TypeError as error:
         raise InvalidInputError(f"the inputs must be arrays, or lists of numbers, booleans or str: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple) and any(isinstance(item, Path) for item in value):
+        return [*map(_plain, value)]
+    if isinstance(value, Path):
+        return value.read_bytes()
+    return np.asarray(value) if hasattr(value, "__array__") else value
 
 
 def _error_in(reply: httpx.Response) -> ModelpoolError:

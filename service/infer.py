@@ -59,7 +59,7 @@ class Inference(Job):
 
     def find(self, _: object = None) -> None:
         call, record = self._call, self._record
-        model = self._service.repository.model(call.model)
+        model = self._service.repository.model(call.model, call.task)
         record.model = model.name
         if call.size > SMALL or call.is_packed:
             self._service.room.check_body(call.size, "unpacks to")
@@ -78,7 +78,7 @@ class Inference(Job):
     def _decode(self, servable: Servable) -> None:
         call = self._call
         self._servable = self._record.servable = servable
-        self._method = method = servable.method(call.method)
+        self._method = method = call.choose(servable)
         if call.is_heavy(method):
             servable.check_room()
             self.set_timeout(servable.timeout)
@@ -92,6 +92,8 @@ class Inference(Job):
         self.method, self.inputs, self.outputs = self._method.name, inputs, self._method.select_outputs(call.outputs)
         self._seconds = call.timeout_within(servable.timeout)
         self.deadline = self._record.arrived + self._seconds
+        if call.options:
+            self.options = call.options
         if call.trace:
             self.traced = True
             self._record.trace_id = new_trace_id()
@@ -106,6 +108,9 @@ class Inference(Job):
         assert servable is not None
         record.job, record.may_be_sampled = self, call.trace is None
         try:
+            if self.notes:
+                call.notes = self.notes
+                record.truncated = len(call.truncation().get("truncated", ()))
             outputs = servable.rows_first(self, outcome) if call.by_row else outcome
             if count_values(outputs) > MANY_VALUES:
                 self._stop_timer()

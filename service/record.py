@@ -36,6 +36,8 @@ class Record:
     load_seconds = 0.0
     """How long it waited for its model to load."""
     trace_id: str | None = None
+    truncated = 0
+    """How many of its texts were cut to the model's length."""
     may_be_sampled = False
 
     def stages(self) -> list[tuple[str, float]]:

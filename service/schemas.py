@@ -36,6 +36,7 @@ class PredictRequest(Record):
     outputs: list[str] | None = Field(None, description="The outputs to return. Default: all.")
     timeout: float | None = Field(None, gt=0, description="Seconds, up to the model's own timeout.")
     trace: bool = Field(False, description="Time each operator, and add `trace_id` to the reply.")
+    truncate: bool | None = Field(None, description="Whether a text over the model's length is cut, or refused.")
 
 
 class PredictReply(Record):
@@ -43,6 +44,7 @@ class PredictReply(Record):
     version: str
     outputs: dict[str, Any]
     trace_id: str | None = None
+    truncated: list[int] | None = Field(None, description="The rows whose text was cut, if any was.")
 
 
 class ModelStatus(Record):
@@ -84,6 +86,7 @@ class PoolInfo(Record):
     isolated: bool = Field(description="Whether the clones are worker processes.")
     batching: bool
     batching_reason: str
+    padding_reason: str | None = Field(None, description="Whether texts of unequal length share a run, and why.")
     inline: bool = Field(description="Whether small requests run on the event loop.")
     cost_ms: float | None = Field(description="One run on the sample input.")
     queued: int
@@ -104,6 +107,11 @@ class MemoryInfo(Record):
     resident_bytes: int = Field(description="The whole server's memory, as PSS.")
 
 
+class Decision(Record):
+    value: Any
+    source: str = Field(description="The file that says so, the settings file, or the default.")
+
+
 class Metadata(Record):
     name: str
     version: str
@@ -117,6 +125,9 @@ class Metadata(Record):
     load: LoadInfo
     memory: MemoryInfo
     properties: dict[str, str]
+    task: str | None = None
+    decided: dict[str, Decision] = Field({}, description="How the task is run, and which file says so.")
+    task_refusal: str | None = Field(None, description="Why the task that its files describe can't be run.")
 
 
 class Plan(Record):

@@ -4,11 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from platformdirs import user_cache_path
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from modelpool.runtime.cache import DEFAULT_CACHE_BYTES
+from modelpool.runtime.cache import DEFAULT_CACHE_BYTES, Cache, users_cache_folder
 from modelpool.runtime.cgroup import memory_limit
 from modelpool.runtime.errors import LoadError
 from modelpool.runtime.options import AnyCase, CommaList, Count, PoolOptions, Seconds, explain
@@ -64,7 +63,7 @@ class Settings(BaseSettings, PoolOptions):
     max_scratch: Size | None = Field(None, ge=2**24, description="A cap on the scratch memory of all runs together.")
     idle_shrink: Seconds = Field(30, description="Seconds that a model is idle before it is shrunk; 0 for never.")
     cache_dir: Path = Field(
-        default_factory=lambda: user_cache_path("modelpool"),
+        default_factory=users_cache_folder,
         description="Where optimised models are kept. Default: the user's cache folder.",
     )
     cache_size: ByteSize = Field(ByteSize(DEFAULT_CACHE_BYTES), description="The load cache's bound; 0 turns it off.")
@@ -85,6 +84,10 @@ class Settings(BaseSettings, PoolOptions):
         "info", description="debug, info, warning or error."
     )
     access_log: bool = Field(False, description="Log every request.")
+
+
+def cache_of(settings: Settings) -> Cache | None:
+    return Cache(settings.cache_dir.expanduser(), settings.cache_size) if settings.cache_size else None
 
 
 _FLAGS = {name: f"--{name.replace('_', '-')}" for name in Settings.model_fields}

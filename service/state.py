@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from time import perf_counter
 
-from modelpool.runtime.cache import Cache
 from modelpool.runtime.cgroup import cpu_budget
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.errors import NotReadyError
@@ -22,7 +21,7 @@ from modelpool.service.observers.sampler import Sampler
 from modelpool.service.observers.traces import TraceStore
 from modelpool.service.record import Observer
 from modelpool.service.room import Room
-from modelpool.service.settings import Settings
+from modelpool.service.settings import Settings, cache_of
 from modelpool.service.training.jobs import Jobs
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ class Service:
         self.room = Room(settings.max_body, settings.max_queue_bytes)
         # One model may fill half of the room, so that it can't shut the others out.
         self.scheduler = Scheduler(settings.cpus or cpu_budget(), max_queue_bytes=settings.max_queue_bytes / 2)
-        cache = Cache(settings.cache_dir.expanduser(), settings.cache_size) if settings.cache_size else None
+        cache = cache_of(settings)
         loader = Loader(
             self.scheduler, LoadOptions(cache=cache, max_scratch=settings.max_scratch, trust=settings.trust_models)
         )

@@ -11,6 +11,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-model", action="store_true", help="compare all the hub models, not three")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     os.environ["MODELPOOL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import cast
 
 from modelpool.runtime.engines.contract import EngineModule, LoadOptions
 from modelpool.runtime.engines.onnx.graph import external_files
-from modelpool.runtime.errors import LoadError, quote, unknown
+from modelpool.runtime.errors import LoadError, missing_extra, quote, unknown
 
 # Runtimes read these once, as they are imported.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 _WEIGHTS_SUFFIXES = {".json": ".pdiparams", ".pdmodel": ".pdiparams", ".xml": ".bin"}
 _COMMON_SUFFIXES = (".json", ".xml")
+_EXPORTED = ".safetensors"
+_FIRST_SHARD = re.compile(r"model-00001-of-(\d{5})\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Engine:
         if self.runs_code and not options.trust:
             raise LoadError("loading it can run any code, so it needs your consent (`trust`)")
         if not self.is_installed():
-            raise LoadError(f"it needs {self.name}: in modelpool's source folder, run pip install '.[{self.name}]'")
+            raise LoadError(f"it {missing_extra(self.name)}")
         for kind, asked, able in (
             ("precision", options.precision, self.precisions),
             ("device", options.device, self.devices),
@@ -74,13 +77,14 @@ ENGINES = {
 
 def engines_for(path: Path) -> list[Engine]:
     """The default comes first."""
-    return [engine for engine in ENGINES.values() if path.suffix.lower() in engine.suffixes]
+    suffix = ".onnx" if path.suffix.lower() == _EXPORTED else path.suffix.lower()
+    return [engine for engine in ENGINES.values() if suffix in engine.suffixes]
 
 
 def is_model(path: Path) -> bool:
     if path.suffix.lower() in _COMMON_SUFFIXES:
         return companions(path)[0].exists()
-    return bool(engines_for(path))
+    return bool(engines_for(path)) and path.suffix.lower() != _EXPORTED
 
 
 def companions(path: Path) -> list[Path]:
@@ -88,6 +92,8 @@ def companions(path: Path) -> list[Path]:
     if suffix := _WEIGHTS_SUFFIXES.get(path.suffix.lower()):
         capitals = path.with_suffix(suffix.upper())
         return [capitals if capitals.exists() else path.with_suffix(suffix)]
+    if shards := _FIRST_SHARD.fullmatch(path.name):
+        return [path.with_name(path.name.replace("00001", f"{shard:05}", 1)) for shard in range(2, int(shards[1]) + 1)]
     return external_files(path) if path.suffix.lower() == ".onnx" else []
 
 

@@ -42,7 +42,7 @@ class Batcher:
                 if answer := self.run_stacked(
                     predictor, stacked, jobs[0].outputs, rows, lambda: all(job in withdrawn for job in jobs)
                 ):
-                    return self.collator.split(answer, rows)
+                    return self.collator.split(answer, rows, stacked)
         return [_run_alone(predictor, job, withdrawn) for job in jobs]
 
     def run_stacked(
@@ -78,9 +78,8 @@ class Batcher:
         self, predictor: Predictor, stacked: Values, outputs: Sequence[str], rows: list[int], together: Values
     ) -> None:
         started = perf_counter()
-        for member in random.sample(range(len(rows)), _MEMBERS_RECHECKED):
-            own = slice(first := sum(rows[:member]), first + rows[member])
-            inputs, batched = ({name: value[own] for name, value in values.items()} for values in (stacked, together))
+        members = zip(*(self.collator.split(values, rows, stacked) for values in (stacked, together)), strict=True)
+        for inputs, batched in random.sample([*members], _MEMBERS_RECHECKED):
             try:
                 check_same([batched], [predictor.run_validated(self.collator.method.name, inputs, outputs)])
             except InvalidInputError:

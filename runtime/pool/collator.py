@@ -43,7 +43,7 @@ def pick_rows(inputs: Values, rows: Sequence[int]) -> Values:
 
 
 class Collator:
-    """Stacks one method's requests along their first axis. It never pads."""
+    """Stacks one method's requests along their first axis, with no padding."""
 
     def __init__(self, method: MethodSpec) -> None:
         self.method = method
@@ -68,7 +68,7 @@ class Collator:
     def measure(self, job: Job, batchable: bool) -> None:
         """Sets the job's size in bytes, its rows and, if it can share a batch, its key."""
         inputs = job.inputs
-        job.size, rows = sum(map(_size, inputs.values())), count_rows(inputs)
+        job.size, rows = size_of(inputs), count_rows(inputs)
         job.rows = rows or 1
         if batchable and rows and self.covers(inputs):
             job.key = (job.outputs, *[inputs[name].shape[1:] for name in self._names])
@@ -76,10 +76,11 @@ class Collator:
     def join(self, requests: Sequence[Values]) -> Values:
         return {name: concatenate([request[name] for request in requests]) for name in self._names}
 
-    def split(self, outputs: Values, rows: Sequence[int]) -> list[Values]:
+    def split(self, values: Values, rows: Sequence[int], joined: Values) -> list[Values]:
+        """Each request's part of a run's outputs, or of its inputs, which are `joined`."""
         bounds = list(pairwise(accumulate(rows, initial=0)))
-        check_rows(outputs, bounds[-1][1])
-        items = list(outputs.items())
+        check_rows(values, bounds[-1][1])
+        items = list(values.items())
         return [{name: value[start:end] for name, value in items} for start, end in bounds]
 
     def rows_first(self, outputs: Values, rows: int) -> Values:
@@ -117,6 +118,10 @@ def _no_rows(name: str) -> InvalidInputError:
     return InvalidInputError(
         f'output {quote(name)} has no axis that is known to hold the rows, so send "inputs" in place of "instances"'
     )
+
+
+def size_of(inputs: Values) -> int:
+    return sum(map(_size, inputs.values()))
 
 
 def _size(value: Any) -> int:

@@ -47,6 +47,8 @@ class Pool(Servable):
         self.engine, self.methods = program.engine, program.methods
         self.timeout, self.max_queue, self.max_batch = settings.timeout, settings.max_queue, settings.max_batch
         self.clones = settings.clones or (1 if settings.device == "cuda" else scheduler.cpus // program.threads)
+        self.padded = batcher
+        """For jobs that may be padded."""
         self.tuning: str | None = None
         self.usage = 0.0
         self._scheduler = scheduler
@@ -67,9 +69,6 @@ class Pool(Servable):
         self._inline = InlineQueue(self.max_batch, inline_bytes)
         self._inline_predictor = program.predictor() if inline_bytes >= 0 else None
 
-    def method(self, name: str | None = None) -> MethodSpec:
-        return self.trial.method if name is None else self.program.method(name)
-
     @property
     def depth(self) -> int:
         return len(self._queue.jobs) + len(self._inline.jobs)
@@ -81,9 +80,10 @@ class Pool(Servable):
             raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (`max_queue_bytes`)")
 
     def submit(self, job: Job) -> bool:
-        self.check_room()
-        measured = job.method == self.trial.method.name and not job.traced
-        self.batcher.collator.measure(job, measured and self.batcher.enabled)
+        if not job.admitted:
+            self.check_room()
+        measured, batcher = job.method == self.trial.method.name and not job.traced, self._batcher_of(job)
+        batcher.collator.measure(job, measured and batcher.enabled)
         job.queued_at = perf_counter()
         if not measured or job.size > self._inline.max_bytes or job.spare:
             (self._spare if job.spare else self._queue).add(job)
@@ -146,6 +146,7 @@ class Pool(Servable):
             "isolated": program.isolated,
             "batching": self.batcher.enabled,
             "batching_reason": self.batcher.reason,
+            "padding_reason": None if self.padded is self.batcher else self.padded.reason,
             "inline": self._inline_predictor is not None,
             "cost_ms": self.cost and self.cost * 1e3,
             "queued": self.depth,
@@ -185,8 +186,12 @@ class Pool(Servable):
     def start(self) -> Work:
         queue, likely_end = self._queue if self._queue.jobs else self._spare, perf_counter() + _SLACK * self._usual_run
         jobs = queue.take(self._share(), self.max_batch, self._batch_bytes, likely_end)
-        self._batches.add(batch := Batch(jobs, self.batcher, self.program, self._idle.pop() if self._idle else None))
+        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._idle.pop() if self._idle else None)
+        self._batches.add(batch)
         return Work(batch.run, partial(self._end, batch))
+
+    def _batcher_of(self, job: Job) -> Batcher:
+        return self.padded if job.pads else self.batcher
 
     def _share(self) -> int:
         in_hand = len(self._queue.jobs) + sum(len(batch.jobs) for batch in self._batches)
@@ -208,14 +213,14 @@ class Pool(Servable):
         self._batches.remove(batch)
         if batch.predictor is not None:
             self._idle.append(batch.predictor)
-        self._answer(batch)
         if not batch.jobs[0].traced:
             self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
         if self.batcher.pays and not batch.jobs[0].traced:
             self._linger.after_run(len(batch.jobs), self._usual_run, perf_counter())
+        self._answer(batch)
 
     def _run_inline(self, jobs: list[Job]) -> None:
-        batch = Batch(jobs, self.batcher, self.program, self._inline_predictor)
+        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._inline_predictor)
         batch.run()
         self._answer(batch)
 

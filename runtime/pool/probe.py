@@ -149,7 +149,8 @@ class Probe:
         return self._predictor.run_validated(self._method.name, inputs, self._method.output_names)
 
     def _run_together(self, requests: list[Values]) -> list[Values]:
-        return self._collator.split(self._run(self._collator.join(requests)), [*map(count_rows, requests)])
+        joined = self._collator.join(requests)
+        return self._collator.split(self._run(joined), [*map(count_rows, requests)], joined)
 
     def _off(self, reason: str) -> Batcher:
         return Batcher(self._collator, False, reason)

@@ -1,39 +1,89 @@
 """Downloads `hf://` sources from the Hugging Face hub."""
 
+import logging
 import os
 import re
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from modelpool.runtime.engines import choose_engine, companions
 from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.pretrained.folder import CONFIG, DESCRIPTIONS, GRAPHS, SAFETENSORS, weights_in
+
+logger = logging.getLogger(__name__)
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(
     r"(?:(?P<kind>model|dataset|space)s/)?+(?P<org>[^/@]+)/(?P<repo>[^/@]+)"
-    r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?/(?P<path>.+)"
+    r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<path>.+)|/)?"
 )
+_FOR_AN_EXPORT = ("model.safetensors*", "model-*.safetensors", "vocab.json", "merges.txt", "*.model")
 
 
-def download(address: str) -> tuple[str, Path]:
-    """The repository's name and the model's local path. The hub's own cache, token and offline settings apply."""
+class Download(NamedTuple):
+    organisation: str
+    repository: str
+    path: Path
+    is_whole_repository: bool
+
+
+def download(address: str, prefer_graph: bool = True) -> Download:
+    """The hub's own cache, token and offline settings apply."""
     parts = _ADDRESS.fullmatch(address[len(SCHEME) :])
     if parts is None:
-        raise LoadError(f"expected hf://ORG/REPO[@REVISION]/PATH, got {quote(address)}")
+        raise LoadError(f"expected hf://ORG/REPO[@REVISION][/PATH], got {quote(address)}")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download
-
-    def fetch(name: PurePosixPath, revision: str | None) -> Path:
-        repository = f"{parts['org']}/{parts['repo']}"
-        return Path(hf_hub_download(repository, str(name), repo_type=parts["kind"], revision=revision))
-
-    remote = PurePosixPath(parts["path"])
+    repository = _Repository(f"{parts['org']}/{parts['repo']}", parts["kind"], parts["revision"])
     try:
-        choose_engine(Path(remote.name), None)
-        path = fetch(remote, parts["revision"] and unquote(parts["revision"]))
-        commit = path.parents[len(remote.parts) - 1].name  # the cache's folder for it, since a branch may move
-        for file in companions(path):
-            fetch(remote.parent / file.relative_to(path.parent), commit)
+        path = repository.file(PurePosixPath(parts["path"])) if parts["path"] else repository.model(prefer_graph)
     except Exception as error:  # the hub raises its own errors, its HTTP client's and the system's
         raise LoadError(f"can't download {address}: {' '.join(str(error).split())}") from error
-    return parts["repo"], path
+    return Download(parts["org"], parts["repo"], path, not parts["path"])
+
+
+class _Repository:
+    """After the first download it keeps to that commit, since a branch may move."""
+
+    def __init__(self, name: str, kind: str | None, revision: str | None) -> None:
+        self._name, self._kind, self._revision = name, kind, revision and unquote(revision)
+
+    def model(self, prefer_graph: bool) -> Path:
+        """Its float graph or, if it has none, its safetensors."""
+        folder = self._fetch_all([*DESCRIPTIONS, *(GRAPHS if prefer_graph else ())])
+        if prefer_graph and (weights := weights_in(folder)) and weights.suffix == ".onnx":
+            self._fetch_companions(weights, folder)
+        elif not (weights := weights_in(self._fetch_all(list(_FOR_AN_EXPORT)), SAFETENSORS)):
+            raise LoadError(
+                f"it has no {CONFIG} with model.onnx or model.safetensors; add a model file's path to the address"
+            )
+        return weights
+
+    def file(self, remote: PurePosixPath) -> Path:
+        choose_engine(Path(remote.name), None)
+        path = self._fetch(remote)
+        root = path.parents[len(remote.parts) - 1]
+        self._revision = root.name
+        self._fetch_companions(path, root)
+        described = remote.parent.parent if remote.parent.name == "onnx" else remote.parent
+        try:
+            self._fetch_all([str(described / name) for name in DESCRIPTIONS])
+        except Exception as error:  # noqa: BLE001 - the file serves without them
+            logger.warning("the files that would give %s a task can't be downloaded: %s", self._name, error)
+        return path
+
+    def _fetch_companions(self, path: Path, root: Path) -> None:
+        for file in companions(path):
+            self._fetch(PurePosixPath(file.relative_to(root)))
+
+    def _fetch(self, name: PurePosixPath) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self._name, str(name), repo_type=self._kind, revision=self._revision))
+
+    def _fetch_all(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        found = snapshot_download(self._name, repo_type=self._kind, revision=self._revision, allow_patterns=patterns)
+        self._revision = Path(found).name
+        return Path(found)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from modelpool.runtime.engines import is_model
 from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.repository.sources import Source, normal_name
+from modelpool.runtime.pretrained.folder import needs_export, was_exported, weights_in
+from modelpool.runtime.repository.hub import SCHEME
+from modelpool.runtime.repository.sources import Source, normal_name, resolve
 
 CANDIDATES = "candidates"
 _NEARLY_A_VERSION = re.compile(r"(?:v|version)?[-_ ]?(\d+)((?:[._-]\d+)*)", re.IGNORECASE | re.ASCII)
@@ -29,6 +31,10 @@ class ModelFile:
     """False for a file that is only nearly in its place. It never changes how the others are served."""
     hint: str | None = None
     """Why such a file is not served, if it is not."""
+    alias: str | None = None
+    """Another name that requests may call it by."""
+    task_leads: bool = False
+    """Whether its task is the default method. A file that is served as a file keeps `forward`."""
 
     @property
     def is_candidate(self) -> bool:
@@ -41,7 +47,7 @@ def model_files(source: Source) -> list[ModelFile]:
         found = list(_in_source_folder(source.path))
     else:
         source.path.stat()
-        found = [lone_file(source.path)]
+        found = [replace(lone_file(source.path), alias=source.alias, task_leads=source.task_leads)]
     if source.name is None:
         return found
     if len(names := sorted({file.name for file in found if file.is_exact} or {file.name for file in found})) > 1:
@@ -64,6 +70,21 @@ def named_file(path: Path) -> ModelFile:
     return next((file for file in versions if file.path == path), None) or lone_file(path)
 
 
+def one_model(text: str) -> ModelFile:
+    """The model that a file, a folder or a hub address stands for: of several versions, the highest."""
+    if not text.lower().startswith(SCHEME) and not Path(text).is_dir():
+        try:
+            return named_file(Path(text))
+        except OSError:  # its folder can't be listed, and loading it will say if that matters
+            return ModelFile(Path(text).stem, 1, Path(text), Path(text), None, None)
+    if not (source := resolve(text)).is_folder:
+        return model_files(source)[0]
+    files = [file for file in model_files(source) if not file.hint and not file.is_candidate]
+    if len({file.name for file in files}) != 1:
+        raise LoadError(f"{text} is a folder with {'several models; name one' if files else 'no model in it'}")
+    return max(files, key=lambda file: (file.is_exact, file.version))
+
+
 def highest_version(home: Path) -> int:
     return max((int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home))), default=1)
 
@@ -77,6 +98,11 @@ def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
             found += _in_model_folder(entry)
         elif is_model(entry):
             found.append(lone_file(entry, siblings))
+    if weights := weights_in(folder):
+        if was_exported(folder) or not found:
+            return iter([replace(file, is_exact=True) for file in _in_model_folder(folder)])
+        # Its graph has always been served under the file's name, or as "onnx".
+        return (replace(file, alias=normal_name(folder.name)) if file.path == weights else file for file in found)
     homes = {file.home for file in found if file.is_exact} - {folder / CANDIDATES}
     if (homes or all(_NEARLY_A_VERSION.fullmatch(file.home.name) for file in found)) and all(
         home.is_dir() and _is_version(home) for home in homes
@@ -95,18 +121,22 @@ def _in_model_folder(home: Path) -> Iterator[ModelFile]:
         example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
         # Triton keeps a model that has external weights in a folder named like the file.
         file = path / path.name if path.is_dir() else path
-        return ModelFile(normal_name(home.name), version, file, home, siblings.get("model.toml"), example, folder)
+        place = normal_name(home.name), version, file, home, siblings.get("model.toml"), example, folder
+        return ModelFile(
+            *place, task_leads=was_exported(file.parent) or needs_export(file) or path.parent != (folder or home)
+        )
 
     for folder in (None, *released, *(one for one in candidates if int(one.name) not in taken)):
         files, version = (_entries_if_readable(folder), int(folder.name)) if folder else (entries, 1)
         found += [
             model_file(path, version, folder, files) for path in files if _fold(path.stem) == "model" and is_model(path)
         ]
-    near = []
+    near = [model_file(weights, 1, None, entries)] if not found and (weights := weights_in(home)) else []
     for folder in sorted(set(entries) - {file.folder for file in found}):
         if number := _NEARLY_A_VERSION.fullmatch(folder.name):
             paths = [*filter(is_model, files := _entries_if_readable(folder))]
             paths = [path for path in paths if _fold(path.stem) == "model"] or paths
+            paths = paths or [*filter(None, [weights_in(folder)])]
             near += [model_file(path, -1 if number[2] else int(number[1]), folder, files) for path in paths]
     return iter([*found, *_judged(near, {file.version for file in found if not file.is_candidate})])
 
@@ -121,7 +151,10 @@ def _judged(near: list[ModelFile], exact: set[int]) -> Iterator[ModelFile]:
             file.path.relative_to(file.home.parent),
             f"{file.home.name}/{number}/model{file.path.suffix.lower()}",
         )
-        yield replace(file, is_exact=False, hint=f"{quote(str(here))} is not served; move it to {quote(place)}")
+        remedy = f"move it to {quote(place)}"
+        if needs_export(file.path):
+            remedy = f"`modelpool export` it to {quote(f'{file.home.name}/{number}')}"
+        yield replace(file, is_exact=False, hint=f"{quote(str(here))} is not served; {remedy}")
     if not unclear:
         yield from (replace(file, is_exact=False) for file in near)
 

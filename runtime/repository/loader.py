@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.errors import LoadError, ModelpoolError, quote
+from modelpool.runtime.pipeline.task import with_task
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import warm_up
@@ -14,6 +15,7 @@ from modelpool.runtime.repository.scanner import Snapshot
 from modelpool.runtime.repository.succession import check_successor
 from modelpool.runtime.repository.tuned import apply_tuning
 from modelpool.runtime.servable import Servable, Trial
+from modelpool.runtime.tasks.reading import find_task
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Loader:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _try_out(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Pool:
+    def _try_out(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
         pool = self._warm_up(snapshot)
         try:
             if not snapshot.is_current():
@@ -46,9 +48,17 @@ class Loader:
                 before = next((trial for trial in trials if trial.only_nan != pool.trial.only_nan), None)
             if before is not None:
                 check_successor(pool.program, pool.trial, before)
+            return self._with_steps(pool, snapshot)
         except BaseException:
             pool.close()
             raise
+
+    def _with_steps(self, pool: Pool, snapshot: Snapshot) -> Servable:
+        if task := find_task(pool.program, snapshot.settings):
+            return with_task(pool, task, self._scheduler, snapshot.file.task_leads)
+        if refusal := pool.program._refusal:
+            logger.warning("%s takes only tensors, since %s", quote(snapshot.file.name), refusal)
+        pool.refusal = refusal
         return pool
 
     def _warm_up(self, snapshot: Snapshot) -> Pool:

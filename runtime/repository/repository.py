@@ -47,6 +47,7 @@ class Repository:
         self._scanning = asyncio.Lock()
         self._wishes: dict[str, Wishes] = {}
         """They outlive a model whose files vanish, in case they return."""
+        self._aliases: dict[str, ServedModel] = {}
         self._default_model = default_model and normal_name(default_model)
         self._update(self._scanner.scan())
         if self._default_model and self.models and self._default_model not in self.models:
@@ -105,10 +106,12 @@ class Repository:
         await asyncio.gather(*(model.unload() for model in self.models.values()))
         self._loader.close()
 
-    def model(self, name: str | None) -> ServedModel:
+    def model(self, name: str | None, task: str | None = None) -> ServedModel:
+        """With no name, it is the only one that has the task, or else the default."""
         if name is None:
-            name = self._default_model or self._only_name()
-        if model := self.models.get(name) or self.models.get(normal_name(name)):
+            able = [model for model in self.models.values() if model.task == task] if task else []
+            name = able[0].name if len(able) == 1 else self._default_model or self._only_name()
+        if model := self.models.get(name) or self.models.get(name := normal_name(name)) or self._aliases.get(name):
             return model
         raise NotFoundError(unknown("model", name, self.models))
 
@@ -158,6 +161,10 @@ class Repository:
                 self.budget.tenants.discard(self.models.pop(name))
                 if self._wishes[name] == Wishes():
                     del self._wishes[name]
+        if changed:
+            files = ((model, one.file) for model in self.models.values() for one in model.listing.versions.values())
+            kept = {alias: model for alias, model in self._aliases.items() if self.models.get(model.name) is model}
+            self._aliases = kept | {file.alias: model for model, file in files if file.alias}
         return changed
 
     def _only_name(self) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from modelpool.runtime.engines import companions
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
+from modelpool.runtime.pretrained.folder import descriptions_of
 from modelpool.runtime.repository.layout import ModelFile, model_files
 from modelpool.runtime.repository.sources import Source
 
@@ -144,7 +145,8 @@ def _snapshot(file: ModelFile, settings: ModelSettings) -> Snapshot:
     main = _stamp(file.path)
     weights = (main, *map(_stamp, _companions(file.path, main)))
     size = sum(stamp[0] for stamp in weights if stamp)
-    return Snapshot(file, settings, (*weights, _stamp(file.example) if file.example else None), size, file.is_candidate)
+    others = (_stamp(path) if path else None for path in (file.example, *_descriptions(file.path)))
+    return Snapshot(file, settings, (*weights, *others), size, file.is_candidate)
 
 
 def _stamp(path: Path) -> Stamp:
@@ -152,6 +154,12 @@ def _stamp(path: Path) -> Stamp:
         status = path.stat()
         return status.st_size, status.st_mtime_ns, status.st_ino
     return None
+
+
+def _descriptions(path: Path) -> list[Path]:
+    with suppress(OSError):
+        return descriptions_of(path)
+    return []
 
 
 def _companions(path: Path, stamp: Stamp) -> list[Path]:

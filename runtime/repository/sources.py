@@ -7,6 +7,7 @@ from pathlib import Path
 
 from modelpool.runtime.engines import choose_engine
 from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.pretrained.folder import SAFETENSORS
 from modelpool.runtime.repository import hub
 
 _NAMED = re.compile(r"(?P<name>[^/=]+)=(?P<location>.+)", re.DOTALL)
@@ -17,6 +18,8 @@ class Source:
     path: Path
     is_folder: bool
     name: str | None = None
+    alias: str | None = None
+    task_leads: bool = False
 
 
 def normal_name(name: str) -> str:
@@ -30,15 +33,24 @@ def resolve(text: str) -> Source:
     if (named := _NAMED.fullmatch(text)) and not Path(text).exists():
         name, location = normal_name(named["name"]), named["location"]
     if location.lower().startswith(hub.SCHEME):
-        repository_name, path = hub.download(location)
-        return Source(path, False, name or repository_name)
+        found = hub.download(location)
+        alias = f"{found.organisation}/{found.repository}"
+        return Source(found.path, False, name or found.repository, alias, found.is_whole_repository)
     # Not `resolve()`: a link that is swapped later must be followed anew.
     path = Path(location).expanduser().absolute()
     if not path.exists():
-        raise LoadError(f"{quote(location)} doesn't exist; expected a model file, a folder or hf://ORG/REPO/PATH")
+        raise LoadError(f"{quote(location)} doesn't exist; expected a model file, a folder or hf://ORG/REPO")
     if not path.is_dir():
         try:
             choose_engine(path, None)
         except LoadError as error:
             raise LoadError(f"{location}: {error}") from None
     return Source(path, path.is_dir(), name)
+
+
+def safetensors_folder(text: str) -> Path:
+    """For an export, which passes over any graph that is there."""
+    folder = hub.download(text, prefer_graph=False).path.parent if text.lower().startswith(hub.SCHEME) else Path(text)
+    if not any(path for pattern in SAFETENSORS for path in folder.expanduser().glob(pattern)):
+        raise LoadError(f"{quote(text)} has no model.safetensors; expected a folder as `save_pretrained` writes it")
+    return folder.expanduser()

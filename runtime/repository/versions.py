@@ -38,6 +38,8 @@ class Versions:
         self.events: Counter[str] = Counter()
         self.resting = False
         self.waits_for_room = False
+        self.task: str | None = None
+        """That of the version that last served."""
         self._loader, self._budget = loader, budget
         self._default_number: int | None = None
         self._last_trial: Trial | None = None
@@ -93,7 +95,8 @@ class Versions:
                     self.resting = True
         default = self.ready.get(-1 if self._default_number is None else self._default_number)
         self.default = default.servable if default else None
-        self._last_trial = self.default.trial if self.default else self._last_trial
+        if self.default:
+            self._last_trial, self.task = self.default.trial, self.default.task
         for waiter, (_, is_over) in self._waiting.items():
             if not waiter.done() and is_over():
                 waiter.set_result(None)
@@ -138,7 +141,7 @@ class Versions:
         if versions:
             self.wishes.named &= self.listing.candidates
             for _, servable in self.ready.values():
-                servable.timeout, servable.max_queue = settings.timeout, settings.max_queue
+                servable.set_limits(settings.timeout, settings.max_queue)
 
     async def _load(self, snapshot: Snapshot, overdraft: int) -> None:
         number, reserved = snapshot.file.version, 0
@@ -170,6 +173,9 @@ class Versions:
         if self._last_trial and (changes := changed_inputs(servable.trial.method, self._last_trial.method)):
             servable.warning = changes
             logger.warning("%s version %d has other inputs: %s", quote(self.name), number, changes)
+        if self.task and servable.task != self.task:
+            servable.warning = f"the version before had the task {quote(self.task)}, and this one doesn't"
+            logger.warning("%s version %d: %s", quote(self.name), number, servable.warning)
         if replaced := self.ready.get(number):
             self._retire(replaced)
         self.ready[number] = loaded

@@ -7,8 +7,8 @@ from queue import SimpleQueue
 import onnx
 
 from modelpool.runtime.errors import ConflictError, InvalidInputError, quote
+from modelpool.runtime.library import load
 from modelpool.runtime.predictor import Predictor
-from modelpool.runtime.program import load
 from modelpool.runtime.specs import Values
 from modelpool.runtime.training.data import Dataset, fixed_rows
 from modelpool.runtime.training.graph import Graph, set_attribute

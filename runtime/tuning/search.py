@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.engines import engines_for
@@ -14,6 +15,8 @@ from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import warm_up
 from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.specs import Values
+from modelpool.runtime.tasks.reading import find_task
+from modelpool.runtime.tuning.task_samples import disagreement, read_samples
 from modelpool.runtime.tuning.trial import Speed, answers, best_speed, relative_error, requests_from
 
 Choice = dict[str, Any]
@@ -32,6 +35,7 @@ class Result:
     speed: Speed | None = None
     error: float | None = None
     objection: str | None = None
+    agreement: str | None = None
 
 
 @dataclass
@@ -47,12 +51,14 @@ class Search:
     seconds: float
     latency_limit: float | None = None
     tolerance: float | None = None
+    samples: Path | None = None
+    """Texts or images, for a model with a task."""
     results: list[Result] = field(default_factory=list)
     """The defaults come first."""
 
     def run(self, progress: Progress) -> Result | None:
         """None if nothing is within the latency limit."""
-        if self.tolerance is not None and self.file.example is None:
+        if self.tolerance is not None and self.file.example is None and self.samples is None:
             raise LoadError("a tolerance is checked on your own inputs: add an example file, or give `example`")
         self._scheduler = Scheduler(self.cpus)
         self._take_reference()
@@ -76,6 +82,12 @@ class Search:
                 raise LoadError("no made-up input ran: add an example file, or give `example`")
             self._method = model.program.method()
             self._requests: list[Values] = requests_from(self._method, model.trial.sample)
+            self._task = find_task(model.program, self.options) if self.samples else None
+            if self.samples and self._task:
+                self._requests = read_samples(self.samples, self._task)
+            elif self.samples:
+                why = model.program._refusal or "it has no text or image task"
+                raise LoadError(f"the example must be a .npz of the model's inputs, since {why}")
             self._exact = answers(model, self._requests)
 
     def _engines(self) -> Iterator[Choice]:
@@ -107,12 +119,15 @@ class Search:
                 result.choice = _as_loaded(model)
                 if any(earlier.choice == result.choice for earlier in self.results):
                     return
-                result.error = relative_error(answers(model, self._requests), self._exact)
+                result.error, result.agreement = self._compare(answers(model, self._requests))
                 result.objection = self._objection(model, result.error)
                 result.speed = None if result.objection else self._speed(model)
         except ModelpoolError as error:
             result.objection = str(error)
         self.results.append(result)
+
+    def _compare(self, got: list[Values]) -> tuple[float, str | None]:
+        return disagreement(self._task, got, self._exact) if self._task else (relative_error(got, self._exact), None)
 
     def _objection(self, model: Pool, error: float) -> str | None:
         method = model.program.method()

@@ -4,18 +4,27 @@ from typing import Annotated
 
 import typer
 
+from modelpool.runtime.cache import Cache
 from modelpool.runtime.errors import LoadError
-from modelpool.runtime.repository.layout import ModelFile, named_file
+from modelpool.runtime.pretrained.folder import needs_export, weights_in
+from modelpool.runtime.repository.layout import ModelFile, named_file, one_model
 from modelpool.runtime.repository.sources import resolve
+from modelpool.service.settings import cache_of, read_settings
 
-File = Annotated[str, typer.Argument(metavar="FILE", help="A model file, or hf://ORG/REPO/PATH.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A model file, a text or image model's folder, or hf://...")]
 TrustModels = Annotated[
     bool, typer.Option("--trust-models", envvar="MODELPOOL_TRUST_MODELS", help="Load formats that can run code.")
 ]
 
 
 def model_file(text: str) -> ModelFile:
-    source = resolve(text)
-    if source.is_folder:
+    if not (source := resolve(text)).is_folder:
+        return named_file(source.path)
+    if weights_in(source.path) is None:
         raise LoadError(f"{text} is a folder; name a model file in it")
-    return named_file(source.path)
+    return one_model(str(source.path))
+
+
+def cache_for(file: ModelFile) -> Cache | None:
+    """The server's own, so that one export does for both."""
+    return cache_of(read_settings()) if needs_export(file.path) else None

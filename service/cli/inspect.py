@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from modelpool.runtime.program import load
+from modelpool.runtime.library import load
 from modelpool.runtime.specs import TensorSpec
-from modelpool.service.cli.arguments import File, TrustModels, model_file
+from modelpool.service.cli.arguments import File, TrustModels, cache_for, model_file
 from modelpool.service.cli.operators import print_plan
 from modelpool.service.cli.tables import print_table
 from modelpool.service.text import printable
@@ -28,7 +28,8 @@ def inspect(
     if trainable or layers:
         _print_trainable(found.path, layers)
         return
-    with load(found.path, verification=verification, trust=trust_models) as program:
+    kept = cache.folder if (cache := cache_for(found)) else None
+    with load(found.path, verification=verification, trust=trust_models, cache_dir=kept) as program:
         print(printable(f"{found.path.name}: {program.engine}, {program.weight_bytes / 1e6:.2f} MB"))
         for key, value in program.properties.items():
             print(printable(f"  {key}: {value[:200]}"))

@@ -9,7 +9,7 @@ from modelpool.service.settings import Settings, read_settings
 
 _SOURCES = typer.Argument(
     metavar="SOURCE",
-    help="A model file, a folder or hf://ORG/REPO/PATH, each with an optional NAME=. Default: the demo model.",
+    help="A model file, a folder or hf://ORG/REPO, each with an optional NAME=. Default: the demo model.",
 )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from zipfile import is_zipfile
 
 import typer
 
@@ -10,7 +11,7 @@ from modelpool.runtime.cgroup import cpu_budget
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.errors import ModelpoolError
 from modelpool.runtime.options import TUNABLE, PoolOptions, Tuned, read_settings
-from modelpool.service.cli.arguments import File, TrustModels, model_file
+from modelpool.service.cli.arguments import File, TrustModels, cache_for, model_file
 from modelpool.service.cli.tables import print_table, progress
 from modelpool.service.text import printable
 
@@ -27,7 +28,8 @@ def tune(
         float | None, typer.Option(min=0, help="Try lower precision too, up to this relative error, such as 0.02.")
     ] = None,
     example: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="Sample inputs. Default: the example file.")
+        Path | None,
+        typer.Option(exists=True, help="A .npz, a file of texts or a folder of images. Default: the example file."),
     ] = None,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long each trial runs.")] = 1,
     cpus: Annotated[int | None, typer.Option(min=1, envvar="MODELPOOL_CPUS", help="As for serve.")] = None,
@@ -40,10 +42,12 @@ def tune(
     from modelpool.runtime.tuning.settings_file import record, set_by_user, settings_path
 
     found = model_file(file)
-    found, cpus = replace(found, example=example or found.example), cpus or cpu_budget()
+    samples = example if example and (example.is_dir() or not is_zipfile(example)) else None
+    found, cpus = replace(found, example=found.example if samples else example or found.example), cpus or cpu_budget()
+    loading = LoadOptions(trust=trust_models, cache=cache_for(found))
     options, path = read_settings(found.settings, PoolOptions()), settings_path(found)
     fixed, limit = set_by_user(path), max_latency and max_latency / 1e3
-    search = Search(found, options, fixed, cpus, LoadOptions(trust=trust_models), seconds, limit, tolerance)
+    search = Search(found, options, fixed, cpus, loading, seconds, limit, tolerance, samples)
     winner = search.run(progress)
     rows = [
         _row(result, "chosen" if result is winner else "", result is search.results[0]) for result in search.results
@@ -63,5 +67,5 @@ def tune(
 def _row(result: "Result", verdict: str, is_default: bool) -> list[object]:
     speed = result.speed
     figures = [speed.in_flight, f"{speed.rate:,.1f}", f"{speed.p99 * 1e3:.2f}"] if speed else [None] * 3
-    note = ", ".join(filter(None, ["the defaults" * is_default, verdict, result.objection]))
+    note = ", ".join(filter(None, ["the defaults" * is_default, verdict, result.agreement, result.objection]))
     return [*map(result.choice.get, TUNABLE), *figures, None if result.error is None else f"{result.error:.2g}", note]

@@ -1,11 +1,14 @@
 """What every dialect turns a request into."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from modelpool.runtime.choosing import Given, choose_method
 from modelpool.runtime.errors import TooLargeError
+from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.service.codecs.json_reader import MAX_VALUES
 
@@ -41,6 +44,12 @@ class Call(ABC):
     outputs: list[str] | None = None
     timeout: float | None = None
     trace: bool | None = None
+    task: str | None = None
+    """What the route asks of a model, if it is for one task."""
+    options: Mapping[str, Any] = {}
+    """For the task, such as `truncate`."""
+    notes: Mapping[str, Any] = {}
+    """What the task says of the rows, once they have run."""
     size: int
     """The bytes of its body or, once the options are read, of what that unpacks to."""
     is_packed = False
@@ -56,6 +65,10 @@ class Call(ABC):
     def read_options(self) -> None: ...
 
     @abstractmethod
+    def choose(self, servable: Servable) -> MethodSpec:
+        """The method that it is for."""
+
+    @abstractmethod
     def read_inputs(self, method: MethodSpec) -> Values:
         """Values that fit the method's specs, perhaps `Unconverted`. Called once; the body is let go afterwards."""
 
@@ -64,6 +77,24 @@ class Call(ABC):
 
     @abstractmethod
     def is_binary(self, output: str) -> bool: ...
+
+    @staticmethod
+    def word_error(status: int, code: str, message: str) -> tuple[int, Any]:
+        """The status and the body, in the shape that the dialect's clients read."""
+        return status, {"error": message, "code": code}
+
+    @property
+    def truncate(self) -> bool | None:
+        return self.options.get("truncate")
+
+    @truncate.setter
+    def truncate(self, allowed: bool) -> None:
+        self.options = {**self.options, "truncate": allowed}
+
+    def truncation(self) -> dict[str, Any]:
+        """The field of a reply that lists the rows whose text was cut, if any was."""
+        rows = np.flatnonzero(self.notes.get("truncated", ())).tolist()
+        return {"truncated": rows} if rows else {}
 
     def is_heavy(self, method: MethodSpec | None = None) -> bool:
         """Whether reading its options, or its inputs for a method, could hold up the event loop."""
@@ -99,3 +130,16 @@ def count_values(outputs: Values) -> int:
         elif value is not None:
             count += len(value)
     return count
+
+
+class TensorCall(Call):
+    """For a dialect that names its inputs, and can reach any method."""
+
+    def choose(self, servable: Servable) -> MethodSpec:
+        if self.method is not None or (len(servable.methods) == 1 and servable.refusal is None):
+            return servable.method(self.method)
+        return choose_method(servable.methods, servable.method(), self.given(), servable.refusal)
+
+    @abstractmethod
+    def given(self) -> Given:
+        """It may be asked on the event loop, so it reads no more than it must."""

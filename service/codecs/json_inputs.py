@@ -1,11 +1,13 @@
 """A request's tensors, given by column (`inputs`) or by row (`instances`)."""
 
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
+from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
-from modelpool.service.codecs.json_reader import ARRAYS, OBJECTS, JsonDocument, plain
+from modelpool.service.codecs.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
 
 
 def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: MethodSpec) -> Values:
@@ -13,7 +15,7 @@ def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: Me
         raise InvalidInputError('the body must have either "inputs" or "instances"')
     if instances is not None:
         values = _rows(document, instances, method)
-    elif isinstance(inputs, OBJECTS):
+    elif _is_by_name(inputs, method):
         values = document.fields(inputs, '"inputs"')
         for name, node in values.items():
             values[name] = document.tensor(node, method.input(name))
@@ -25,12 +27,24 @@ def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: Me
     return values
 
 
+def given_in_json(node: Any) -> Given:
+    while isinstance(node, ARRAYS) and len(node):
+        node = node[0]
+    if isinstance(node, OBJECTS) and (names := frozenset(islice(node, MAX_FIELDS))) != {"b64"}:
+        return names
+    return "string" if isinstance(node, (str, *OBJECTS)) else "number"
+
+
+def _is_by_name(node: Any, method: MethodSpec) -> bool:
+    return isinstance(node, OBJECTS) and ("b64" not in node or "b64" in method.inputs_by_name)
+
+
 def _rows(document: JsonDocument, instances: Any, method: MethodSpec) -> Values:
     if not isinstance(instances, ARRAYS):
         raise InvalidInputError(f'"instances" must be a list of rows, got {quote(plain(instances))}')
     if not len(instances):
         return {spec.name: document.tensor([], spec) for spec in method.required_inputs}
-    if not isinstance(instances[0], OBJECTS):
+    if not _is_by_name(instances[0], method):
         spec = method.only_input()
         return {spec.name: document.tensor(instances, spec)}
     columns: defaultdict[str, list[Any]] = defaultdict(list)

@@ -1,5 +1,6 @@
 """Writes arrays as JSON that reads back to the same values."""
 
+import base64
 import math
 from typing import Any
 
@@ -23,8 +24,10 @@ def dumps(document: Any) -> bytes:
     return text
 
 
-def _writable(array: Array) -> Any:
-    """Called for the arrays that orjson can't write itself."""
+def _writable(array: Array | bytes) -> Any:
+    """Called for what orjson can't write itself."""
+    if isinstance(array, bytes):
+        return base64.b64encode(array).decode()
     # orjson doesn't know `longlong` scalars, which is what ONNX Runtime's int64 arrays hold.
     if array.dtype.hasobject or (array.ndim == 0 and array.dtype.kind in "iu"):
         return array.tolist()

@@ -1,14 +1,15 @@
-"""modelpool's own dialect: JSON, .npy or .npz in, and the same out."""
+"""modelpool's own dialect: JSON, .npy, .npz or an image in, and JSON, .npy or .npz out."""
 
 from typing import Any
 from urllib.parse import quote as percent_encode
 
+from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.npy import read_npy, read_npz, unpacked_size, write_npy, write_npz
+from modelpool.runtime.npy import holds_text, names_in_npz, read_npy, read_npz, unpacked_size, write_npy, write_npz
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.values import conform_all
-from modelpool.service.codecs.call import JSON_TYPE, Answerer, Call, Reply, Target
-from modelpool.service.codecs.json_inputs import read_tensors
+from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply, Target, TensorCall
+from modelpool.service.codecs.json_inputs import given_in_json, read_tensors
 from modelpool.service.codecs.json_reader import ARRAYS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.codecs.options import set_from_query, set_option
@@ -16,7 +17,12 @@ from modelpool.service.codecs.options import set_from_query, set_option
 NPY, NPZ = b"application/x-npy", b"application/x-npz"
 
 
-class NativeCall(Call):
+def is_image(media_type: bytes, body: bytes) -> bool:
+    """curl and InferenceClient may name no type, or a wrong one."""
+    return media_type.startswith(b"image/") or body.startswith((b"\xff\xd8\xff", b"\x89PNG", b"RIFF"))
+
+
+class NativeCall(TensorCall):
     _null_is_nan = False
     _accept = b""
     """The Accept header, if it names a numpy format."""
@@ -25,7 +31,8 @@ class NativeCall(Call):
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
         self.size, self._body, self._media_type = len(body), body, headers.get(b"content-type", b"").lower()
-        self.is_raw = self._media_type.startswith(NPY)
+        self._is_image = is_image(self._media_type, body)
+        self.is_raw = self._is_image or self._media_type.startswith(NPY)
         if query:
             set_from_query(self, query)
         if (accept := headers.get(b"accept")) and (NPY in (accept := accept.lower()) or NPZ in accept):
@@ -48,8 +55,19 @@ class NativeCall(Call):
         else:
             set_option(self, name, plain(node))
 
+    def given(self) -> Given:
+        if self._document is not None:
+            return given_in_json(self._instances if self._inputs is None else self._inputs)
+        if self.is_packed:
+            return frozenset(names_in_npz(self._body))
+        return "bytes" if self._is_image else "string" if holds_text(self._body) else "number"
+
     def read_inputs(self, method: MethodSpec) -> Values:
         body, self._body = self._body, b""
+        if self._is_image:
+            if (spec := method.only_input()).dtype != "bytes":
+                raise spec.invalid(f"expected {spec.dtype} values, got an image")
+            return conform_all(method, {spec.name: body})
         if (document := self._document) is None:
             return conform_all(method, read_npz(body) if self.is_packed else {method.only_input().name: read_npy(body)})
         inputs, instances = self._inputs, self._instances
@@ -65,6 +83,8 @@ class NativeCall(Call):
         document = {"model": answerer.name, "version": answerer.version, "outputs": outputs}
         if trace_id:
             document["trace_id"] = trace_id
+        if self.notes:
+            document |= self.truncation()
         return [JSON_TYPE], dumps(document)
 
     def _write_arrays(self, answerer: Answerer, method: MethodSpec, outputs: Values) -> Reply | None:

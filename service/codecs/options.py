@@ -37,6 +37,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "outputs": (_names, "a list of names"),
     "timeout": (_seconds, "a number of seconds above 0"),
     "trace": (_boolean, "true or false"),
+    "truncate": (_boolean, "true or false"),
 }
 
 
@@ -71,4 +72,5 @@ def _typed(name: str, text: str) -> Any:
     if name == "timeout":
         with suppress(ValueError):
             return float(text)
-    return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text) if name == "trace" else text
+    words = {"true": True, "1": True, "false": False, "0": False} if _OPTIONS[name][0] is _boolean else {}
+    return words.get(text.lower(), text)

@@ -5,7 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from modelpool.service.codecs.call import Call, Target
+from modelpool.service.codecs.cohere import CohereV1Call, CohereV2Call
+from modelpool.service.codecs.hugging_face import EmbedCall, InferenceClientCall, RerankCall
 from modelpool.service.codecs.native import NativeCall
+from modelpool.service.codecs.openai import OpenAICall
 from modelpool.service.codecs.v1 import V1Call
 from modelpool.service.codecs.v2 import V2Call
 
@@ -26,6 +29,12 @@ ROUTES = [
     Route("/v1/models/{name}:predict", V1Call, "Run a model as TensorFlow Serving and KServe do."),
     Route("/v1/models/{name}/versions/{version}:predict", V1Call, "The same, for one version."),
     Route("/invocations", V1Call, "SageMaker's route. It takes `/predict`'s bodies, and replies as `:predict` does."),
+    Route("/v1/embeddings", OpenAICall, "Embed texts, as OpenAI does."),
+    Route("/v1/rerank", CohereV1Call, "Rank documents for a query, as Cohere and Jina do."),
+    Route("/v2/rerank", CohereV2Call, "Rank documents for a query, as Cohere does."),
+    Route("/embed", EmbedCall, "Embed texts, as text-embeddings-inference does."),
+    Route("/rerank", RerankCall, "Rank texts for a query, as text-embeddings-inference does."),
+    Route("/models/{name}", InferenceClientCall, "Run a model's task, for huggingface_hub's InferenceClient."),
 ]
 _PATTERNS = [(re.compile(re.sub(r"\{\w+\}", "([^/]+)", route.path)), route.dialect) for route in ROUTES]
 _UNSUPPORTED = re.compile(

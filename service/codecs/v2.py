@@ -1,13 +1,16 @@
 """The Open Inference Protocol, as Triton, KServe and MLServer speak it."""
 
+from itertools import islice
 from typing import Any
 
+from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.service.codecs.call import JSON_TYPE, Answerer, Call, Reply, Target
+from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply, Target, TensorCall
 from modelpool.service.codecs.classification import top_classes
-from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.service.codecs.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
+from modelpool.service.codecs.native import is_image
 from modelpool.service.codecs.options import set_from_query, set_option
 from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
 from modelpool.service.codecs.v2_inputs import read_bare, read_listed, tensor_parameters
@@ -20,7 +23,7 @@ _OUTPUT_FIELDS = frozenset({"name", "parameters"})
 _UNSUPPORTED = ("priority", "sequence_id", "sequence_start", "sequence_end")
 
 
-class V2Call(Call):
+class V2Call(TensorCall):
     _id: str | None = None
     _binary = False
     _forms: dict[str, tuple[bool, int]] | None = None
@@ -74,6 +77,13 @@ class V2Call(Call):
         set_option(self, "timeout", min(_count(parameters, "timeout"), 10**15) / 1e6 or None)
         set_option(self, "method", parameters.get("method"))
         set_option(self, "trace", parameters.get("trace"))
+        set_option(self, "truncate", parameters.get("truncate"))
+
+    def given(self) -> Given:
+        if self._listed is None:
+            return "bytes" if is_image(b"", bytes(self._raw[:4])) else "number"
+        inputs = islice(self._listed[1], MAX_FIELDS) if isinstance(self._listed[1], ARRAYS) else ()
+        return frozenset(name for one in inputs if isinstance(one, OBJECTS) and type(name := one.get("name")) is str)
 
     def read_inputs(self, method: MethodSpec) -> Values:
         listed, raw = self._listed, self._raw
@@ -103,6 +113,8 @@ class V2Call(Call):
             reply["id"] = self._id
         if trace_id:
             reply["parameters"] = {"trace_id": trace_id}
+        if self.notes and (rows := self.truncation().get("truncated")):  # a parameter can't be a list
+            reply.setdefault("parameters", {})["truncated"] = ",".join(map(str, rows))
         text = dumps(reply)
         if not raw:
             return [JSON_TYPE], text

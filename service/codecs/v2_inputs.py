@@ -10,7 +10,7 @@ from modelpool.runtime.values import Unconverted, convert
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.raw_tensors import DATATYPES, read_raw
 
-_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items() if dtype != "bytes"}
 _FIELDS = frozenset({"name", "shape", "datatype", "parameters", "data"})
 
 
@@ -50,7 +50,7 @@ def read_bare(raw: memoryview, method: MethodSpec) -> Values:
     sizes = [1, *spec.shape[1:]] if spec.shape and method.takes_rows else list(spec.shape or ())
     if spec.kind != "tensor" or spec.shape is None or sizes.count(-1) > 1 or 0 in sizes:
         raise spec.invalid("a body with no JSON header needs a tensor with at most one free axis")
-    if spec.dtype == "string":
+    if spec.numpy_dtype.hasobject:
         raw, free = memoryview(len(raw).to_bytes(4, "little") + raw), 1
     else:
         free = len(raw) // (abs(math.prod(sizes)) * spec.numpy_dtype.itemsize)
@@ -74,7 +74,7 @@ def _declared(spec: TensorSpec, datatype: Any) -> TensorSpec:
         raise spec.invalid(f'expected a "datatype" such as {DATATYPES[spec.dtype]}, got {quote(plain(datatype))}')
     if (dtype := _DTYPES.get(datatype) or _DTYPES.get(datatype.upper())) is None:
         raise spec.invalid(unknown("datatype", datatype, _DTYPES))
-    return _of_any_shape(spec.name, dtype)
+    return _of_any_shape(spec.name, "bytes" if (dtype, spec.dtype) == ("string", "bytes") else dtype)
 
 
 @lru_cache(maxsize=4096)

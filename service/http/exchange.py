@@ -11,7 +11,8 @@ from time import perf_counter
 import orjson
 from starlette.middleware.cors import CORSMiddleware
 
-from modelpool.service.codecs.call import JSON_TYPE, Headers, Reply
+from modelpool.service.codecs.call import JSON_TYPE, Call, Headers, Reply
+from modelpool.service.codecs.routes import match_route
 from modelpool.service.errors import MethodNotAllowedError, status_of
 from modelpool.service.record import Record
 from modelpool.service.settings import worded
@@ -60,4 +61,6 @@ class Exchange(Record, ABC):
             headers.append(_ERROR_HEADERS[status])
         elif isinstance(error, MethodNotAllowedError):
             headers.append((b"allow", error.allowed.encode()))
-        return status, (headers, orjson.dumps({"error": message, "code": code}))
+        route = match_route(self.head.path) if self.head.verb == "POST" else None
+        status, body = (route[0] if route else Call).word_error(status, code, message)
+        return status, (headers, orjson.dumps(body))

@@ -49,6 +49,8 @@ class Gateway:
             return
         if exchange.trace_id:
             result[0].append((b"x-trace-id", exchange.trace_id.encode()))
+        if exchange.truncated:
+            result[0].append((b"x-truncated", b"%d" % exchange.truncated))
         if (coding := exchange.head.headers.get(b"accept-encoding")) and is_worth_compressing(
             result[1], exchange.head.headers
         ):

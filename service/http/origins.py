@@ -11,7 +11,9 @@ from modelpool.service.errors import ForbiddenError
 from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.keys import is_loopback
 
-_EXPOSED = b"retry-after, x-request-id, x-trace-id, x-model, x-model-version, inference-header-content-length"
+_EXPOSED = (
+    b"retry-after, x-request-id, x-trace-id, x-truncated, x-model, x-model-version, inference-header-content-length"
+)
 
 
 class Origins:

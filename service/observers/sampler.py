@@ -30,6 +30,7 @@ class Sampler:
         if len(self._waiting) < _MOST_WAITING and sum(self._waiting.values()) < _MOST_BYTES_WAITING:
             again = AwaitedJob(job.method, job.inputs, job.outputs, perf_counter() + servable.timeout)
             again.traced = again.spare = True
+            again.options = job.options
             self._waiting[again] = job.size
             self._store.expect(self._trace(servable.lease(), again, record.stages(), datetime.now(UTC)))
 

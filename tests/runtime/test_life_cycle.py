@@ -49,7 +49,7 @@ def play(scene):
 
 
 class FakeServable(SimpleNamespace):
-    lease, release = Servable.lease, Servable.release
+    lease, release, set_limits, task = Servable.lease, Servable.release, Servable.set_limits, None
 
 
 class World:

@@ -122,7 +122,7 @@ def serving(*arguments, env=None, command=COMMAND, port=None, wait=True, **clien
         try:
             with Server(process, log, port, **client_options) as server:
                 if wait:
-                    eventually(server.has_started, 180)
+                    eventually(server.has_started, max(wait, 180))
                 yield server
         finally:
             process.kill()

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
+from modelpool.service.codecs.call import Call
 from modelpool.service.codecs.native import NativeCall
 from modelpool.service.codecs.routes import ROUTES
 from modelpool.service.schemas import PredictReply, PredictRequest
@@ -12,6 +13,7 @@ from modelpool.service.schemas import PredictReply, PredictRequest
 router = APIRouter(tags=["Inference"])
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 _ARRAYS = {"application/x-npy": BINARY, "application/x-npz": BINARY}
+_IMAGES = {f"image/{kind}": BINARY for kind in ("jpeg", "png", "webp")}
 
 
 def _native(
@@ -22,6 +24,7 @@ def _native(
     outputs: Annotated[list[str] | None, Query()] = None,
     timeout: float | None = None,
     trace: bool = False,
+    truncate: bool | None = None,
 ) -> None: ...
 
 
@@ -31,8 +34,10 @@ def _foreign(body: dict[str, Any]) -> None: ...
 for path, dialect, summary in ROUTES:
     names = re.findall(r"\{(\w+)\}", path)
     in_path = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
-    bodies = {"requestBody": {"content": _ARRAYS}} if issubclass(dialect, NativeCall) else {}
+    bodies = {"requestBody": {"content": _ARRAYS | _IMAGES}} if issubclass(dialect, NativeCall) else {}
     described: dict[str, Any] = {"endpoint": _foreign}
+    if dialect.word_error is not Call.word_error:
+        described["responses"] = {status: {"model": dict[str, Any]} for status in ("4XX", "5XX")}
     if dialect is NativeCall:
         described = {"endpoint": _native, "response_model": PredictReply, "responses": {200: {"content": _ARRAYS}}}
     router.add_api_route(

@@ -2,6 +2,7 @@
 
 import asyncio
 from time import perf_counter
+from typing import Any
 
 from fastapi import APIRouter, Response
 
@@ -37,7 +38,8 @@ async def metadata(service: TheService, servable: Leased, method: str | None = N
     main = servable.method(method)
     memory = await asyncio.to_thread(lambda: servable.memory() | {"resident_bytes": resident_bytes()})
     names = {"name": servable.name, "version": servable.version, "state": "ready", "engine": servable.engine}
-    methods = {"inputs": main.inputs, "outputs": main.outputs, "methods": servable.methods}
+    methods: dict[str, Any] = {"inputs": main.inputs, "outputs": main.outputs, "methods": servable.methods}
+    methods |= {"task": servable.task, "task_refusal": servable.refusal}
     versions = service.repository.model(servable.name).released_versions()
     return Metadata.model_validate({**names, **methods, **servable.describe(), "versions": versions, "memory": memory})
 
@@ -51,7 +53,9 @@ async def example(
     If it may not work, the header `X-Example-Unchecked` says why.
     """
     spec, doubt = servable.method(method), None
-    if spec is not servable.trial.method or (inputs := servable.trial.sample) is None:
+    if method is None and spec is servable.trial.method:
+        spec = servable.task_method or spec
+    if (inputs := servable.example(spec)) is None:
         inputs, doubt = await _make_up(service, servable, spec)
     asked = {key: value for key, value in {"version": version, "method": method}.items() if value is not None}
     body = await service.scheduler.compute(lambda: dumps({"model": servable.name, **asked, "inputs": inputs}))

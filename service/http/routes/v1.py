@@ -13,12 +13,14 @@ from modelpool.service.settings import worded
 router = APIRouter(prefix="/v1", tags=["TensorFlow Serving and KServe"])
 
 _STATES = {"ready": "AVAILABLE", "loading": "LOADING", "unloading": "UNLOADING"}
-_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
+_TYPES = {"float16": "half", "float32": "float", "float64": "double", "bytes": "string"}
 
 
 @router.get("/models")
-async def model_names(service: TheService) -> dict[str, list[str]]:
-    return {"models": sorted(service.repository.models)}
+async def model_names(service: TheService) -> dict[str, Any]:
+    """KServe's `models` and OpenAI's `data`, together."""
+    names = sorted(service.repository.models)
+    return {"models": names, "object": "list", "data": [*map(_for_openai, names)]}
 
 
 @router.get("/models/{name}/versions/{version}", openapi_extra=VERSION_IN_PATH)
@@ -39,7 +41,7 @@ async def model_status(service: TheService, response: Response, name: str, versi
         }
         for row in rows
     ]
-    status = {"name": model.name, "ready": refusal is None, "model_version_status": statuses}
+    status = {"name": model.name, "ready": refusal is None, "model_version_status": statuses, **_for_openai(model.name)}
     if refusal and rows and rows[0].state == "failed":
         response.status_code = 503
         return status | refusal
@@ -64,10 +66,14 @@ async def signatures(servable: Leased) -> dict[str, Any]:
     }
 
 
+def _for_openai(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "modelpool"}
+
+
 def _tensor_info(spec: TensorSpec) -> dict[str, Any]:
     axes = [{"size": str(size), "name": ""} for size in spec.tensor_shape or ()]
     return {
-        "dtype": f"DT_{_FLOATS.get(spec.dtype, spec.dtype).upper()}",
+        "dtype": f"DT_{_TYPES.get(spec.dtype, spec.dtype).upper()}",
         "tensor_shape": {"dim": axes, "unknown_rank": spec.tensor_shape is None},
         "name": spec.name,
     }

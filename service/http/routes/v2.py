@@ -90,7 +90,7 @@ async def configuration(servable: Leased, method: str | None = None) -> Json:
     spec = servable.method(method)
 
     def tensor(one: TensorSpec) -> Json:
-        data_type = "STRING" if one.dtype == "string" else DATATYPES[one.dtype]
+        data_type = "STRING" if one.numpy_dtype.hasobject else DATATYPES[one.dtype]
         return {"name": one.name, "data_type": f"TYPE_{data_type}", "dims": _shape(one)[spec.takes_rows :]}
 
     return {

@@ -1,0 +1,1 @@
+"""Steps and their wiring: the one mechanism behind tasks, handlers and pipelines."""

@@ -1,0 +1,141 @@
+"""Takes a job through steps. Only the event loop's thread calls any of this."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Protocol
+
+from modelpool.runtime.job import Job, Outcome
+from modelpool.runtime.specs import Values
+from modelpool.runtime.tracing import Profile, Span
+from modelpool.runtime.values import converted
+
+
+class Taker(Protocol):
+    """What does a step's work: a Servable, a Function, or more steps."""
+
+    def submit(self, job: Job) -> object: ...
+
+    def withdraw(self, job: Job) -> None: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    taker: Taker
+    needs: tuple[int, ...] = ()
+    """The steps that must end first, by position."""
+    method: str = ""
+    outputs: tuple[str, ...] = ()
+    read: Callable[[Values], Values] = dict
+    """Its inputs, from the values so far."""
+    give: Callable[[Values], Values] = dict
+    """The values that its outputs become."""
+    pads: bool = False
+
+
+class Part(Job):
+    """Work that is done for another job, on that job's terms."""
+
+    admitted = True
+
+    def __init__(self, whole: Job, inputs: Values, then: Callable[["Part", Outcome], None]) -> None:
+        self.method, self.inputs, self.outputs, self._then = whole.method, inputs, whole.outputs, then
+        self.deadline, self.traced, self.spare, self.options = whole.deadline, whole.traced, whole.spare, whole.options
+
+    def finish(self, outcome: Outcome) -> None:
+        self._then(self, outcome)
+
+
+class Flight:
+    """Starts each step as soon as those that it needs have ended, so independent ones run at once."""
+
+    def __init__(self, job: Job, steps: Sequence[Step], then: Callable[[Outcome], None]) -> None:
+        self._job, self._steps, self._then = job, steps, then
+        self._values: Values = {}
+        self._waiting = list(range(len(steps)))
+        self._running: dict[Part, int] = {}
+        self._ended: dict[int, Span | None] = {}
+
+    def start(self) -> None:
+        self._job.started_at = perf_counter()
+        try:
+            self._values = converted(self._job.inputs)
+        except Exception as error:  # noqa: BLE001 - handed to the caller
+            self._end(error)
+        else:
+            self._advance()
+
+    def stop(self) -> None:
+        self._waiting.clear()
+        while self._running:
+            part, index = self._running.popitem()
+            self._steps[index].taker.withdraw(part)
+
+    def _advance(self) -> None:
+        for index in list(self._waiting):
+            step = self._steps[index]
+            # A step that ends at once has started the next ones already.
+            if index in self._waiting and all(map(self._ended.__contains__, step.needs)):
+                self._waiting.remove(index)
+                try:
+                    part = Part(self._job, step.read(self._values), self._take)
+                    part.method, part.outputs, part.pads = step.method, step.outputs, step.pads
+                    self._running[part] = index
+                    step.taker.submit(part)
+                except Exception as error:  # noqa: BLE001 - handed to the caller
+                    self._end(error)
+
+    def _take(self, part: Part, outcome: Outcome) -> None:
+        job, step = self._job, self._steps[index := self._running.pop(part)]
+        if isinstance(outcome, Exception):
+            self._end(outcome)
+            return
+        self._values.update(step.give(outcome))
+        self._ended[index] = span_of(step.name, part, step.needs) if job.traced else None
+        if part.notes:
+            job.notes = {**job.notes, **part.notes}
+        if len(self._ended) < len(self._steps):
+            self._advance()
+            return
+        if job.traced:
+            job.profile = Profile.of_steps([span for _, span in sorted(self._ended.items()) if span])
+        self._end(self._values)
+
+    def _end(self, outcome: Outcome) -> None:
+        self.stop()
+        self._job.ended_at = perf_counter()
+        self._then(outcome)
+
+
+class Steps:
+    """A Taker that sends each job through the same steps, and answers with all the values."""
+
+    def __init__(self, *steps: Step) -> None:
+        self._steps = steps
+        self._flights: dict[Job, Flight] = {}
+
+    def submit(self, job: Job) -> None:
+        job.queued_at = perf_counter()
+        self._flights[job] = flight = Flight(job, self._steps, partial(self._end, job))
+        flight.start()
+
+    def withdraw(self, job: Job) -> None:
+        if flight := self._flights.pop(job, None):
+            flight.stop()
+
+    def _end(self, job: Job, outcome: Outcome) -> None:
+        del self._flights[job]
+        job.finish(outcome)
+
+
+def span_of(name: str, job: Job, needs: tuple[int, ...]) -> Span:
+    profile = job.profile or Profile([], (job.ended_at - job.started_at) * 1e6)
+    return Span(name, profile, needs, (job.started_at - job.queued_at) * 1e6)
+
+
+def picking(names: Mapping[str, str]) -> Callable[[Values], Values]:
+    """For `read` and `give`: the values that are there, each under its new name. The keys are the new names."""
+    pairs = list(names.items())
+    return lambda values: {new: values[old] for new, old in pairs if old in values}

@@ -1,0 +1,63 @@
+"""Turns a folder of safetensors into one with an ONNX graph. torch runs in a process of its own."""
+
+import logging
+import shutil
+import tempfile
+from contextlib import closing, suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from modelpool.runtime.cache import Cache
+from modelpool.runtime.cgroup import cpu_budget
+from modelpool.runtime.engines import companions
+from modelpool.runtime.errors import EngineError, LoadError, missing_extra, quote
+from modelpool.runtime.fingerprint import digest
+from modelpool.runtime.pretrained.folder import CONFIG, DESCRIPTIONS, GRAPHS, read_json
+from modelpool.runtime.workers.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_RECIPE = b"export 1"  # change it when the same weights would give another graph
+
+
+class Exported:
+    """The graph for some weights: in the cache if that can be written, and otherwise in a temporary folder.
+
+    It lasts as long as this object. The key is the files' content, so a hub commit is exported once.
+    """
+
+    def __init__(self, weights: Path, cache: Cache | None) -> None:
+        self._holder: object
+        if cache is not None:
+            files = [weights, *companions(weights), *filter(Path.exists, map(weights.parent.joinpath, DESCRIPTIONS))]
+            key = digest([_RECIPE, *files])
+            with suppress(OSError):
+                self._holder = entry = cache.entry(key, partial(export, weights.parent))
+                self.path = entry.folder / GRAPHS[0]
+                return
+        self._holder = temporary = tempfile.TemporaryDirectory(prefix="modelpool-")
+        export(weights.parent, Path(temporary.name))
+        self.path = Path(temporary.name, GRAPHS[0])
+
+
+def export(source: Path, target: Path) -> None:
+    """Fills a folder that exists. Raises unless the graph gives the original's answers."""
+    if not (architectures := read_json(source, CONFIG).get("architectures")):
+        raise LoadError(f'{CONFIG} must be beside it and name its "architectures", as transformers writes it')
+    if not all(map(find_spec, ("torch", "transformers", "onnxscript"))):
+        raise LoadError(f"there is no ONNX graph, and exporting one {missing_extra('export')}")
+    for name in (*DESCRIPTIONS, "model.toml"):
+        if (source / name).is_file():
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, target / name)
+    with closing(Worker(cpu_budget())) as worker:
+        try:
+            logger.info("exporting %s, step 1 of 3: reading the weights", quote(architectures[0]))
+            worker.call(f"{__package__}.exporter:Exporter", source, target)
+            logger.info("step 2 of 3: writing the ONNX graph, which can take a minute or two")
+            worker.call("write")
+            logger.info("step 3 of 3: checking the graph against the original")
+            logger.info("exported; the largest difference is %.1e", worker.call("check"))
+        except EngineError as error:
+            raise LoadError(f"it can't be exported: {error}") from error

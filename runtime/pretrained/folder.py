@@ -1,0 +1,70 @@
+"""Which files such a folder has, and what they say."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from modelpool.runtime.errors import LoadError, quote
+
+CONFIG = "config.json"
+EXPORT_RECORD = "export.json"
+GRAPHS = ("model.onnx", "onnx/model.onnx")
+"""The float graph's usual places. Quantised ones have other names."""
+SAFETENSORS = ("model.safetensors", "model-00001-of-*.safetensors")
+DESCRIPTIONS = (
+    CONFIG,
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+)
+
+
+def weights_in(folder: Path, patterns: tuple[str, ...] = (*GRAPHS, *SAFETENSORS)) -> Path | None:
+    """The graph or, failing that, the weights to export. None for any other folder."""
+    try:
+        if not (folder / CONFIG).is_file():
+            return None
+        return next((path for pattern in patterns for path in folder.glob(pattern)), None)
+    except OSError:  # such as lost+found
+        return None
+
+
+def folder_of(model: Path) -> Path | None:
+    """The folder that describes a model file: its own, or the one above its `onnx/`."""
+    places = model.parents[: 2 if model.parent.name.lower() == "onnx" else 1]
+    return next((folder for folder in reversed(places) if (folder / CONFIG).is_file()), None)
+
+
+def descriptions_of(model: Path) -> list[Path]:
+    """Whether or not they exist."""
+    return [folder / name for name in DESCRIPTIONS] if (folder := folder_of(model)) else []
+
+
+def needs_export(model: Path | bytes) -> bool:
+    return isinstance(model, Path) and model.suffix.lower() == ".safetensors"
+
+
+def was_exported(folder: Path) -> bool:
+    return (folder / EXPORT_RECORD).is_file()
+
+
+def read_json(folder: Path, name: str, kind: type = dict) -> Any:
+    """Empty if the file is missing."""
+    try:
+        content = json.loads((folder / name).read_bytes())
+    except FileNotFoundError:
+        return kind()
+    except OSError as error:
+        raise LoadError(f"{name}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{name} is not valid JSON: {error}") from error
+    if not isinstance(content, kind):
+        raise LoadError(f"{name} must hold a JSON {'object' if kind is dict else 'array'}, got {quote(content)}")
+    return content

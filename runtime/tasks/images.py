@@ -1,0 +1,114 @@
+"""Resizes, crops and normalises an image exactly as transformers' Pillow processors do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.pictures import check_size, example_picture, read_picture
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.tasks.facts import Facts, unsupported
+from modelpool.runtime.tasks.task import Options
+
+FILE = "preprocessor_config.json"
+_BILINEAR, _BICUBIC = 2, 3
+_SQUARE = {"height": 224, "width": 224}
+_HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_CLIP = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+_CROPPED = {"do_center_crop": True, "crop_size": _SQUARE}
+_ALWAYS = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
+# What each processor's class assumes where the file is silent.
+PROCESSORS: dict[str, dict[str, Any]] = {
+    "ViT": {"size": _SQUARE, "resample": _BILINEAR, **_HALVES},
+    "DeiT": {"size": {"height": 256, "width": 256}, "resample": _BICUBIC, **_CROPPED, **_HALVES},
+    "ConvNext": {"size": {"shortest_edge": 384}, "resample": _BICUBIC, "crop_pct": 224 / 256, **_HALVES},
+    "Bit": {"size": {"shortest_edge": 224}, "resample": _BICUBIC, **_CROPPED, **_CLIP},
+    "CLIP": {"size": {"shortest_edge": 224}, "resample": _BICUBIC, **_CROPPED, **_CLIP},
+    "MobileNetV1": {"size": {"shortest_edge": 256}, "resample": _BILINEAR, **_CROPPED, **_HALVES},
+    "MobileNetV2": {"size": {"shortest_edge": 256}, "resample": _BILINEAR, **_CROPPED, **_HALVES},
+}
+_BY_MODEL_TYPE = {"swin": "ViT", "resnet": "ConvNext", "regnet": "ConvNext", "convnextv2": "ConvNext", "dinov2": "Bit"}
+_BY_MODEL_TYPE |= {name.lower().replace("netv", "net_v"): name for name in PROCESSORS}
+_KNOWN_SWITCHES = {"do_resize", "do_rescale", "do_normalize", "do_center_crop", "do_convert_rgb"}
+_SQUASHED_FROM = 384
+_WEIGHT = 2**14  # of any image, so that it is never decoded on the event loop
+
+
+class ImageProcessor:
+    stage = "decode image"
+    notes: tuple[str, ...] = ()
+    padding: Mapping[str, int] | None = None
+
+    def __init__(self, facts: Facts, forward: MethodSpec) -> None:
+        if len(forward.required_inputs) != 1 or forward.only_input().dtype != "float32":
+            raise LoadError("an image task needs a graph with one float32 input")
+        self._input = forward.only_input()
+        name, config = _read_config(facts)
+        self._resample = Image.Resampling(config["resample"])
+        self._size = _sides(config["size"], "height" in PROCESSORS[name]["size"]) if config["do_resize"] else None
+        self._crop = _sides(config["crop_size"], True) if config.get("do_center_crop") else None
+        if name == "ConvNext" and isinstance(edge := self._size, int):
+            squashed = edge >= _SQUASHED_FROM
+            self._size, self._crop = (edge, edge) if squashed else int(edge / config["crop_pct"]), (edge, edge)
+        if self._size is None or isinstance(self._crop, int) or (isinstance(self._size, int) and not self._crop):
+            raise LoadError(f"{FILE} doesn't bring every image to one size, which is not supported")
+        # Each of a channel's 256 levels, worked out once.
+        levels = np.tile(np.arange(256) * (config["rescale_factor"] if config["do_rescale"] else 1), (3, 1))
+        self._levels = levels.astype(np.float32)
+        if config["do_normalize"]:
+            mean, deviation = (np.array(config[key], np.float32).reshape(-1, 1) for key in ("image_mean", "image_std"))
+            self._levels = (self._levels - mean) / deviation
+        resize = {"shortest_edge": self._size} if isinstance(self._size, int) else self._size
+        steps = {"processor": name, "resize": resize, "resample": self._resample.name.lower(), "crop": self._crop}
+        scales = {key: config[key] for key in ("image_mean", "image_std") if config["do_normalize"]}
+        facts.decide("preprocessing", (steps | scales, FILE))
+
+    def example(self) -> Values:
+        return {"image": np.array([example_picture()], object)}
+
+    def weight(self, row: Values) -> int:
+        return _WEIGHT
+
+    def __call__(self, row: Values, options: Options) -> Values:
+        image = read_picture(row["image"][0])
+        if isinstance(size := self._size, int):
+            longer = int(size * max(image.size) / min(image.size))
+            size = (size, longer) if image.width <= image.height else (longer, size)
+        assert size is not None
+        check_size(size, "is so thin that resizing it would give")
+        image = image.resize(size, self._resample)
+        if isinstance(self._crop, tuple):
+            left, top = ((side - kept) // 2 for side, kept in zip(size, self._crop, strict=True))
+            image = image.crop((left, top, left + self._crop[0], top + self._crop[1]))
+        channels = [levels.take(band) for levels, band in zip(self._levels, image.split(), strict=True)]
+        self._input.check_shape((pixels := np.stack(channels)[None]).shape)
+        return {self._input.name: pixels}
+
+
+def _read_config(facts: Facts) -> tuple[str, dict[str, Any]]:
+    if not (given := {key: value for key, value in facts.file(FILE).items() if value is not None}):
+        raise LoadError(f"there is no {FILE} to say how an image is prepared")
+    kind = str(facts.config.get("model_type"))
+    stated = given.get("image_processor_type") or given.get("feature_extractor_type") or _BY_MODEL_TYPE.get(kind, kind)
+    name = stated.partition("ImageProcessor")[0].removesuffix("FeatureExtractor")
+    if name not in PROCESSORS:
+        raise unsupported("the image processor", stated, FILE)
+    if others := [
+        key for key, value in given.items() if key.startswith("do_") and value and key not in _KNOWN_SWITCHES
+    ]:
+        raise unsupported("the step", others[0], FILE)
+    return name, _ALWAYS | PROCESSORS[name] | given
+
+
+def _sides(size: Any, is_square: bool) -> tuple[int, int] | int:
+    """Width and height, or the length of the shorter side. `is_square` says which a bare number means."""
+    match size:
+        case int():
+            return (size, size) if is_square else size
+        case [int(height), int(width)] | {"height": int(height), "width": int(width)}:
+            return width, height
+        case {"shortest_edge": int(edge), **rest} if not any(rest.values()):
+            return edge
+    raise LoadError(f"the size {quote(size)} in {FILE} is not supported")
