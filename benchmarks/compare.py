@@ -10,15 +10,16 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from benchmarks import HERE, report, wire
+from benchmarks import HERE, race, report, text_and_images, wire
 from benchmarks.contenders import CONTENDERS, Contender, modelpool
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment
 from benchmarks.loads import LOADS, engine_call, expected_outputs, inputs_for, model_path
 from benchmarks.process import CORES, free_port, running
+from benchmarks.race import ENGINE_ALONE
 from benchmarks.tuned import tuned_copy
 
-ENGINE_ALONE = "engine-alone"
+RACES = text_and_images.RACES
 
 
 def launch(contender: Contender, load_name: str, setting: str, model: Path):
@@ -80,28 +81,32 @@ def measure_engine(load_name: str, seconds: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--servers", nargs="+", choices=(everyone := [*CONTENDERS, ENGINE_ALONE]), default=everyone)
-    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--servers", nargs="+", help="Default: all that take part in a load")
+    parser.add_argument("--loads", nargs="+", choices=[*LOADS, *RACES], default=[*LOADS, *RACES])
     parser.add_argument("--against", metavar="COMMIT", help="also run modelpool as it was at this commit")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=5)
     options = parser.parse_args()
-    contenders = {name: CONTENDERS[name] for name in options.servers if name in CONTENDERS}
+    servers = options.servers or [*CONTENDERS, ENGINE_ALONE]
+    contenders = {name: CONTENDERS[name] for name in servers if name in CONTENDERS}
     if options.against:
         contenders[f"modelpool at {options.against}"] = modelpool(options.against)
     results = defaultdict(lambda: defaultdict(list))
     for load in options.loads:
+        if load in RACES:
+            print(f"\n{load}: {race.run(RACES[load](), options.servers, options.runs, options.seconds)}", flush=True)
+            continue
         for turn in range(options.runs):
             # No server always follows the same one, whose exit may still be using the machine.
             for name, contender in Random(turn).sample([*contenders.items()], len(contenders)):
                 if (setting := contender.settings.split()[list(LOADS).index(load)]) != "-":
                     results[load][name].append(run := measure(contender, load, setting, options.seconds))
                     print(f"{load} {name}: {run['rps']:,.1f} req/s", file=sys.stderr)
-            if ENGINE_ALONE in options.servers:
+            if ENGINE_ALONE in servers:
                 results[load][ENGINE_ALONE].append(measure_engine(load, options.seconds))
         results[load] = {name: results[load][name] for name in (*contenders, ENGINE_ALONE) if name in results[load]}
         print(f"\n{load}\n\n{report.table(results[load])}", flush=True)
-        if options.servers == everyone and options.runs >= 3 and not options.against:
+        if not options.servers and options.runs >= 3 and not options.against:
             report.keep(load, results[load])
 
 

@@ -20,7 +20,9 @@ def environment(name: str, packages: str) -> Path:
         wanted += (ROOT / "pyproject.toml").read_text()
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"installing {name}", file=sys.stderr)
-        subprocess.run([*UV, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run([*UV, "venv", "--clear", "--seed", "--python", sys.executable, folder], check=True)
+        if packages.startswith("torch=="):  # pip's own settings may lead to a build without CUDA's gigabytes
+            subprocess.run([folder / "bin/pip", "install", "--quiet", packages.split()[0]], check=True)
         install = [*UV, "pip", "install", "--compile-bytecode", "--link-mode=copy", "--python", folder]
         subprocess.run([*install, *shlex.split(packages)], check=True, cwd=ROOT)
         stamp.write_text(wanted)

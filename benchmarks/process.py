@@ -46,7 +46,7 @@ class Server:
         return sum(sum(process.cpu_times()[:2]) for process in self.tree())
 
     def request(self, path: str, message: Message | None = None) -> tuple[int, bytes]:
-        with closing(http.client.HTTPConnection(HOST, self.port, timeout=120)) as connection:
+        with closing(http.client.HTTPConnection(HOST, self.port, timeout=300)) as connection:
             connection.request("POST" if message else "GET", path, *(message or ()))
             reply = connection.getresponse()
             return reply.status, reply.read()

@@ -1,7 +1,8 @@
-"""Feeds requests to a Taker a few rows at a time and in turns, so that a large one neither floods nor starves."""
+"""Feeds requests to a Taker a few rows at a time, so that a large one neither floods its queue nor starves others."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from time import perf_counter
 
 from modelpool.runtime.job import Job, Outcome
@@ -10,8 +11,7 @@ from modelpool.runtime.rows import join_rows, naming_the_row, split_rows
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Profile, Span
 
-_WEIGHT_FOR_A_CLONE = 1000
-"""Of one request's rows in hand. It fills a batch with short texts, and delays another caller by a run or two."""
+_WEIGHT_FOR_A_CLONE = 2000  # enough to fill a batch with short texts, and it delays a new caller by a few runs
 
 
 class _Request:
@@ -21,13 +21,16 @@ class _Request:
         # The heaviest start first, and rows of like length meet in the queue.
         self.unstarted = sorted(range(len(self.rows)), key=self.weights.__getitem__)
         self.in_hand: dict[Part, int] = {}
-        self.weight_in_hand = 0
         self.answers: list[Values] = [{}] * len(self.rows)
-        self.traced: Part | None = None
+        self.first: Part | None = None
 
 
 class ByRow:
-    """A Taker. `notes` are values of the rows that go to the job's notes, not to its outputs."""
+    """A Taker. `notes` are values of the rows that go to the job's notes, not to its outputs.
+
+    A request's first row starts at once. Later rows wait for room, which goes in turns to the oldest request and to
+    the one that is nearest its end. Sharing it among all would make every large request late together.
+    """
 
     def __init__(
         self,
@@ -38,75 +41,91 @@ class ByRow:
         clones: int,
         max_batch: int,
     ) -> None:
-        self._taker, self._method, self._notes, self._weigh, self._clones = taker, method, notes, weigh, clones
-        self._free = (clones + 1) * max_batch
+        self._taker, self._method, self._notes, self._weigh = taker, method, notes, weigh
+        self._clones, self._most_rows = clones, (clones + 1) * max_batch
         self._requests: dict[Job, _Request] = {}
-        self._turns: dict[_Request, None] = {}  # an ordered set
+        self._new: dict[_Request, None] = {}  # ordered sets
+        self._begun: dict[_Request, None] = {}
+        self._first_rows: set[Part] = set()
+        self._later_rows: dict[Part, int] = {}
+        self._is_the_oldests_turn = cycle([True, False])
         self._is_feeding = False
 
     def submit(self, job: Job) -> None:
         self._requests[job] = request = _Request(job, self._weigh)
         job.queued_at = job.started_at = perf_counter()
-        self._go_on(request)
+        if request.rows:
+            self._new[request] = None
+            self._feed()
+        else:
+            self._answer(request)
 
     def withdraw(self, job: Job) -> None:
         if request := self._requests.pop(job, None):
-            self._turns.pop(request, None)
-            request.unstarted.clear()
-            self._free += len(request.in_hand)
-            while request.in_hand:
-                self._taker.withdraw(request.in_hand.popitem()[0])
+            self._new.pop(request, None)
+            self._begun.pop(request, None)
+            for part in list(request.in_hand):
+                self._let_go(request, part)
+                self._taker.withdraw(part)
             self._feed()
 
-    def _go_on(self, request: _Request) -> None:
-        if not request.unstarted and not request.in_hand:
-            self._answer(request)
-        elif self._wants_more(request):
-            self._turns[request] = None
-        self._feed()
-
-    def _wants_more(self, request: _Request) -> bool:
-        if not request.unstarted or (request.traced and not request.traced.ended_at):
-            return False
-        return len(request.in_hand) <= self._clones or request.weight_in_hand < self._clones * _WEIGHT_FOR_A_CLONE
-
     def _feed(self) -> None:
-        if self._is_feeding:  # a row that fails at once comes back here
+        if self._is_feeding:  # a row that ends at once comes back here
             return
         self._is_feeding = True
-        while self._free and self._turns:
-            del self._turns[request := next(iter(self._turns))]
+        while request := self._next_request():
             index = request.unstarted.pop()
-            part = Part(request.job, request.rows[index], partial(self._take, request))
-            # Tracing a run is slow, so only the heaviest row is traced, by itself.
-            part.traced = request.job.traced and request.traced is None
-            request.traced = part if part.traced else request.traced
-            request.in_hand[part] = index
-            request.weight_in_hand += request.weights[index]
-            self._free -= 1
-            if self._wants_more(request):
-                self._turns[request] = None
+            request.in_hand[part := Part(request.job, request.rows[index], partial(self._take, request))] = index
+            if request.first is None:
+                request.first = part
+                del self._new[request]
+                self._first_rows.add(part)
+            else:
+                part.traced = False  # tracing is slow, so only the first row is traced, and runs by itself
+                self._later_rows[part] = request.weights[index]
+            if request.unstarted and not part.traced:
+                self._begun[request] = None
+            else:
+                self._begun.pop(request, None)
             self._taker.submit(part)
         self._is_feeding = False
 
+    def _next_request(self) -> _Request | None:
+        if self._new and len(self._first_rows) < self._most_rows:
+            return next(iter(self._new))
+        if not self._begun or (count := len(self._later_rows)) >= self._most_rows:
+            return None
+        if count >= 2 * self._clones and sum(self._later_rows.values()) >= self._clones * _WEIGHT_FOR_A_CLONE:
+            return None
+        if next(self._is_the_oldests_turn):
+            return next(iter(self._begun))
+        return min(self._begun, key=lambda request: len(request.unstarted))
+
+    def _let_go(self, request: _Request, part: Part) -> int:
+        self._first_rows.discard(part)
+        self._later_rows.pop(part, None)
+        return request.in_hand.pop(part)
+
     def _take(self, request: _Request, part: Part, outcome: Outcome) -> None:
-        job, index = request.job, request.in_hand.pop(part)
-        request.weight_in_hand -= request.weights[index]
-        self._free += 1
+        job, index = request.job, self._let_go(request, part)
         if isinstance(outcome, Exception):
             self.withdraw(job)
             job.ended_at = perf_counter()
             job.finish(naming_the_row(outcome, index, len(request.rows)))
-        else:
-            request.answers[index] = {name: outcome[name] for name in (*job.outputs, *self._notes)}
-            self._go_on(request)
+            return
+        request.answers[index] = {name: outcome[name] for name in (*job.outputs, *self._notes)}
+        if request.unstarted:
+            self._begun[request] = None
+        elif not request.in_hand:
+            self._answer(request)
+        self._feed()
 
     def _answer(self, request: _Request) -> None:
         del self._requests[job := request.job]
         job.ended_at, job.profile = perf_counter(), Profile([], 0) if job.traced else None
         if request.answers:
             job.notes = join_rows(self._method, request.answers, self._notes)
-        if (first := request.traced) and first.profile:
+        if (first := request.first) and first.profile:
             rest = [Span("other rows", Profile([], (job.ended_at - first.ended_at) * 1e6), (0,))]
             job.profile = Profile.of_steps([Span("", first.profile), *rest[: len(request.rows) - 1]])
         job.finish(join_rows(self._method, request.answers, job.outputs))

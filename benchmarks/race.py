@@ -1,0 +1,118 @@
+"""Servers that do the same job through their own routes, measured in turns."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from statistics import median
+
+import numpy as np
+
+from benchmarks import HERE
+from benchmarks.process import Server, free_port, running
+from benchmarks.wire import Message
+
+ENGINE_ALONE = "engine-alone"
+
+
+@dataclass(frozen=True)
+class Entrant:
+    programs: Callable[[], Path]
+    command: str
+    """A template over {bin}, {servers}, {port} and {port2}, as the values of `env` are."""
+    path: str
+    read: Callable[[bytes], object]
+    """The numbers in a reply."""
+    env: dict[str, str] = field(default_factory=dict)
+    messages: Sequence[Message] = ()
+    """In place of the race's own."""
+    tolerance: float = 1e-4
+
+
+@dataclass(frozen=True)
+class Race:
+    """Several messages are each sent once. A single one is repeated by wrk."""
+
+    title: str
+    connections: int
+    messages: Sequence[Message]
+    expected: object
+    """For the first message."""
+    entrants: dict[str, Entrant]
+    items: int = 1
+    """In each request."""
+    alone: Callable[[int], float] | None = None
+    """Items a second with no server, given the seconds to take."""
+
+
+@contextmanager
+def started(entrant: Entrant):
+    fields = {"bin": entrant.programs(), "servers": HERE / "servers", "port": free_port(), "port2": free_port()}
+    env = {
+        "PYTHONPATH": "{servers}",
+        "PORT": "{port}",
+        "PATH": f"{{bin}}{os.pathsep}{os.environ['PATH']}",
+    } | entrant.env
+    command = [word.format(**fields) for word in shlex.split(entrant.command)]
+    with running(command, fields["port"], {name: value.format(**fields) for name, value in env.items()}) as server:
+        yield server
+
+
+def send_each(server: Server, path: str, messages: Sequence[Message], connections: int) -> dict[str, float]:
+    def timed(message: Message) -> float:
+        sent = time.perf_counter()
+        server.answer(path, message)
+        return (time.perf_counter() - sent) * 1e3
+
+    with ThreadPoolExecutor(connections) as threads:
+        began = time.perf_counter()
+        times = list(threads.map(timed, messages))
+    p50, p99 = np.percentile(times, [50, 99])
+    return {"requests": len(times), "seconds": time.perf_counter() - began, "p50_ms": p50, "p99_ms": p99}
+
+
+def measure(race: Race, entrant: Entrant, seconds: int) -> dict[str, float]:
+    messages = entrant.messages or race.messages
+    with started(entrant) as server:
+        answer = entrant.read(server.first_answer(entrant.path, messages[0]))
+        np.testing.assert_allclose(np.ravel(answer), np.ravel(race.expected), atol=entrant.tolerance, rtol=0)
+        server.settle()
+        if len(messages) > 1:
+            send_each(server, entrant.path, messages[: max(2, len(messages) // 16)], race.connections)
+            result = send_each(server, entrant.path, messages, race.connections)
+        else:
+            server.wrk(entrant.path, messages[0], race.connections, 1)
+            result = server.wrk(entrant.path, messages[0], race.connections, seconds)
+        if result.get("non_2xx") or result.get("socket_errors"):
+            raise RuntimeError(f"requests failed under load: {result}")
+        return result | {"rate": race.items * result["requests"] / result["seconds"], "pss_mb": server.pss_mb()}
+
+
+def run(race: Race, names: Sequence[str] | None, runs: int, seconds: int) -> str:
+    """The medians, as a table."""
+    results = {name: [] for name in (*race.entrants, *[ENGINE_ALONE] * bool(race.alone)) if not names or name in names}
+    for turn in range(runs):
+        for name in Random(turn).sample([*results], len(results)):
+            one = {"rate": race.alone(seconds)} if name == ENGINE_ALONE else measure(race, race.entrants[name], seconds)
+            results[name].append(one)
+            print(f"{name}: {one['rate']:,.1f} a second", file=sys.stderr)
+    lines = [
+        race.title,
+        "",
+        "| Server | A second | p50 ms | p99 ms | PSS MB | Least to most |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for name, own in results.items():
+        styles = {"rate": ",.1f", "p50_ms": ",.2f", "p99_ms": ",.1f", "pss_mb": ",.0f"}
+        cells = [
+            format(median(one[key] for one in own), style) if key in own[0] else "" for key, style in styles.items()
+        ]
+        rates = [one["rate"] for one in own]
+        lines.append(f"| {name} | {' | '.join(cells)} | {min(rates):,.1f} to {max(rates):,.1f} |")
+    return "\n".join(lines)

@@ -1,0 +1,177 @@
+"""W6 to W8: MiniLM from text, and ResNet-50 from JPEG."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from random import Random
+
+import numpy as np
+from PIL import Image
+
+from benchmarks import BUILD, HERE, wire
+from benchmarks.contenders import FASTAPI, LISTEN
+from benchmarks.direct import calls_a_second
+from benchmarks.environments import environment, modelpool_packages
+from benchmarks.race import Entrant, Race
+from modelpool.runtime import load
+
+MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
+TORCH = "torch==2.13.0"
+JSON = {"content-type": "application/json"}
+QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
+OURS = partial(environment, "modelpool", modelpool_packages())
+EXPORTER = partial(environment, "export", f"{TORCH} {modelpool_packages(extras='[export]')} gguf sentence-transformers")
+
+
+@cache
+def exported(repository: str) -> Path:
+    if not (folder := BUILD / "models" / repository.partition("/")[2]).exists():
+        subprocess.run([EXPORTER() / "modelpool", "export", f"hf://{repository}", "-o", folder], check=True)
+    return folder
+
+
+@cache
+def original() -> str:
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(MINILM, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+
+
+@cache
+def tuned() -> Path:
+    shutil.rmtree(folder := BUILD / "tuned-text", ignore_errors=True)
+    shutil.copytree(exported(MINILM), folder)
+    (samples := folder / "samples.txt").write_text("\n".join(texts(64)))
+    tune = [OURS() / "modelpool", "tune", folder, "--example", samples, "--tolerance", "0.05", "--seconds", "2"]
+    subprocess.run(tune, check=True, stdout=sys.stderr)
+    return OURS()
+
+
+@cache
+def llama() -> Path:
+    if not (home := BUILD / "llama").exists():
+        subprocess.run(["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", "llama.cpp=*=cpu*"], check=True)
+    if not (target := BUILD / "models/minilm.gguf").exists():
+        subprocess.run([EXPORTER() / "python", HERE / "make_gguf.py", original(), target], check=True)
+    return home / "bin"
+
+
+def texts(count: int) -> list[str]:
+    """Of 5 to 200 tokens, evenly. Each word is one token."""
+    words = [word for word in (exported(MINILM) / "vocab.txt").read_text().split()[2000:9000] if word.isalpha()]
+    random = Random(0)
+    return [" ".join(random.choices(words, k=random.randint(3, 198))) for _ in range(count)]
+
+
+def engine_on(sample: list[str]):
+    """Each call runs one batch of the texts, sorted by length. Larger batches than these are slower."""
+    import onnxruntime as ort
+    from tokenizers import Tokenizer
+
+    options, tokenizer = ort.SessionOptions(), Tokenizer.from_file(str(exported(MINILM) / "tokenizer.json"))
+    options.intra_op_num_threads = 1
+    tokenizer.no_truncation()
+    tokenizer.enable_padding()
+    session, ordered, feeds = (
+        ort.InferenceSession(exported(MINILM) / "model.onnx", options),
+        sorted(sample, key=lambda text: text.count(" ")),
+        [],
+    )
+    while ordered:
+        count = max(1, 256 // (ordered[0].count(" ") + 3))
+        batch, ordered = tokenizer.encode_batch(ordered[:count]), ordered[count:]
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        feeds.append({name: np.array([getattr(one, key) for one in batch]) for name, key in fields.items()})
+    return lambda: [session.run(None, feed) for feed in feeds]
+
+
+def text_servers(workers: int) -> dict[str, Entrant]:
+    def vectors(reply: bytes) -> object:
+        return [one["embedding"] for one in json.loads(reply)["data"]]
+
+    def entrant(programs, command: str, path: str = "/v1/embeddings", **env: str) -> Entrant:
+        return Entrant(programs, command, path, vectors, QUIET | env)
+
+    serve, threads = "{bin}/modelpool serve --port {port} --timeout 300 minilm=", str(2 // workers)
+    wrapped = f"{{bin}}/uvicorn {LISTEN} --workers {workers} --no-access-log --log-level warning embeddings_app:app"
+    infinity = partial(environment, "infinity", f"{TORCH} infinity-emb[server,torch]==0.0.78")
+    fastembed = partial(environment, "fastembed", f"fastembed==0.10.0 orjson {FASTAPI}")
+    return {
+        "modelpool": entrant(OURS, f"{serve}{exported(MINILM)}"),
+        "modelpool-tuned": replace(entrant(tuned, f"{serve}{BUILD / 'tuned-text'}"), tolerance=0.06),
+        "Infinity": entrant(
+            infinity,
+            f"{{bin}}/infinity_emb v2 {LISTEN} --model-id {original()} --served-model-name minilm --engine torch "
+            "--device cpu --no-bettertransformer --no-model-warmup --batch-size 4 --log-level error",
+            "/embeddings",
+        ),
+        # Its GELU comes from a half-precision table.
+        "llama.cpp": replace(
+            entrant(
+                llama,
+                f"{{bin}}/llama-server {LISTEN} -m {BUILD}/models/minilm.gguf --embeddings --pooling mean "
+"--offline -t 2 -np 2 -c 1024 --cache-ram 0 --log-disable",
+            ),
+            tolerance=2e-3,
+        ),
+        "fastembed": entrant(
+            fastembed, wrapped, LIBRARY="fastembed", MODEL=str(exported(MINILM)), OMP_NUM_THREADS=threads
+        ),
+        "sentence-transformers": entrant(
+            EXPORTER, wrapped, LIBRARY="sentence-transformers", MODEL=original(), OMP_NUM_THREADS=threads
+        ),
+    }
+
+
+def text_race(title: str, requests: list[list[str]], connections: int) -> Race:
+    messages = [(json.dumps({"model": "minilm", "input": some}).encode(), JSON) for some in requests]
+    with load(exported(MINILM)) as program:
+        expected = program.predictor().run({"text": requests[0]})["embedding"]
+    sample = [text for some in requests for text in some][:256]
+
+    def alone(seconds: int) -> float:
+        return len(sample) * calls_a_second(partial(engine_on, sample), seconds)
+
+    servers = text_servers(min(2, connections))
+    if len(requests[0]) == 1:
+        del servers["modelpool-tuned"]
+    return Race(title, connections, messages, expected, servers, len(requests[0]), alone if connections > 1 else None)
+
+
+def image_race() -> Race:
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    Image.fromarray(noise).resize((640, 480), Image.Resampling.BICUBIC).save(stream := io.BytesIO(), "JPEG", quality=90)
+    with load(exported(RESNET)) as program:
+        expected = program.predictor().run([[stream.getvalue()]])["scores"]
+
+    def scores(reply: bytes) -> object:
+        return json.loads(reply)["outputs"]["scores"]
+
+    ours = Entrant(OURS, f"{{bin}}/modelpool serve --port {{port}} {exported(RESNET)}", "/predict", scores)
+    tensor = wire.npy({"pixel_values": np.zeros((1, 3, 224, 224), np.float32)})
+    servers = {
+        "modelpool": ours,
+        "modelpool, from a tensor as in W5": replace(ours, read=lambda _: expected, messages=[tensor]),
+    }
+    return Race(
+        "ResNet-50, a 640 x 480 JPEG a request, 4 connections",
+        4,
+        [(stream.getvalue(), {"content-type": "image/jpeg"})],
+        expected,
+        servers,
+    )
+
+
+RACES = {
+    "W6": lambda: text_race("MiniLM, one text a request, 32 connections", [[text] for text in texts(512)], 32),
+    "W7": lambda: text_race(
+        "MiniLM, 64 texts a request, 32 connections", [texts(2048)[at::32] for at in range(32)], 32
+    ),
+    "W6-lone": lambda: text_race("MiniLM, one short text, one connection", [["A cat sat on the mat."]], 1),
+    "W8": image_race,
+}
