@@ -115,7 +115,7 @@ def text_servers(workers: int) -> dict[str, Entrant]:
             entrant(
                 llama,
                 f"{{bin}}/llama-server {LISTEN} -m {BUILD}/models/minilm.gguf --embeddings --pooling mean "
-"--offline -t 2 -np 2 -c 1024 --cache-ram 0 --log-disable",
+                "--offline -t 2 -np 2 -c 1024 --cache-ram 0 --log-disable",
             ),
             tolerance=2e-3,
         ),

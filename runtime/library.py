@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast, get_args
 
 from modelpool.runtime.cache import Cache, users_cache_folder
 from modelpool.runtime.engines.contract import LoadOptions, Verification
+from modelpool.runtime.engines.tabular.files import is_table_model
 from modelpool.runtime.errors import LoadError, unknown
 from modelpool.runtime.pretrained.folder import folder_of, needs_export
 from modelpool.runtime.program import Program, open_program
@@ -38,7 +40,7 @@ def load(
     run code. `providers`, `device` and `precision` are for the engines that have them, and an error on the others.
     """
     # Clients and workers import this package too, and need none of these.
-    from modelpool.runtime.options import PoolOptions, read_settings
+    from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
     from modelpool.runtime.repository.layout import one_model
     from modelpool.runtime.tasks.local import TaskModel
     from modelpool.runtime.tasks.reading import find_task
@@ -54,11 +56,13 @@ def load(
     options = LoadOptions(
         verification, threads, cache, max_scratch, isolate, trust, tuple(providers), device, precision
     )
-    program = open_program(content, engine, options)
+    settings = (
+        read_settings(file.settings, PoolOptions()) if file and _has_settings_to_read(file.path) else ModelSettings()
+    )
+    program = open_program(content, engine, replace(options, column_types=settings.column_types))
     if file is None or program._path is None or folder_of(program._path) is None:
         return program
     try:
-        settings = read_settings(file.settings, PoolOptions())
         task = find_task(program, settings)
     except BaseException:
         program.close()
@@ -66,3 +70,8 @@ def load(
     if task is not None:
         program._wrap(partial(TaskModel, task=task), task.method if file.task_leads else program.method())
     return program
+
+
+def _has_settings_to_read(path: Path) -> bool:
+    """Only a task's settings and a table's column types apply here, since the rest are arguments."""
+    return is_table_model(path) or folder_of(path) is not None

@@ -30,6 +30,10 @@ def _list(value: Any) -> Any:
     return [part.strip() for text in texts for part in text.split(",") if part.strip()]
 
 
+def _pairs(value: Any) -> Any:
+    return tuple(value.items()) if isinstance(value, dict) else value
+
+
 def _precision(value: Any) -> Any:
     word = _word(value)
     return {"f32": "float32", "fp32": "float32", "bf16": "bfloat16"}.get(str(word), word)
@@ -111,6 +115,8 @@ class ModelSettings(TaskSettings, PoolOptions):
     tuned: Tuned | None = None
     version: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] | None = None
     keep_versions: Count = 1
+    columns: tuple[str, ...] = ()
+    column_types: Annotated[tuple[tuple[str, Annotated[str, AnyCase]], ...], BeforeValidator(_pairs)] = ()
 
     def over(self, base: LoadOptions, threads: int) -> LoadOptions:
         return replace(base, threads=threads, **self.model_dump(include=vars(base).keys() - {"threads"}))

@@ -4,12 +4,14 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from modelpool.runtime.choosing import Given, choose_method, no_such_method
-from modelpool.runtime.engines import choose_engine, companions
+from modelpool.runtime.engines import choose_engine, companions, is_graph
 from modelpool.runtime.engines.contract import LoadOptions, Model
+from modelpool.runtime.engines.tabular.mlflow import read_mlmodel
 from modelpool.runtime.errors import ClosedError, InvalidInputError, LoadError, TooLargeError
 from modelpool.runtime.memory import measure_release, trim_allocator
 from modelpool.runtime.phases import Phases
@@ -33,7 +35,8 @@ def open_program(source: Path | bytes, engine_name: str | None, options: LoadOpt
         with phases("verify"):
             engine = choose_engine(source, engine_name)
             weight_bytes = _check_files(source)
-            engine.check(options)
+            engine.check(source, options)
+            options = _beside(source, options) if isinstance(source, Path) else options
         exported = None
         if isinstance(source, Path) and needs_export(source):
             with phases("export"):
@@ -51,9 +54,44 @@ def open_program(source: Path | bytes, engine_name: str | None, options: LoadOpt
         raise LoadError(f"{Path(error.filename).name if error.filename else label}: {error.strerror}") from error
     with phases("release"):
         trim_allocator()
+    try:
+        _name_columns(model, options)
+    except LoadError as error:
+        model.close()
+        raise LoadError(f"{label}: {error}") from None
     program = Program(model, engine.name, options, phases, weight_bytes)
     program._path, program._exported = source if isinstance(source, Path) else None, exported
     return program
+
+
+def _beside(source: Path, options: LoadOptions) -> LoadOptions:
+    try:
+        described = read_mlmodel(source.parent)
+    except LoadError:
+        if not is_graph(source):  # a graph needs nothing from it
+            raise
+        described = None
+    is_its_own = described is not None and described.file == source.name
+    return replace(options, home=source.absolute().parent, mlflow=described if is_its_own else None)
+
+
+def _name_columns(model: Model, options: LoadOptions) -> None:
+    """The features of a model with one input of [rows, features], from its settings or else its MLflow signature."""
+    signed = tuple(options.mlflow.column_types) if options.mlflow else ()
+    if options.mlflow:
+        model.properties = {**model.properties, "mlflow_flavour": options.mlflow.flavour}
+        model.properties |= {"mlflow_signature": "by name"} if signed else {}
+    method = model.methods.get(DEFAULT_METHOD) or next(iter(model.methods.values()))
+    names, shapes = options.columns or signed, [spec.shape for spec in method.inputs]
+    if names and len(set(names)) == len(names) and shapes in ([(-1, len(names))], [(-1, -1)]):
+        model.methods = {
+            **model.methods,
+            method.name: replace(method, inputs=(replace(method.inputs[0], columns=names),)),
+        }
+    elif options.columns:
+        raise LoadError(
+            f"its {len(names)} columns must differ, and fit one input of [rows, features]; it takes {shapes}"
+        )
 
 
 def find_crossing(program: "Program", method: str, fewer: Values, more: Values) -> str | None:
@@ -107,6 +145,7 @@ class Program:
         self.properties: Mapping[str, str] = model.properties
         self.shares_weights = model.shares_weights
         self.bounded_cost = model.bounded_cost
+        self._batching, self._example, self._warning = model.batching, model.example, model.warning
         self._default = model.methods.get(DEFAULT_METHOD) or next(iter(model.methods.values()))
         self._model: Model | None = model
         self._predictors: weakref.WeakSet[Predictor] = weakref.WeakSet()
@@ -141,7 +180,7 @@ class Program:
         """The operators that will run, in order. Costs come from a run on an .npz example or on made-up inputs."""
         spec = self.method(method)
         with self.predictor() as predictor:
-            if (sample := find_sample(predictor, spec, example)) is not None:
+            if (sample := find_sample(predictor, spec, example, self._example)) is not None:
                 return predictor.trace_validated(spec.name, sample, spec.output_names)[1].plan()
         return self.uncosted_plan(spec.name)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,10 @@ def read_example(path: Path, method: MethodSpec) -> Values:
         raise LoadError(f"{path.name}: {error.strerror}") from error
 
 
-def find_sample(predictor: Predictor, method: MethodSpec, example: Path | None = None) -> Values | None:
-    """Inputs that have just run. The user's example must; None means that no made-up ones did."""
+def find_sample(
+    predictor: Predictor, method: MethodSpec, example: Path | None = None, known: Values | None = None
+) -> Values | None:
+    """Inputs that have just run: the user's example, which must, or else the engine's own, or made-up ones."""
     if example is not None:
         inputs = read_example(example, method)
         try:
@@ -37,7 +40,7 @@ def find_sample(predictor: Predictor, method: MethodSpec, example: Path | None =
         except (InvalidInputError, TooLargeError) as error:
             raise LoadError(f"the trial run on {example.name} failed: {error}") from error
         return inputs
-    for inputs in guesses(method):
+    for inputs in chain([known] if known and known.keys() <= method.inputs_by_name.keys() else [], guesses(method)):
         try:
             predictor.run_validated(method.name, inputs, method.output_names)
         except (InvalidInputError, TooLargeError):

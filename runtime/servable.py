@@ -36,6 +36,7 @@ class Servable(ABC):
     name = version = ""
     engine: str
     methods: Mapping[str, MethodSpec]
+    properties: Mapping[str, str] = {}
     trial: Trial
     timeout: float
     max_queue: int

@@ -61,6 +61,12 @@ class TensorSpec:
     """The largest size of each axis, or -1 where there is no bound."""
     constant: bool | int | float | str | None = None
     """For a scalar argument that the export has fixed, its value."""
+    nullable: bool = False
+    """For a table's column: None is a missing value, and a column of numbers takes booleans as 0 and 1."""
+    unused: bool = False
+    """For a column that the model drops. Whatever is sent for it is passed over."""
+    columns: tuple[str, ...] | None = None
+    """For an input of [rows, features], the features' names, if its settings give them."""
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:

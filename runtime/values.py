@@ -7,7 +7,8 @@ import base64
 import contextvars
 import math
 from collections.abc import Mapping
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,9 @@ def concatenate(parts: list[Any]) -> Array:
 
 
 def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
-    values = {name: conform(method.input(name), value) for name, value in inputs.items()}
+    values = {
+        name: conform(method.input(name), value) for name, value in inputs.items() if not method.input(name).unused
+    }
     method.check_complete(values)
     return values
 
@@ -123,6 +126,13 @@ def _from_items(spec: TensorSpec, items: list[Any]) -> Array:
     if spec.dtype == "bytes":
         return np.array([_bytes(spec, item) for item in items], dtype)
     kinds = set(map(type, items))
+    if spec.nullable and dtype.kind == "O" and kinds - {str}:
+        present = [type(item) is str or not (item is None or item != item) for item in items]
+        array = np.full(len(items), None, dtype)
+        array[present] = _from_items(replace(spec, nullable=False), [*compress(items, present)])
+        return array
+    if spec.nullable and dtype.kind == "f" and not kinds <= {int, float}:
+        items = [math.nan if item is None else float(item) if type(item) is bool else item for item in items]
     if dtype.kind in "Ob":
         expected = str if dtype.kind == "O" else bool
         if kinds - {expected}:
@@ -190,6 +200,8 @@ def convert(spec: TensorSpec, array: Array) -> Array:
         return array
     if source.kind == "V" and source.name == "bfloat16":
         return convert(spec, array.astype(np.float32))
+    if source.kind == "b" and spec.nullable and target.kind == "f":
+        return array.astype(target)
     if source.kind not in "fiu" or target.kind in "Ob":
         raise spec.invalid(f"expected {spec.dtype} values, got {source.name}")
     if target.kind not in "iu":

@@ -20,6 +20,7 @@ from modelpool.runtime.specs import Array
 from modelpool.runtime.tracing import Operator, Trace
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.errors import STATUSES, UnreachableError
+from modelpool.service.frames import as_frame, as_split, is_frame
 from modelpool.service.schemas import Error, Metadata, ModelList, ModelStatus, Plan, TraceList, TraceSummary
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -76,11 +77,29 @@ class Client:
         timeout: float | None = None,
         trace: bool | None = None,
         truncate: bool | None = None,
-    ) -> Prediction:
+        keep: Sequence[str] = (),
+    ) -> Any:
         """`inputs` is values by name, or the one value of a model with one input. `None` is the default model.
 
-        A value is an array, texts, or images: each as a file's bytes or its Path.
+        A value is an array, texts, or images: each as a file's bytes or its Path. The result is a Prediction.
+        A pandas or polars DataFrame gives a DataFrame instead, with its index and the columns named in `keep`.
         """
+        if is_frame(inputs) and (meta := self._table_taker(model, version, method)):
+            table = as_split(inputs, keep, [name for spec in meta.inputs for name in spec.columns or [spec.name]])
+            is_matrix = [len(spec.shape or ()) for spec in meta.inputs] == [2] and not meta.inputs[0].columns
+            answer = self.predict(
+                model,
+                table["data"] if is_matrix else _Split(table),
+                version=version,
+                method=method,
+                outputs=outputs,
+                timeout=timeout,
+                trace=trace,
+                truncate=truncate,
+            )
+            return as_frame(answer, {spec.name: spec.classes for spec in meta.outputs}, inputs, keep)
+        if keep:
+            raise InvalidInputError("`keep` is for a DataFrame, sent to a model that takes a table")
         media_type, body = _encode(inputs)
         timeout = self._timeout if timeout is None else timeout
         query = {"model": model, "version": version, "method": method, "outputs": outputs, "trace": trace}
@@ -161,12 +180,26 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _table_taker(self, model: str | None, version: Version, method: str | None) -> Metadata | None:
+        """To a model that takes one plain tensor a DataFrame is an array, and the answer is a Prediction."""
+        if len(names := {model} if model else {row.name for row in self.models()}) != 1:
+            return None
+        meta = self.metadata(names.pop(), version=version, method=method)
+        is_a_column = (spec.columns or spec.nullable or spec.shape == [-1] for spec in meta.inputs)
+        return meta if len(meta.inputs) > 1 or all(is_a_column) else None
+
     def _ask(self, http_method: str, model: str, route: str, **query: Any) -> bytes:
         return self.request(http_method, f"/models/{percent_encode(model, safe='')}/{route}", query).content
 
 
+class _Split(dict[str, Any]):
+    """A table on its way."""
+
+
 def _encode(inputs: Any) -> tuple[str, bytes]:
     """Arrays go as binary. Anything else goes as JSON, since numpy would guess a list's type."""
+    if isinstance(inputs, _Split):
+        return "application/json", dumps({"dataframe_split": dict(inputs)})
     named = isinstance(inputs, Mapping)
     values = {name: _plain(value) for name, value in (inputs if named else {"": inputs}).items()}
     if isinstance(image := values.get(""), bytes):

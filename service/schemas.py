@@ -33,6 +33,9 @@ class PredictRequest(Record):
     method: str | None = None
     inputs: Any = Field(None, description="Nested arrays by input name, or the bare array of a model's only input.")
     instances: list[Any] | None = Field(None, description="In place of `inputs`: rows, as arrays or as objects.")
+    dataframe_records: list[dict[str, Any]] | None = Field(None, description="A table, as a list of objects.")
+    dataframe_split: dict[str, Any] | None = Field(None, description="A table, as its `columns` and its rows' `data`.")
+    keep: list[str] | None = Field(None, description="A table's columns to give back, such as an id.")
     outputs: list[str] | None = Field(None, description="The outputs to return. Default: all.")
     timeout: float | None = Field(None, gt=0, description="Seconds, up to the model's own timeout.")
     trace: bool = Field(False, description="Time each operator, and add `trace_id` to the reply.")
@@ -71,6 +74,9 @@ class Tensor(Record):
     max_shape: list[int] | None = Field(description="The largest size of each axis, or -1 where there is no bound.")
     constant: bool | int | float | str | None = Field(description="The only value of a scalar that the export fixed.")
     classes: list[int | str] | None = Field(description="For a classifier's records, the order of the columns.")
+    nullable: bool = Field(False, description="For a table's column: whether null is a missing value.")
+    unused: bool = Field(False, description="For a column that the model drops.")
+    columns: list[str] | None = Field(None, description="For an input of [rows, features], the features' names.")
 
 
 class Method(Record):
@@ -125,6 +131,7 @@ class Metadata(Record):
     load: LoadInfo
     memory: MemoryInfo
     properties: dict[str, str]
+    warning: str | None = None
     task: str | None = None
     decided: dict[str, Decision] = Field({}, description="How the task is run, and which file says so.")
     task_refusal: str | None = Field(None, description="Why the task that its files describe can't be run.")

@@ -10,6 +10,7 @@ from typing import cast
 
 from modelpool.runtime.engines.contract import EngineModule, LoadOptions
 from modelpool.runtime.engines.onnx.graph import external_files
+from modelpool.runtime.engines.tabular.files import OWN_SUFFIXES, PICKLES, is_table_model
 from modelpool.runtime.errors import LoadError, missing_extra, quote, unknown
 
 # Runtimes read these once, as they are imported.
@@ -18,6 +19,11 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 _WEIGHTS_SUFFIXES = {".json": ".pdiparams", ".pdmodel": ".pdiparams", ".xml": ".bin"}
 _COMMON_SUFFIXES = (".json", ".xml")
 _EXPORTED = ".safetensors"
+_KERAS = 'keras.saving.load_model(PATH).export("model.onnx", format="onnx")'
+_TORCH = 'torch.onnx.export(model, (example,), "model.onnx", dynamic_shapes=({0: "rows"},))'
+CONVERSIONS = {".h5": _KERAS, ".keras": _KERAS, ".pt": _TORCH, ".pth": _TORCH}
+CONVERSIONS[".pb"] = "python -m tf2onnx.convert --saved-model FOLDER --output model.onnx"
+CONVERSIONS[".cbm"] = 'catboost.CatBoost().load_model(PATH).save_model("model.onnx", format="onnx")'
 _FIRST_SHARD = re.compile(r"model-00001-of-(\d{5})\.safetensors")
 
 
@@ -29,7 +35,7 @@ class Engine:
     suffixes: tuple[str, ...]
     needs_workers: bool = True
     """Whether its runtime holds the GIL or can crash."""
-    runs_code: bool = False
+    suffixes_that_run_code: tuple[str, ...] = ()
     precisions: tuple[str, ...] = ("float32",)
     devices: tuple[str, ...] = ("cpu",)
     takes_providers: bool = False
@@ -37,9 +43,11 @@ class Engine:
     def is_installed(self) -> bool:
         return find_spec(self.name) is not None
 
-    def check(self, options: LoadOptions) -> None:
-        if self.runs_code and not options.trust:
-            raise LoadError("loading it can run any code, so it needs your consent (`trust`)")
+    def check(self, source: Path | bytes, options: LoadOptions) -> None:
+        suffix = source.suffix.lower() if isinstance(source, Path) else self.suffixes[0]
+        if suffix in self.suffixes_that_run_code and not options.trust:
+            instead = "; or save it as skops.io.dump(model, 'model.skops'), which is not a pickle" * (suffix in PICKLES)
+            raise LoadError(f"loading it can run any code, so it needs your consent (`trust`){instead}")
         if not self.is_installed():
             raise LoadError(f"it {missing_extra(self.name)}")
         for kind, asked, able in (
@@ -70,7 +78,10 @@ ENGINES = {
         Engine("paddle", "paddle.engine", (".json", ".pdmodel")),
         Engine("onert", "onert.engine", (".circle", ".tflite")),
         Engine("openvino", "openvino.engine", (".xml", ".onnx"), precisions=("float32", "bfloat16")),
-        Engine("torch", "torch.engine", (".pt2",), runs_code=True, devices=("cpu", "cuda")),
+        Engine("torch", "torch.engine", (".pt2",), suffixes_that_run_code=(".pt2",), devices=("cpu", "cuda")),
+        Engine("sklearn", "tabular.sklearn_engine", (".skops", *PICKLES), suffixes_that_run_code=PICKLES),
+        Engine("xgboost", "tabular.xgboost_engine", (".ubj", ".json", ".xgb")),
+        Engine("lightgbm", "tabular.lightgbm_engine", (".txt", ".lgb")),
     ]
 }
 
@@ -78,20 +89,31 @@ ENGINES = {
 def engines_for(path: Path) -> list[Engine]:
     """The default comes first."""
     suffix = ".onnx" if path.suffix.lower() == _EXPORTED else path.suffix.lower()
+    if suffix == ".json":
+        return [ENGINES["xgboost" if _is_xgboost_json(path) else "paddle"]]
     return [engine for engine in ENGINES.values() if suffix in engine.suffixes]
 
 
-def is_model(path: Path) -> bool:
-    if path.suffix.lower() in _COMMON_SUFFIXES:
-        return companions(path)[0].exists()
-    return bool(engines_for(path)) and path.suffix.lower() != _EXPORTED
+def is_graph(path: Path) -> bool:
+    """Whether it is a model in any format but the tabular libraries', whose suffixes stray files have too."""
+    if (suffix := path.suffix.lower()) in _COMMON_SUFFIXES:
+        return _weights_of(path).exists()
+    return suffix not in (_EXPORTED, ".txt", *OWN_SUFFIXES) and bool(engines_for(path))
+
+
+def _is_xgboost_json(path: Path) -> bool:
+    return not is_graph(path) and is_table_model(path)
+
+
+def _weights_of(path: Path) -> Path:
+    suffix = _WEIGHTS_SUFFIXES[path.suffix.lower()]
+    return capitals if (capitals := path.with_suffix(suffix.upper())).exists() else path.with_suffix(suffix)
 
 
 def companions(path: Path) -> list[Path]:
     """The other files that a model file needs, whether or not they exist."""
-    if suffix := _WEIGHTS_SUFFIXES.get(path.suffix.lower()):
-        capitals = path.with_suffix(suffix.upper())
-        return [capitals if capitals.exists() else path.with_suffix(suffix)]
+    if path.suffix.lower() in _WEIGHTS_SUFFIXES:
+        return [] if _is_xgboost_json(path) else [_weights_of(path)]
     if shards := _FIRST_SHARD.fullmatch(path.name):
         return [path.with_name(path.name.replace("00001", f"{shard:05}", 1)) for shard in range(2, int(shards[1]) + 1)]
     return external_files(path) if path.suffix.lower() == ".onnx" else []
@@ -104,6 +126,8 @@ def choose_engine(source: Path | bytes, name: str | None) -> Engine:
         return ENGINES[name or "onnxruntime"]
     if engine := next((engine for engine in engines_for(source) if name in (None, engine.name)), None):
         return engine
+    if name is None and (line := CONVERSIONS.get(source.suffix.lower())):
+        raise LoadError(f"this format is not served; convert it with: {line}")
     suffixes = dict.fromkeys(suffix for one in ENGINES.values() for suffix in one.suffixes if name in (None, one.name))
     raise LoadError(
         f"not a model file{f' for {name}' if name else ''}: expected a name that ends in {', '.join(suffixes)}"

@@ -9,9 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from modelpool.runtime.cache import Cache
+from modelpool.runtime.engines.tabular.mlflow import MlflowModel
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator, Profile
@@ -32,6 +33,16 @@ class LoadOptions:
     providers: tuple[str, ...] = ()
     device: str = "cpu"
     precision: str = "float32"
+    columns: tuple[str, ...] = ()
+    column_types: tuple[tuple[str, str], ...] = ()
+    home: Path | None = None
+    """The folder of the model's own file, of which a worker has only a copy."""
+    mlflow: MlflowModel | None = None
+
+
+class Batching(NamedTuple):
+    is_safe: bool
+    reason: str
 
 
 class Runner(ABC):
@@ -66,6 +77,13 @@ class Model(ABC):
     shares_weights: bool = True
     bounded_cost: bool = False
     """Whether the inputs' shapes, whatever their values, fix how long a run takes."""
+    batching: Batching | None = None
+    """For an engine that knows whether rows stay apart, so that no probe is needed. Such a run uses one thread."""
+    example: Values | None = None
+    """Inputs that run, where made-up ones might not."""
+    keeps_no_state: bool = False
+    """Whether that needs no check."""
+    warning: str | None = None
 
     @abstractmethod
     def runner(self) -> Runner: ...

@@ -36,6 +36,7 @@ class Wrapped(Servable):
         self.engine, self.trial, self.stats, self.max_batch = core.engine, core.trial, core.stats, core.max_batch
         self.methods = {**core.methods, added.method.name: added.method}
         self.task, self.task_method, self.refusal = core.task, core.task_method, core.refusal
+        self.properties, self.warning = core.properties, core.warning
         self.set_limits(core.timeout, core.max_queue)
         self.last_run = last_run
         self._in_hand: dict[Job, Part] = {}

@@ -14,6 +14,7 @@ from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.values import Unconverted, concatenate
 
 _TEXT = np.dtype(object)
+_MOST_TEXTS_MEASURED = 1024  # since this is done on the event loop
 
 
 class MixedRowsError(Exception):
@@ -128,5 +129,8 @@ def _size(value: Any) -> int:
     if type(value) is Unconverted:
         return value.nbytes
     if isinstance(value, np.ndarray):
-        return sum(map(sys.getsizeof, value.flat)) if value.dtype == _TEXT else value.nbytes
+        if value.dtype != _TEXT:
+            return value.nbytes
+        stride = value.size // _MOST_TEXTS_MEASURED + 1
+        return stride * sum(map(sys.getsizeof, value.flat if stride == 1 else value.flat[::stride]))
     return sum(map(_size, value)) if isinstance(value, list) else sys.getsizeof(value)

@@ -44,7 +44,8 @@ class Pool(Servable):
         """`cost` is the seconds for one run on the trial's sample."""
         super().__init__()
         self.program, self.trial, self.cost, self.batcher = program, trial, cost, batcher
-        self.engine, self.methods = program.engine, program.methods
+        self.engine, self.methods, self.properties = program.engine, program.methods, program.properties
+        self.warning = program._warning
         self.timeout, self.max_queue, self.max_batch = settings.timeout, settings.max_queue, settings.max_batch
         self.clones = settings.clones or (1 if settings.device == "cuda" else scheduler.cpus // program.threads)
         self.padded = batcher
@@ -62,7 +63,7 @@ class Pool(Servable):
         self._batch_bytes, inline_bytes = math.inf, -1.0
         if trial.sample is not None and cost is not None:
             sample_bytes = sum(getattr(value, "nbytes", 0) for value in trial.sample.values())
-            if settings.batching == "auto":
+            if settings.batching == "auto" and program._batching is None:
                 self._batch_bytes = sample_bytes * LONGEST_BATCH / cost
             if program.bounded_cost:
                 inline_bytes = largest_inline(sample_bytes, cost)

@@ -37,8 +37,9 @@ def warm_up(path: Path, example: Path | None, settings: ModelSettings, scheduler
     try:
         phases, method = Phases(), program.method()
         with phases("warm_up"), program.predictor() as predictor:
-            trial, cost = _try_out(predictor, method, example)
-            if settings.threads is None and (better := choose_threads(cost, scheduler.cpus, settings.clones)) > 1:
+            trial, cost = _try_out(predictor, method, example, program._example)
+            takes_threads = settings.threads is None and program._batching is None
+            if takes_threads and (better := choose_threads(cost, scheduler.cpus, settings.clones)) > 1:
                 program.close()
                 return warm_up(path, example, settings.model_copy(update={"threads": better}), scheduler, base)
             most_rows = [spec.max_shape[0] for spec in method.inputs if spec.max_shape and spec.max_shape[0] > 0]
@@ -67,9 +68,11 @@ def _is_only_nan(value: Any) -> bool:
     )
 
 
-def _try_out(predictor: Predictor, method: MethodSpec, example: Path | None) -> tuple[Trial, float | None]:
+def _try_out(
+    predictor: Predictor, method: MethodSpec, example: Path | None, known: Values | None
+) -> tuple[Trial, float | None]:
     """Also gives the seconds for one run."""
-    if (sample := find_sample(predictor, method, example)) is None:
+    if (sample := find_sample(predictor, method, example, known)) is None:
         return Trial(method, None), None
     answer: Values = {}
     (cost,) = fastest(lambda: answer.update(predictor.run_validated(method.name, sample, method.output_names)))
@@ -85,6 +88,10 @@ def _probe(
         collator.row_axes = probe.row_axes()
     if reason := "batching is set to off" if settings.batching == "off" else collator.obstacle():
         return Batcher(collator, False, reason)
+    if (known := program._batching) and (known.is_safe or settings.batching == "auto"):
+        batcher = Batcher(collator, *known)
+        batcher.pays = known.is_safe
+        return batcher
     if probe is None:
         return unproven(collator, settings.batching, "no made-up input ran; add an example file")
     return probe.batcher(settings.batching, settings.max_batch)

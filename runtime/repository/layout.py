@@ -2,16 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
-from modelpool.runtime.engines import is_model
+from modelpool.runtime.engines import is_graph
+from modelpool.runtime.engines.tabular import mlflow
+from modelpool.runtime.engines.tabular.files import is_pickle, is_table_model
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.pretrained.folder import needs_export, was_exported, weights_in
 from modelpool.runtime.repository.hub import SCHEME
 from modelpool.runtime.repository.sources import Source, normal_name, resolve
 
+IsModel: TypeAlias = Callable[[Path], bool]
 CANDIDATES = "candidates"
 _NEARLY_A_VERSION = re.compile(r"(?:v|version)?[-_ ]?(\d+)((?:[._-]\d+)*)", re.IGNORECASE | re.ASCII)
 
@@ -44,7 +48,7 @@ class ModelFile:
 def model_files(source: Source) -> list[ModelFile]:
     """Raises OSError if the source can't be read."""
     if source.is_folder:
-        found = list(_in_source_folder(source.path))
+        found = _with_tables(*(list(_in_source_folder(source.path, kind)) for kind in (is_graph, is_table_model)))
     else:
         source.path.stat()
         found = [replace(lone_file(source.path), alias=source.alias, task_leads=source.task_leads)]
@@ -66,7 +70,7 @@ def named_file(path: Path) -> ModelFile:
     """A file with the settings and example that it has when its folder is served."""
     in_a_version = _is_version(path.parent) and _fold(path.stem) == "model"
     homes = path.parents[2:0:-1] if in_a_version else ()  # a candidate lies one folder deeper
-    versions = (file for home in homes for file in _in_model_folder(home))
+    versions = (file for home in homes for file in _in_model_folder(home, lambda one: one == path))
     return next((file for file in versions if file.path == path), None) or lone_file(path)
 
 
@@ -89,29 +93,49 @@ def highest_version(home: Path) -> int:
     return max((int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home))), default=1)
 
 
-def _in_source_folder(folder: Path) -> Iterator[ModelFile]:
+def _with_tables(graphs: list[ModelFile], tables: list[ModelFile]) -> list[ModelFile]:
+    """A scaler or a list of labels often lies beside a graph, so a tabular file never changes how graphs are served."""
+    places = {
+        (_fold(file.name), file.version): file for file in sorted(tables, key=lambda one: not is_pickle(one.path))
+    }
+    tables = [file for file in places.values() if is_table_model(file.path)]
+    if not graphs:
+        return tables
+    names, versions, served = {_fold(one.name) for one in graphs}, {(one.home, one.version) for one in graphs}, []
+    for file in (replace(file, is_exact=False) for file in tables if not file.hint):
+        if _fold(file.name) not in names:
+            served += [file] if file.home != file.path or file.settings or not is_pickle(file.path) else []
+        elif file.folder and (file.home, file.version) not in versions:
+            here = quote(str(file.path.relative_to(file.home.parent)))
+            served.append(replace(file, hint=f"{here} is not served while the model has versions in a graph format"))
+    return graphs + served
+
+
+def _in_source_folder(folder: Path, is_model: IsModel) -> Iterator[ModelFile]:
     entries = _entries(folder)
     siblings = _by_folded_name(entries)
     found: list[ModelFile] = []
     for entry in entries:
         if entry.is_dir():
-            found += _in_model_folder(entry)
+            found += _in_model_folder(entry, is_model)
         elif is_model(entry):
             found.append(lone_file(entry, siblings))
+    if is_model is is_table_model and (folder / mlflow.FILE).is_file():
+        return _in_model_folder(folder, is_model)
     if weights := weights_in(folder):
         if was_exported(folder) or not found:
-            return iter([replace(file, is_exact=True) for file in _in_model_folder(folder)])
+            return iter([replace(file, is_exact=True) for file in _in_model_folder(folder, is_model)])
         # Its graph has always been served under the file's name, or as "onnx".
         return (replace(file, alias=normal_name(folder.name)) if file.path == weights else file for file in found)
     homes = {file.home for file in found if file.is_exact} - {folder / CANDIDATES}
     if (homes or all(_NEARLY_A_VERSION.fullmatch(file.home.name) for file in found)) and all(
         home.is_dir() and _is_version(home) for home in homes
     ):
-        return _in_model_folder(folder)  # the source is itself one model's folder
+        return _in_model_folder(folder, is_model)  # the source is itself one model's folder
     return iter(found)
 
 
-def _in_model_folder(home: Path) -> Iterator[ModelFile]:
+def _in_model_folder(home: Path, is_model: IsModel) -> Iterator[ModelFile]:
     # Candidates are listed first, so that one that another server is promoting is not missed.
     candidates, entries = _versions(home / CANDIDATES), _entries_if_readable(home)
     released, siblings = [*filter(_is_version, entries)], _by_folded_name(entries)

@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from modelpool.runtime.engines import companions
+from modelpool.runtime.engines.tabular import mlflow
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
 from modelpool.runtime.pretrained.folder import descriptions_of
@@ -158,7 +159,7 @@ def _stamp(path: Path) -> Stamp:
 
 def _descriptions(path: Path) -> list[Path]:
     with suppress(OSError):
-        return descriptions_of(path)
+        return [path.with_name(mlflow.FILE), *descriptions_of(path)]
     return []
 
 

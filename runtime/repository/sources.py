@@ -5,12 +5,14 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelpool.runtime.engines import choose_engine
+from modelpool.runtime.engines import choose_engine, is_graph
+from modelpool.runtime.engines.tabular.mlflow import read_mlmodel
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.pretrained.folder import SAFETENSORS
 from modelpool.runtime.repository import hub
 
 _NAMED = re.compile(r"(?P<name>[^/=]+)=(?P<location>.+)", re.DOTALL)
+_NOT_MODELS = ("variables", "assets", "artifacts", "code", "data", "metadata")  # of a SavedModel and of MLflow
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,20 @@ def resolve(text: str) -> Source:
     path = Path(location).expanduser().absolute()
     if not path.exists():
         raise LoadError(f"{quote(location)} doesn't exist; expected a model file, a folder or hf://ORG/REPO")
-    if not path.is_dir():
-        try:
+    try:
+        if not path.is_dir():
             choose_engine(path, None)
-        except LoadError as error:
-            raise LoadError(f"{location}: {error}") from None
+        elif not any(is_graph(entry) or (entry.is_dir() and entry.name not in _NOT_MODELS) for entry in path.glob("*")):
+            _refuse_other_formats(path)
+    except LoadError as error:
+        raise LoadError(f"{location}: {error}") from None
     return Source(path, path.is_dir(), name)
+
+
+def _refuse_other_formats(folder: Path) -> None:
+    if (folder / "saved_model.pb").is_file():
+        choose_engine(folder / "saved_model.pb", None)
+    read_mlmodel(folder)
 
 
 def safetensors_folder(text: str) -> Path:

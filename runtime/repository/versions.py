@@ -170,6 +170,8 @@ class Versions:
         number, servable = loaded.snapshot.file.version, loaded.servable
         servable.name, servable.version = self.name, str(number)
         logger.info("%s version %d is ready", quote(self.name), number)
+        if servable.warning:
+            logger.warning("%s version %d: %s", quote(self.name), number, servable.warning)
         if self._last_trial and (changes := changed_inputs(servable.trial.method, self._last_trial.method)):
             servable.warning = changes
             logger.warning("%s version %d has other inputs: %s", quote(self.name), number, changes)

@@ -64,5 +64,5 @@ def format_of(path: Path) -> Format:
     engine = choose_engine(path, None)
     if engine.name not in _MODULES:
         raise ConflictError(f"only ONNX, circle and TFLite models can be trained, and this one runs on {engine.name}")
-    engine.check(LoadOptions())
+    engine.check(path, LoadOptions())
     return cast(Format, import_module(f"{__package__}.{_MODULES[engine.name]}"))

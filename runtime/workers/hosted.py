@@ -24,9 +24,11 @@ class HostedModel:
         self.clear_intermediates, self.crossing = self._runner.clear_intermediates, self._model.crossing
         self.draws_at_random = self._model.draws_at_random
 
-    def describe(self) -> tuple[Any, ...]:
-        model = self._model
-        return dict(model.methods), dict(model.properties), model.shares_weights, self._phases.milliseconds
+    def describe(self) -> tuple[dict[str, Any], dict[str, float]]:
+        """The model's attributes, and how long it took to load."""
+        names = ("shares_weights", "batching", "example", "keeps_no_state", "warning")
+        mappings = {"methods": dict(self._model.methods), "properties": dict(self._model.properties)}
+        return mappings | {name: getattr(self._model, name) for name in names}, self._phases.milliseconds
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         results = self._runner.run(method, inputs, outputs)

@@ -34,15 +34,15 @@ class RemoteModel(Model):
             self._copy = PrivateCopy(source, engine.suffixes[0], options.cache)
         start = partial(_start, engine, self._copy.path, options)
         first = start(lambda: False)
-        self.methods, self.properties, shares, milliseconds = first.call("describe")
+        attributes, milliseconds = first.call("describe")
+        vars(self).update(attributes)
         # ONNX Runtime maps its weights only from the cache.
-        self.shares_weights = shares and (engine.needs_workers or options.cache is not None)
+        self.shares_weights &= engine.needs_workers or options.cache is not None
         for name, taken in milliseconds.items():
             phases.milliseconds[name] = round(phases.milliseconds.get(name, 0) + taken, 3)
         self.crew = Crew(first, start)
         self._stop_crew = weakref.finalize(self, self.crew.resize, 0)
-        # ONNX Runtime has nowhere to keep state.
-        self.keeps_state = {} if engine.needs_workers else dict.fromkeys(self.methods, False)
+        self.keeps_state = dict.fromkeys(self.methods, False) if self.keeps_no_state else {}
         """For each method, once its first run has shown."""
         self._clones = 0
         self._lock = threading.Lock()

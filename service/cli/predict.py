@@ -1,6 +1,8 @@
 """`modelpool predict`."""
 
 import json
+import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,8 @@ from modelpool.service.cli.operators import print_trace
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz", ".jpg": "image/jpeg"}
 _MEDIA_TYPES |= {f".{kind}": f"image/{kind}" for kind in ("jpeg", "png", "webp")}
+_MEDIA_TYPES |= {".csv": "text/csv", ".tsv": "text/csv", ".parquet": "application/vnd.apache.parquet"}
+_LONGEST_PART = 600
 
 
 def predict(
@@ -22,7 +26,7 @@ def predict(
             metavar="FILE",
             exists=True,
             dir_okay=False,
-            help="A JSON body, a .npy, a .npz, an image, or a .txt with a text on each line.",
+            help="A JSON body, a .npy, a .npz, a table, an image, or a .txt of texts.",
         ),
     ],
     url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
@@ -30,10 +34,23 @@ def predict(
     version: Annotated[str | None, typer.Option(help="The model's version.")] = None,
     method: Annotated[str | None, typer.Option(help="The model's method.")] = None,
     trace: Annotated[bool, typer.Option("--trace", help="Print the costliest operators, not the answer.")] = False,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="For a table: a .csv or .parquet to write.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="For a table: a column to copy to the output. Repeatable.")
+    ] = None,
+    decimal: Annotated[str | None, typer.Option(help="For a CSV file: its decimal mark, if that is a comma.")] = None,
 ) -> None:
-    """Send a file to a running server, and print the answer as JSON."""
+    """Send a file to a running server, and print the answer: as CSV for a table, and otherwise as JSON."""
+    from modelpool.service.cli.scoring import TABLE_SUFFIXES, score
     from modelpool.service.client import Client
 
+    if file.suffix.lower() in TABLE_SUFFIXES and not trace:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no half-written file is left
+        with Client(url, api_key=api_key, timeout=_LONGEST_PART) as client:
+            score(client, name, file, out, {"version": version, "method": method, "keep": keep, "decimal": decimal})
+        return
+    if out or keep or decimal:
+        raise InvalidInputError("--out, --keep and --decimal are for a CSV or Parquet file, without --trace")
     query = {"model": name, "version": version, "method": method, "trace": trace or None}
     headers = {"content-type": _MEDIA_TYPES.get(file.suffix.lower(), "application/json")}
     with Client(url, api_key=api_key, timeout=None, retry=False) as client:

@@ -44,6 +44,8 @@ class Call(ABC):
     outputs: list[str] | None = None
     timeout: float | None = None
     trace: bool | None = None
+    keep: list[str] | None = None
+    decimal: str | None = None
     task: str | None = None
     """What the route asks of a model, if it is for one task."""
     options: Mapping[str, Any] = {}

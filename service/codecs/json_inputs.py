@@ -8,6 +8,7 @@ from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
 from modelpool.service.codecs.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
+from modelpool.service.codecs.tables.columns import table_columns
 
 
 def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: MethodSpec) -> Values:
@@ -16,9 +17,10 @@ def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: Me
     if instances is not None:
         values = _rows(document, instances, method)
     elif _is_by_name(inputs, method):
-        values = document.fields(inputs, '"inputs"')
-        for name, node in values.items():
-            values[name] = document.tensor(node, method.input(name))
+        values = {}
+        for name, node in document.fields(inputs, '"inputs"').items():
+            if not (spec := method.input(name)).unused:
+                values[name] = document.tensor(node, spec)
     else:
         spec = method.only_input()
         values = {spec.name: document.tensor(inputs, spec)}
@@ -33,6 +35,13 @@ def given_in_json(node: Any) -> Given:
     if isinstance(node, OBJECTS) and (names := frozenset(islice(node, MAX_FIELDS))) != {"b64"}:
         return names
     return "string" if isinstance(node, (str, *OBJECTS)) else "number"
+
+
+def are_records(instances: Any, method: MethodSpec) -> bool:
+    """Whether they are a table's rows, and not the rows of a matrix under its own name."""
+    if not isinstance(instances, ARRAYS) or not len(instances) or not _is_by_name(instances[0], method):
+        return False
+    return bool(table_columns(method)) and not (method.inputs[0].columns and method.inputs[0].name in instances[0])
 
 
 def _is_by_name(node: Any, method: MethodSpec) -> bool:

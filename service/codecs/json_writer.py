@@ -2,6 +2,8 @@
 
 import base64
 import math
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,14 @@ def dumps(document: Any) -> bytes:
     return text
 
 
-def _writable(array: Array | bytes) -> Any:
+def _writable(array: Any) -> Any:
     """Called for what orjson can't write itself."""
     if isinstance(array, bytes):
         return base64.b64encode(array).decode()
+    if isinstance(array, date | Decimal):  # from a table
+        return array.isoformat() if isinstance(array, date) else str(array)
+    if not isinstance(array, np.ndarray):
+        return array.item()  # orjson reports it if this is no numpy scalar
     # orjson doesn't know `longlong` scalars, which is what ONNX Runtime's int64 arrays hold.
     if array.dtype.hasobject or (array.ndim == 0 and array.dtype.kind in "iu"):
         return array.tolist()

@@ -1,20 +1,37 @@
-"""modelpool's own dialect: JSON, .npy, .npz or an image in, and JSON, .npy or .npz out."""
+"""modelpool's own dialect: JSON, .npy, .npz, a table or an image in, and any but an image out."""
 
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote as percent_encode
 
 from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.npy import holds_text, names_in_npz, read_npy, read_npz, unpacked_size, write_npy, write_npz
+from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.values import conform_all
-from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply, Target, TensorCall
-from modelpool.service.codecs.json_inputs import given_in_json, read_tensors
+from modelpool.service.codecs.call import JSON_TYPE, Answerer, Headers, Reply, Target, TensorCall
+from modelpool.service.codecs.json_inputs import are_records, given_in_json, read_tensors
 from modelpool.service.codecs.json_reader import ARRAYS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.codecs.options import set_from_query, set_option
+from modelpool.service.codecs.tables.cells import Cells
+from modelpool.service.codecs.tables.columns import Table, read_table, table_columns
+from modelpool.service.codecs.tables.forms import (
+    CSV,
+    as_array,
+    file_type_in,
+    flat_columns,
+    open_file,
+    open_records,
+    open_split,
+    write_file,
+)
 
 NPY, NPZ = b"application/x-npy", b"application/x-npz"
+_ANY = b"*/*"
+_FRAMES = ("dataframe_split", "dataframe_records")
+_MUCH_CSV = 32 * 1024
 
 
 def is_image(media_type: bytes, body: bytes) -> bool:
@@ -27,6 +44,12 @@ class NativeCall(TensorCall):
     _accept = b""
     """The Accept header, if it names a numpy format."""
     _document: JsonDocument | None = None
+    _file_type: bytes | None = None
+    _reply_type: bytes | None = None
+    """Of a table, if one is sent and if one is asked for."""
+    _frame: tuple[str, Any] | None = None
+    _kept: Mapping[str, Any] = {}
+    _skips_unknown_columns = False
 
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
@@ -35,13 +58,16 @@ class NativeCall(TensorCall):
         self.is_raw = self._is_image or self._media_type.startswith(NPY)
         if query:
             set_from_query(self, query)
-        if (accept := headers.get(b"accept")) and (NPY in (accept := accept.lower()) or NPZ in accept):
-            self._accept = accept
+        if self._media_type and self._media_type != JSON_TYPE[1]:
+            self._file_type = file_type_in(self._media_type)
+        if (accept := headers.get(b"accept", _ANY).lower()) != _ANY:
+            self._accept = accept if NPY in accept or NPZ in accept else b""
+            self._reply_type = None if b"json" in accept else file_type_in(accept)
 
     def read_options(self) -> None:
         if self._media_type.startswith(NPZ):
             self.size, self.is_packed = unpacked_size(self._body), True
-        if self.is_raw or self.is_packed:
+        if self.is_raw or self.is_packed or self._file_type:
             return
         self._document = document = JsonDocument(self._body, self._null_is_nan)
         fields = document.fields(document.root, "the body")
@@ -50,10 +76,25 @@ class NativeCall(TensorCall):
             self._read_field(document, name, fields[name])
 
     def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
-        if name == "outputs" and isinstance(node, ARRAYS):
+        if name in ("outputs", "keep") and isinstance(node, ARRAYS):
             set_option(self, name, [*map(plain, document.items(node, name))])
+        elif name in _FRAMES and (self._frame or self._inputs is not None or self._instances is not None):
+            raise InvalidInputError(f"the body has {quote(name)}, and so can have no other inputs")
+        elif name in _FRAMES:
+            self._frame = name, node
         else:
             set_option(self, name, plain(node))
+
+    def is_heavy(self, method: MethodSpec | None = None) -> bool:
+        """A small Parquet file may unpack to a large table."""
+        if self._file_type and method:
+            return self._file_type != CSV or self.size > _MUCH_CSV
+        return super().is_heavy(method)
+
+    def choose(self, servable: Servable) -> MethodSpec:
+        if self.method is None and (self._file_type or self._frame):
+            return next(filter(table_columns, (servable.method(), *servable.methods.values())), servable.method())
+        return super().choose(servable)
 
     def given(self) -> Given:
         if self._document is not None:
@@ -68,19 +109,52 @@ class NativeCall(TensorCall):
             if (spec := method.only_input()).dtype != "bytes":
                 raise spec.invalid(f"expected {spec.dtype} values, got an image")
             return conform_all(method, {spec.name: body})
+        if self._file_type:
+            return self._read_table(open_file(self._file_type, body, method, self.decimal), method)
         if (document := self._document) is None:
+            self._refuse_keep()
             return conform_all(method, read_npz(body) if self.is_packed else {method.only_input().name: read_npy(body)})
-        inputs, instances = self._inputs, self._instances
-        self._document = self._inputs = self._instances = None
+        inputs, instances, frame = self._inputs, self._instances, self._frame
+        self._document = self._inputs = self._instances = self._frame = None
+        if frame and frame[0] == "dataframe_split":
+            names, rows = open_split(document, frame[1])
+            if names is not None:
+                return self._read_table(Cells.from_rows(names, rows), method)
+            inputs = rows
+        elif frame and not are_records(instances := frame[1], method) and instances:
+            return self._read_table(open_records(document, instances, quote(frame[0])), method)
+        if inputs is None and are_records(instances, method):
+            return self._read_table(open_records(document, instances, '"instances"'), method)
+        self._refuse_keep()
         return read_tensors(document, inputs, instances, method)
 
+    def _read_table(self, table: Table, method: MethodSpec) -> Values:
+        inputs, self._kept = read_table(table, method, self.keep or (), self._skips_unknown_columns)
+        self.by_row = self.by_row or bool(self._kept or self._reply_type)
+        return inputs
+
+    def _refuse_keep(self) -> None:
+        if self.keep:
+            raise InvalidInputError(
+                '"keep" is for a table with rows: records, "dataframe_split", CSV, Parquet or Arrow'
+            )
+
+    def _with_kept(self, outputs: Values) -> Values:
+        return {name: as_array(column) for name, column in self._kept.items()} | outputs if self._kept else outputs
+
     def is_binary(self, output: str) -> bool:
-        return bool(self._accept)
+        return bool(self._accept) or self._reply_type not in (None, CSV)
 
     def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        if self._reply_type:
+            body = write_file(self._reply_type, flat_columns(method, {**self._kept, **outputs}))
+            kind = self._reply_type + b"; charset=utf-8" * (self._reply_type == CSV)
+            return [(b"content-type", kind), *_names_of(answerer)], body
+        if self._accept and self._kept:
+            raise InvalidInputError('"keep" needs a reply in JSON, CSV, Parquet or Arrow')
         if self._accept and (reply := self._write_arrays(answerer, method, outputs)):
             return reply
-        document = {"model": answerer.name, "version": answerer.version, "outputs": outputs}
+        document = {"model": answerer.name, "version": answerer.version, "outputs": self._with_kept(outputs)}
         if trace_id:
             document["trace_id"] = trace_id
         if self.notes:
@@ -99,5 +173,8 @@ class NativeCall(TensorCall):
             )
         arrays = {name: method.output(name).as_tensor(value) for name, value in outputs.items()}
         kind, body = (NPZ, write_npz(arrays)) if NPZ in self._accept else (NPY, write_npy(*arrays.values()))
-        names = [(b"x-model", percent_encode(answerer.name).encode()), (b"x-model-version", answerer.version.encode())]
-        return [(b"content-type", kind), *names], body
+        return [(b"content-type", kind), *_names_of(answerer)], body
+
+
+def _names_of(answerer: Answerer) -> Headers:
+    return [(b"x-model", percent_encode(answerer.name).encode()), (b"x-model-version", answerer.version.encode())]

@@ -38,12 +38,16 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "timeout": (_seconds, "a number of seconds above 0"),
     "trace": (_boolean, "true or false"),
     "truncate": (_boolean, "true or false"),
+    "keep": (_names, "a list of names"),
+    "decimal": (lambda value: value if value in (".", ",") else None, '"." or ","'),
 }
 
 
 def set_option(call: Call, name: str, given: Any) -> None:
     if name not in _OPTIONS:
-        raise InvalidInputError(unknown("field", name, ["inputs", "instances", *_OPTIONS]))
+        raise InvalidInputError(
+            unknown("field", name, ["inputs", "instances", "dataframe_split", "dataframe_records", *_OPTIONS])
+        )
     if given is None:
         return
     read, expected = _OPTIONS[name]
@@ -55,17 +59,18 @@ def set_option(call: Call, name: str, given: Any) -> None:
 
 
 def set_from_query(call: Call, query: bytes, skip_unknown: bool = False) -> None:
-    outputs: list[str] = []
+    lists: dict[str, list[str]] = {}
     for name, text in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
         if name not in _OPTIONS:
             if skip_unknown:
                 continue
             raise InvalidInputError(unknown("query parameter", name, _OPTIONS))
-        if name == "outputs":
-            outputs += text.split(",")
+        if _OPTIONS[name][0] is _names:
+            lists.setdefault(name, []).extend(text.split(","))
         else:
             set_option(call, name, _typed(name, text))
-    set_option(call, "outputs", outputs or None)
+    for name, names in lists.items():
+        set_option(call, name, names)
 
 
 def _typed(name: str, text: str) -> Any:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from modelpool.service.codecs.call import Call, Target
 from modelpool.service.codecs.cohere import CohereV1Call, CohereV2Call
 from modelpool.service.codecs.hugging_face import EmbedCall, InferenceClientCall, RerankCall
+from modelpool.service.codecs.mlflow import InvocationsCall
 from modelpool.service.codecs.native import NativeCall
 from modelpool.service.codecs.openai import OpenAICall
 from modelpool.service.codecs.v1 import V1Call
@@ -28,7 +29,7 @@ ROUTES = [
     Route("/v2/models/{name}/versions/{version}/infer", V2Call, "The same, for one version."),
     Route("/v1/models/{name}:predict", V1Call, "Run a model as TensorFlow Serving and KServe do."),
     Route("/v1/models/{name}/versions/{version}:predict", V1Call, "The same, for one version."),
-    Route("/invocations", V1Call, "SageMaker's route. It takes `/predict`'s bodies, and replies as `:predict` does."),
+    Route("/invocations", InvocationsCall, "SageMaker's and MLflow's route. It takes `/predict`'s bodies."),
     Route("/v1/embeddings", OpenAICall, "Embed texts, as OpenAI does."),
     Route("/v1/rerank", CohereV1Call, "Rank documents for a query, as Cohere and Jina do."),
     Route("/v2/rerank", CohereV2Call, "Rank documents for a query, as Cohere does."),

@@ -1,4 +1,4 @@
-"""TensorFlow Serving's and KServe's `:predict`, and SageMaker's `/invocations`: our own bodies, with their replies."""
+"""TensorFlow Serving's and KServe's `:predict`: our own bodies, with their replies."""
 
 import base64
 from typing import Any
@@ -31,16 +31,17 @@ class V1Call(NativeCall):
     def read_inputs(self, method: MethodSpec) -> Values:
         if NPZ not in self._accept and len(self.outputs or method.outputs) > 1:
             self._accept = b""  # SageMaker's clients accept .npy whatever the model gives
+        self.by_row = self._file_type is not None and not self._accept
         if (document := self._document) is not None:
-            self.by_row = self._instances is not None and not self._accept
+            self.by_row = (self._instances is not None or self._frame is not None) and not self._accept
             if any(spec.dtype == "string" for spec in method.inputs):
                 self._inputs, self._instances = _decoded(document, self._inputs), _decoded(document, self._instances)
         return super().read_inputs(method)
 
     def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
-        if self._accept:
+        if self._accept or self._reply_type:
             return super().write_reply(answerer, method, outputs, trace_id)
-        answer: Any = {name: _encoded(name, value) for name, value in outputs.items()}
+        answer: Any = {name: _encoded(name, value) for name, value in self._with_kept(outputs).items()}
         if len(answer) == 1:
             (answer,) = answer.values()
         elif self.by_row:

@@ -34,14 +34,14 @@ def read_listed(document: JsonDocument, listed: Any, raw: memoryview, method: Me
             array, raw = read_raw(raw[:size], declared, shape), raw[size:]
         else:
             raise spec.invalid(f"binary_data_size is {quote(plain(size))}, but the body has {len(raw)} bytes left")
-        if declared.dtype != spec.dtype:
+        if declared.dtype != spec.dtype and not spec.unused:
             array = convert(spec, array.array() if isinstance(array, Unconverted) else array)
         values[name] = array
     if raw:
         raise InvalidInputError(f"{len(raw)} bytes are left after the binary inputs")
     document.finish()
     method.check_complete(values)
-    return values
+    return {name: value for name, value in values.items() if not method.input(name).unused}
 
 
 def read_bare(raw: memoryview, method: MethodSpec) -> Values:
@@ -74,12 +74,12 @@ def _declared(spec: TensorSpec, datatype: Any) -> TensorSpec:
         raise spec.invalid(f'expected a "datatype" such as {DATATYPES[spec.dtype]}, got {quote(plain(datatype))}')
     if (dtype := _DTYPES.get(datatype) or _DTYPES.get(datatype.upper())) is None:
         raise spec.invalid(unknown("datatype", datatype, _DTYPES))
-    return _of_any_shape(spec.name, "bytes" if (dtype, spec.dtype) == ("string", "bytes") else dtype)
+    return _of_any_shape(spec.name, "bytes" if (dtype, spec.dtype) == ("string", "bytes") else dtype, spec.nullable)
 
 
 @lru_cache(maxsize=4096)
-def _of_any_shape(name: str, dtype: str) -> TensorSpec:
-    return TensorSpec(name, dtype, None)
+def _of_any_shape(name: str, dtype: str, nullable: bool) -> TensorSpec:
+    return TensorSpec(name, dtype, None, nullable=nullable)
 
 
 def _shape(document: JsonDocument, spec: TensorSpec, node: Any) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from modelpool.runtime.engines import ENGINES, companions
 from support import exports
 from support.server import assert_error, eventually, serving
 
-CASES = [(suffix, {}) for suffix in exports.SUFFIXES] + [
+CASES = [(suffix, {}) for suffix in (*exports.SUFFIXES, *exports.TABULAR)] + [
     (".onnx", {"isolate": True}),
     (".onnx", {"engine": "openvino"}),
 ]
@@ -28,7 +28,8 @@ def assert_close(got, expected):
 
 
 def test_no_engine_is_left_out():
-    assert {suffix for engine in ENGINES.values() for suffix in engine.suffixes} == set(exports.SUFFIXES)
+    known = {*exports.SUFFIXES, *exports.TABULAR, ".pkl", ".xgb", ".lgb"}  # the last three are other names for those
+    assert {suffix for engine in ENGINES.values() for suffix in engine.suffixes} == known
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,10 @@ class TestEngine:
 
     def test_metadata(self, program):
         ((given,), (result,)) = program.method().inputs, program.method().outputs
-        assert (given.dtype, result.dtype, len(result.shape)) == ("float32", "float32", 2)
+        assert (given.dtype, len(result.shape)) == (
+            "float64" if given.nullable else "float32",
+            1 + (program.engine != "lightgbm"),
+        )
         assert given.shape == (-1, 16) or given.max_shape == (exports.MOST_ROWS, 16)
         assert {"verify", "import"} < program.phases_ms.keys()
 
@@ -62,12 +66,12 @@ class TestEngine:
 
     def test_handles(self, predictor, direct):
         predictor.input(0).set(rows(2))
-        predictor.output(0).bind(target := np.empty((2, 4), np.float32))
+        predictor.output(0).bind(target := np.empty(direct(rows(2)).shape, predictor.output(0).spec.dtype))
         predictor.run()
         assert_close(target, direct(rows(2)))
 
     def test_bad_input_harms_no_later_run(self, predictor, direct):
-        for bad in (np.ones((1, 15)), np.ones((1, 17)), np.ones(16), [["a"] * 16], np.ones((1, 16), bool)):
+        for bad in (np.ones((1, 15)), np.ones((1, 17)), np.ones(16), [["a"] * 16], np.ones((1, 16), complex)):
             with pytest.raises(InvalidInputError):
                 predictor(bad)
         assert_close(predictor(rows(1)), direct(rows(1)))
@@ -107,7 +111,7 @@ class TestEngine:
         eventually(lambda: not [one for one in psutil.Process().children() if "workers.child" in str(one.cmdline())])
 
 
-@pytest.mark.parametrize("suffix", exports.SUFFIXES)
+@pytest.mark.parametrize("suffix", [*exports.SUFFIXES, *exports.TABULAR])
 def test_a_file_that_is_cut_short_is_refused(files, suffix, tmp_path):
     whole = [files[suffix], *companions(files[suffix])]
     for damaged in whole:
@@ -130,6 +134,7 @@ def test_another_models_weights_are_refused(files, suffix, tmp_path):
 
 def test_one_server_holds_them_all(files, tmp_path):
     (tmp_path / "broken.circle").write_bytes(files[".circle"].read_bytes()[:-200])
+    files[".joblib"].with_suffix(".toml").touch()
     (tmp_path / "notes.json").write_text("{}")
     shutil.copy(files[".onnx"], tmp_path / "converted.onnx")
     (tmp_path / "converted.toml").write_text('engine = "OpenVINO"')

@@ -49,7 +49,8 @@ def play(scene):
 
 
 class FakeServable(SimpleNamespace):
-    lease, release, set_limits, task = Servable.lease, Servable.release, Servable.set_limits, None
+    lease, release, set_limits = Servable.lease, Servable.release, Servable.set_limits
+    task = warning = None
 
 
 class World:

@@ -7,6 +7,7 @@ import numpy as np
 from support import models
 
 SUFFIXES = (".onnx", ".pte", ".json", ".pdmodel", ".circle", ".tflite", ".xml", ".pt2")
+TABULAR = (".skops", ".joblib", ".ubj", ".txt")
 MOST_ROWS = 64
 
 
@@ -43,9 +44,39 @@ def dense(path, widths=(16, 32, 4)):
         ".json": _paddle,
         ".pdmodel": _old_paddle,
         ".xml": _openvino,
+        **dict.fromkeys(TABULAR, _tabular),
     }
     writers.get(path.suffix, _circle)(path, widths)
     return path
+
+
+def _tabular(path, widths):
+    import joblib
+    import lightgbm
+    import skops.io
+    import xgboost
+    from sklearn.linear_model import Ridge
+
+    rows = np.random.default_rng(0).standard_normal((200, widths[0]))
+    targets = rows[:, : widths[-1]]
+    if path.suffix == ".txt":
+        lightgbm.LGBMRegressor(n_estimators=5, verbose=-1).fit(rows, targets[:, 0]).booster_.save_model(path)
+    elif path.suffix == ".ubj":
+        xgboost.XGBRegressor(n_estimators=5).fit(rows, targets).save_model(path)
+    else:
+        (skops.io if path.suffix == ".skops" else joblib).dump(Ridge().fit(rows, targets), path)
+
+
+def _direct_tabular(path):
+    import joblib
+    import lightgbm
+    import skops.io
+    import xgboost
+
+    if path.suffix == ".ubj":
+        return xgboost.Booster(model_file=path).inplace_predict
+    opener = {".txt": lambda path: lightgbm.Booster(model_file=path), ".skops": skops.io.load, ".joblib": joblib.load}
+    return opener[path.suffix](path).predict
 
 
 def _onnx(path, widths):
@@ -108,6 +139,8 @@ def _circle(path, widths):
 
 def direct(path):
     """A function from one array to the first output, on one thread, with nothing of modelpool's in between."""
+    if path.suffix in TABULAR:
+        return _direct_tabular(path)
     if path.suffix == ".onnx":
         import onnxruntime as ort
 

@@ -91,6 +91,8 @@ def _check_fully(source: Path | bytes) -> None:
 
 
 class OnnxModel(Model):
+    keeps_no_state = True
+
     def __init__(self, session: Any, parsed: Any, copy: OptimisedCopy, arena: Arena, options: LoadOptions) -> None:
         self.session, self.copy, self.arena, self.options = session, copy, arena, options
         method = describe(session, parsed)

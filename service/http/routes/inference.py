@@ -1,18 +1,19 @@
 """Describes the route table for the OpenAPI schema and for 405s. The gateway answers these routes before routing."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 
 from modelpool.service.codecs.call import Call
 from modelpool.service.codecs.native import NativeCall
 from modelpool.service.codecs.routes import ROUTES
+from modelpool.service.codecs.tables.forms import FILE_TYPES
 from modelpool.service.schemas import PredictReply, PredictRequest
 
 router = APIRouter(tags=["Inference"])
 BINARY = {"schema": {"type": "string", "format": "binary"}}
-_ARRAYS = {"application/x-npy": BINARY, "application/x-npz": BINARY}
+_ARRAYS = {"application/x-npy": BINARY, "application/x-npz": BINARY} | {kind.decode(): BINARY for kind in FILE_TYPES}
 _IMAGES = {f"image/{kind}": BINARY for kind in ("jpeg", "png", "webp")}
 
 
@@ -25,6 +26,8 @@ def _native(
     timeout: float | None = None,
     trace: bool = False,
     truncate: bool | None = None,
+    keep: Annotated[list[str] | None, Query()] = None,
+    decimal: Literal[".", ","] | None = None,
 ) -> None: ...
 
 

@@ -1,0 +1,57 @@
+"""Runs LightGBM's text files."""
+
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightgbm
+
+from modelpool.runtime.engines.contract import LoadOptions, Model
+from modelpool.runtime.engines.faults import loading
+from modelpool.runtime.engines.tabular.booster import BoosterModel
+from modelpool.runtime.engines.tabular.table_model import Column, version_warning
+from modelpool.runtime.errors import LoadError
+from modelpool.runtime.phases import Phases
+
+_PROBABILITIES = ("binary", "multiclass", "multiclassova")
+
+
+def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
+    with phases("prepare"), loading("LightGBM"):
+        text = source.read_text("utf-8-sig")  # which also undoes Windows line ends, as the trees' sizes need
+        # It would load the trees that are there, and take categories for numbers.
+        if not text.startswith("tree") or "end of parameters" not in text or "\nend of trees" not in text:
+            raise LoadError("it is not a whole LightGBM model, as `save_model` writes it")
+        booster = lightgbm.Booster(model_str=text.rstrip() + "\n")
+    marked = [name for name, kind in options.column_types if kind == "category"]
+    columns = columns_of(booster, list(options.mlflow.column_types) if options.mlflow else [], marked)
+    is_named = [column.name for column in columns] != [f"Column_{at}" for at in range(len(columns))]
+    predict, classifies = (
+        partial(booster.predict, num_threads=options.threads),
+        booster.params.get("objective") in _PROBABILITIES,
+    )
+    model = BoosterModel(columns, is_named, predict, classifies, False, False, options)
+    model.warning = version_warning(
+        "LightGBM", options.mlflow.saved_by if options.mlflow else None, lightgbm.__version__
+    )
+    return model
+
+
+def columns_of(booster: Any, spellings: Collection[str], marked: Collection[str]) -> list[Column]:
+    """`spellings` are the names as they were before LightGBM changed their spaces. `marked` had the category type."""
+    original = {name.replace(" ", "_"): name for name in spellings}
+    columns = [Column(original.get(name, name)) for name in booster.feature_name()]
+    if not (categories := booster.pandas_categorical):
+        return columns
+    # The file lists each such column's categories, but not which column they belong to.
+    treated = lightgbm.Booster(model_str=booster.model_to_string(1)).params.get("categorical_feature") or ()
+    coded = [one for at, one in enumerate(columns) if (one.name in marked if marked else at in treated)]
+    if len(coded) != len(categories):
+        raise LoadError(
+            f"its file doesn't say which {len(categories)} columns had pandas' category type; "
+            'list them in its settings file, as in column_types = { size = "category" }'
+        )
+    for column, names in zip(coded, categories, strict=True):
+        column.take_categories(names, is_coded=True)
+    return columns

@@ -1,0 +1,49 @@
+"""`/invocations`, which SageMaker and MLflow both use. MLflow's bodies, and MLflow's folders, get MLflow's replies."""
+
+from typing import Any
+
+from modelpool.runtime.errors import InvalidInputError
+from modelpool.runtime.servable import Servable
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply
+from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.service.codecs.json_writer import dumps
+from modelpool.service.codecs.tables.forms import as_array
+from modelpool.service.codecs.v1 import V1Call
+
+
+class InvocationsCall(V1Call):
+    def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
+        if name != "params":
+            super()._read_field(document, name, node)
+        elif plain(node):
+            raise InvalidInputError('"params" is not supported, and must be empty')
+
+    def choose(self, servable: Servable) -> MethodSpec:
+        method = super().choose(servable)
+        properties = servable.properties if method is servable.trial.method else {}
+        self._predicts, self._flavour = properties.get("predicts"), properties.get("mlflow_flavour")
+        self._is_a_frame = self._file_type is not None or self._frame is not None
+        self._skips_unknown_columns = "mlflow_signature" in properties  # as MLflow does
+        return method
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        is_for_mlflow = self._is_a_frame or (self._flavour and self._predicts)
+        if self._accept or self._reply_type or not (is_for_mlflow or (self._flavour and not self.by_row)):
+            return super().write_reply(answerer, method, outputs, trace_id)
+        reply: dict[str, Any] = {"trace_id": trace_id} if trace_id else {}
+        if not is_for_mlflow:  # an ONNX folder, whose callers may read either name
+            reply |= {"predictions": outputs, "outputs": outputs if len(outputs) > 1 else next(iter(outputs.values()))}
+        elif self._predicts and not self.outputs and not self.keep:
+            value = outputs[self._predicts]
+            is_one_probability = (
+                self._flavour != "sklearn" and self._predicts == "probabilities" and value.shape[1:] == (2,)
+            )
+            reply["predictions"] = value[:, 1] if is_one_probability else value
+        else:
+            columns = {name: as_array(kept) for name, kept in self._kept.items()}
+            columns |= {
+                name: one.ravel() if getattr(one, "shape", ())[1:] == (1,) else one for name, one in outputs.items()
+            }
+            reply["predictions"] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [JSON_TYPE], dumps(reply)

@@ -1,0 +1,102 @@
+"""Which of a table's columns is which of a model's."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from modelpool.runtime.errors import InvalidInputError, quote, unknown
+from modelpool.runtime.specs import Array, MethodSpec, TensorSpec, Values
+
+_AN_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
+
+
+class Table(Protocol):
+    names: Sequence[str]
+
+    def read(self, position: int, spec: TensorSpec) -> Array:
+        """One column, in the spec's type."""
+
+    def kept(self, position: int) -> Any:
+        """One column as it came."""
+
+
+def folded(name: str) -> str:
+    """LightGBM writes underscores for the spaces in a name."""
+    return "_".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def table_columns(method: MethodSpec) -> dict[str, TensorSpec]:
+    """Empty for a method that takes no table."""
+    first = method.inputs[0] if method.inputs else None
+    if first and first.columns:
+        return {name: TensorSpec(name, first.dtype, (-1,), nullable=first.nullable) for name in first.columns}
+    is_column = (spec.kind == "tensor" and spec.shape in ((-1,), (-1, 1)) for spec in method.inputs)
+    return method.inputs_by_name if all(is_column) else {}
+
+
+def read_table(
+    table: Table, method: MethodSpec, keep: Sequence[str], skip_unknown: bool = False
+) -> tuple[Values, Values]:
+    """The model's inputs, and the columns to keep."""
+    if not (specs := table_columns(method)):
+        raise InvalidInputError(
+            "the model's inputs are not columns, so it takes no table; if it has one input of shape [rows, features], "
+            "name its `columns` in its settings file"
+        )
+    if clashes := set(keep) & method.outputs_by_name.keys():
+        raise InvalidInputError(f"the column {quote(min(clashes))} can't be kept, since an output has that name")
+    find = _finder(table.names)
+    places, kept = {name: find(name, specs) for name in specs}, {name: find(name, keep) for name in keep}
+    if lost := [name for name, place in kept.items() if place is None]:
+        raise InvalidInputError(f'"keep": {unknown("column", lost[0], table.names)}')
+    taken = {*places.values(), *kept.values()}
+    absent = [name for name, place in places.items() if place is None and not specs[name].optional]
+    for place, name in enumerate(table.names):
+        if place not in taken and not skip_unknown and not _AN_INDEX.fullmatch(folded(name)):
+            sentence = unknown("column", name, absent) if absent else f"unknown column {quote(name)}"
+            raise InvalidInputError(f'{sentence} (to get a column such as an id back, name it in "keep")')
+    if absent:
+        raise InvalidInputError(f"the table has no column {quote(absent[0])}; the model takes {quote([*specs])}")
+    columns = {
+        name: table.read(at, specs[name]) for name, at in places.items() if at is not None and not specs[name].unused
+    }
+    if (first := method.inputs[0]).columns:
+        inputs = {first.name: np.stack([*columns.values()], 1)}
+    else:
+        inputs = {
+            name: one[:, None] if one.ndim < len(specs[name].shape or ()) else one for name, one in columns.items()
+        }
+    return inputs, {name: table.kept(place) for name, place in kept.items() if place is not None}
+
+
+def cell_error(row: int, spec: TensorSpec, problem: str) -> InvalidInputError:
+    return InvalidInputError(f"row {row}, column {quote(spec.name)}: {problem}")
+
+
+def fill_missing(cells: list[Any], spec: TensorSpec) -> list[Any]:
+    """None is a missing value. It becomes NaN among floats, and is refused where the type has no such thing."""
+    if None not in cells or (spec.nullable and spec.dtype == "string"):
+        return cells
+    if spec.numpy_dtype.kind not in "fV":
+        raise cell_error(cells.index(None), spec, f"the model can't take a missing {spec.dtype}")
+    return [np.nan if cell is None else cell for cell in cells]
+
+
+def _finder(names: Sequence[str]) -> Callable[[str, Any], int | None]:
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(folded(name), []).append(place)
+
+    def find(wanted: str, others: Any) -> int | None:
+        near = places.get(folded(wanted), [])
+        found = [at for at in near if names[at] == wanted] or [at for at in near if names[at] not in others]
+        if len(found) > 1:
+            raise InvalidInputError(
+                f"the table has the column {quote(wanted)} twice: {quote([names[at] for at in found])}"
+            )
+        return found[0] if found else None
+
+    return find

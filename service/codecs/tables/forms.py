@@ -1,0 +1,75 @@
+"""The forms that a table comes and goes in."""
+
+from typing import Any
+
+import numpy as np
+
+from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.service.codecs.tables.cells import Cells
+from modelpool.service.codecs.tables.columns import Table, table_columns
+from modelpool.service.codecs.tables.csv_files import CsvTable, write_csv
+
+CSV, PARQUET, ARROW = b"text/csv", b"application/vnd.apache.parquet", b"application/vnd.apache.arrow.stream"
+FILE_TYPES = (CSV, PARQUET, ARROW)
+
+
+def file_type_in(header: bytes) -> bytes | None:
+    return next((kind for kind in FILE_TYPES if kind in header), None)
+
+
+def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None) -> Table:
+    if kind == CSV:
+        return CsvTable(body, specs, decimal) if (specs := table_columns(method)) else Cells([], [])
+    from modelpool.service.codecs.tables.arrow_files import ArrowTable
+
+    return ArrowTable(body, kind == PARQUET)
+
+
+def open_records(document: JsonDocument, node: Any, what: str) -> Cells:
+    rows = enumerate(document.items(node, what))
+    return Cells.from_records(
+        [{name: plain(cell) for name, cell in document.fields(row, f"instance {at}").items()} for at, row in rows]
+    )
+
+
+def open_split(document: JsonDocument, node: Any) -> tuple[list[str] | None, list[Any]]:
+    """The names and the rows. pandas numbers the columns of a table that has no names, and then there are none."""
+    fields = document.fields(node, '"dataframe_split"', frozenset({"columns", "data", "index"}))
+    names, rows = plain(fields.get("columns")), plain(fields.get("data"))
+    if type(rows) is not list or not (names is None or type(names) is list):
+        raise InvalidInputError('"dataframe_split" needs "columns" and "data", each a list')
+    return None if names is None or names == [*range(len(names))] else [*map(str, names)], rows
+
+
+def flat_columns(method: MethodSpec, outputs: Values) -> dict[str, Any]:
+    """An output of several values a row becomes a column for each, named by its class or else by its number."""
+    columns: dict[str, Any] = {}
+    for name, value in outputs.items():
+        if name not in method.outputs_by_name:
+            parts = {name: value}
+        elif (array := (spec := method.output(name)).as_tensor(value)).ndim not in (1, 2):
+            raise InvalidInputError(f"output {quote(name)} has the shape {list(array.shape)}, which a table can't hold")
+        elif array.ndim == 1 or (array.shape[1] == 1 and not spec.classes):
+            parts = {name: array.ravel()}
+        else:
+            parts = {f"{name}_{label}": array[:, at] for at, label in enumerate(spec.classes or range(array.shape[1]))}
+        if clashes := parts.keys() & columns.keys():
+            raise InvalidInputError(f"the reply would have the column {quote(min(clashes))} twice")
+        columns |= parts
+    if len({len(column) for column in columns.values()}) > 1:
+        raise InvalidInputError("the outputs have different numbers of rows, which a table can't hold")
+    return columns
+
+
+def write_file(kind: bytes, columns: dict[str, Any]) -> bytes:
+    if kind == CSV:
+        return write_csv(columns)
+    from modelpool.service.codecs.tables.arrow_files import write_arrow
+
+    return write_arrow(columns, kind == PARQUET)
+
+
+def as_array(kept: Any) -> Any:
+    return kept if isinstance(kept, np.ndarray) else np.fromiter(kept.to_pylist(), object)

@@ -1,0 +1,48 @@
+"""pandas and polars DataFrames, for the client. Each library is imported only when its own DataFrame is given."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from modelpool.runtime.errors import InvalidInputError, unknown
+from modelpool.runtime.specs import Array
+
+
+def is_frame(value: Any) -> bool:
+    return any(isinstance(value, getattr(sys.modules.get(name), "DataFrame", ())) for name in ("pandas", "polars"))
+
+
+def as_split(frame: Any, keep: Sequence[str], taken: Sequence[str]) -> dict[str, Any]:
+    """MLflow's `dataframe_split`. A kept column stays here, unless it is one that the model has `taken`."""
+    if lost := [name for name in keep if name not in frame.columns]:
+        raise InvalidInputError(f"keep: {unknown('column', lost[0], map(str, frame.columns))}")
+    names = [name for name in frame.columns if name not in keep or name in taken]
+    if not _is_pandas(frame):
+        return {"columns": names, "data": frame.select(names).fill_nan(None).rows()}
+    part = frame[names]
+    rows = part.astype(object).where(part.notna(), None).to_numpy().tolist()
+    return {"columns": names, "data": rows}
+
+
+def as_frame(outputs: Mapping[str, Array], classes: Mapping[str, Any], like: Any, keep: Sequence[str]) -> Any:
+    columns: dict[str, Any] = {name: like[name] for name in keep}
+    for name, array in outputs.items():
+        if name in columns or array.ndim not in (1, 2) or len(array) != len(like):
+            raise InvalidInputError(
+                f"the output {name!r} can't be a column of this DataFrame; leave it out of `outputs`"
+            )
+        if array.ndim == 1 or array.shape[1] == 1:
+            columns[name] = array.ravel()
+        else:
+            columns |= {
+                f"{name}_{label}": array[:, at] for at, label in enumerate(classes.get(name) or range(array.shape[1]))
+            }
+    if _is_pandas(like):
+        return sys.modules["pandas"].DataFrame(
+            {name: getattr(one, "array", one) for name, one in columns.items()}, like.index
+        )
+    return sys.modules["polars"].DataFrame(columns)
+
+
+def _is_pandas(frame: Any) -> bool:
+    return hasattr(frame, "iloc")
