@@ -18,11 +18,16 @@ def choose_method(
     methods: Mapping[str, MethodSpec], default: MethodSpec, given: Given, refusal: str | None
 ) -> MethodSpec:
     """The default, unless the inputs fit exactly one other. `refusal` says why the model has no task."""
-    if _fits(default, given):
+    # A caller who meant a handler must not get the bare model's answer.
+    if _fits(default, given) or (default.is_open_ended and isinstance(given, str)):
         return default
     if len(fitting := [method for method in methods.values() if _fits(method, given)]) == 1:
         return fitting[0]
-    if refusal and (given != "number" if isinstance(given, str) else given & _TASKS_INPUTS):
+    if (
+        refusal
+        and (given != "number" if isinstance(given, str) else given & _TASKS_INPUTS)
+        and not default.is_open_ended
+    ):
         raise InvalidInputError(f"the model takes only tensors, since {refusal}")
     if isinstance(given, str):
         return default

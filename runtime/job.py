@@ -28,6 +28,8 @@ class Job(ABC):
     """Whether its inputs are one row of a tokeniser's, which may be padded."""
     options: Mapping[str, Any] = {}
     """What it asks of a task, such as `truncate`."""
+    leases: Mapping[Any, Any] | None = None
+    """Within a pipeline, the version of each member that the whole request sees."""
 
     # The Servable fills in the rest.
     key: Hashable = None

@@ -74,6 +74,8 @@ def _shape(spec: TensorSpec, free_size: int) -> tuple[int, ...]:
 
 def made_up(spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator, scale: float = 1) -> Any:
     """Random values that most models accept. Integers are 0 or 1, which is valid as a mask and as an index."""
+    if spec.kind == "json":
+        return [{}] if shape else {}
     if spec.constant is not None:
         return np.array(spec.constant, spec.numpy_dtype)
     if spec.dtype == "bytes":

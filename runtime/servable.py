@@ -2,8 +2,9 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from time import perf_counter
 from typing import Any, Self
 
@@ -13,6 +14,8 @@ from modelpool.runtime.job import AwaitedJob, Job
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.stats import RunStats
 from modelpool.runtime.tracing import Operator
+
+_SERIALS = count()
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Trial:
     """Inputs that ran, if any did."""
     only_nan: frozenset[str] = frozenset()
     """The outputs that held nothing but NaN."""
+    proof: dict[str, Values] | None = None
+    """For a handler, made-up inputs and a request that it has answered. An edit is tried on them."""
 
 
 class Servable(ABC):
@@ -42,6 +47,8 @@ class Servable(ABC):
     max_queue: int
     max_batch: int
     warning: str | None = None
+    members: Sequence[tuple[str, str | None]] = ()
+    """The other models that it uses, each with the version that it asks for."""
     task: str | None = None
     task_method: MethodSpec | None = None
     refusal: str | None = None
@@ -49,6 +56,7 @@ class Servable(ABC):
 
     def __init__(self) -> None:
         self.stats = RunStats()
+        self.serial = next(_SERIALS)
         self.leases = 0
         self.last_used = perf_counter()
         self.last_run: float | None = None
@@ -71,6 +79,10 @@ class Servable(ABC):
         if name not in self.methods:
             raise no_such_method(name, self.methods, self.refusal)
         return self.methods[name]
+
+    def problem(self) -> str | None:
+        """Why it can't answer now, although it has loaded."""
+        return None
 
     def example(self, method: MethodSpec) -> Values | None:
         """Inputs that have run."""

@@ -1,5 +1,6 @@
 """What a model's methods take and give."""
 
+import json
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError
 Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = dict[str, Any]
 """Arrays by name. A sequence is a list of arrays, a map is a dict, and records are a list of dicts."""
-Kind: TypeAlias = Literal["tensor", "sequence", "map", "records"]
+Kind: TypeAlias = Literal["tensor", "sequence", "map", "records", "json"]
 
 DEFAULT_METHOD = "forward"
 MAX_RANK = 32
@@ -99,6 +100,9 @@ class TensorSpec:
         """An output as one array, for formats that hold nothing else. Records become [rows, classes]."""
         if isinstance(value, np.ndarray):
             return value
+        if self.kind == "json":  # each of a list's items, or else the whole, as its JSON text
+            texts = [json.dumps(item, ensure_ascii=False) for item in (value if isinstance(value, list) else [value])]
+            return np.array(texts, object).reshape(-1 if isinstance(value, list) else ())
         if self.kind == "records" and self.classes is not None:
             rows = [[record[key] for key in self.classes] for record in value]
             return np.array(rows, self.numpy_dtype).reshape(len(rows), len(self.classes))
@@ -114,6 +118,8 @@ class MethodSpec:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     planned_bytes: int | None = None
+    is_open_ended: bool = False
+    """Whether a run may give other outputs, or other types, than those listed, as a user's own code may."""
 
     @cached_property
     def inputs_by_name(self) -> dict[str, TensorSpec]:
@@ -143,8 +149,10 @@ class MethodSpec:
         raise InvalidInputError(unknown("input", name, self.inputs_by_name))
 
     def output(self, name: str) -> TensorSpec:
-        if spec := self.outputs_by_name.get(name):
+        if (spec := self.outputs_by_name.get(name)) and (spec.classes or not self.is_open_ended):
             return spec
+        if self.is_open_ended:
+            return TensorSpec(name, "string", None, kind="json")
         raise InvalidInputError(unknown("output", name, self.outputs_by_name))
 
     def only_input(self) -> TensorSpec:
@@ -164,5 +172,5 @@ class MethodSpec:
     def select_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
         """The outputs to compute: those named, once each, or else all."""
         if not names:
-            return self.output_names
+            return () if self.is_open_ended else self.output_names
         return tuple({self.output(name).name: None for name in names})

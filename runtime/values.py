@@ -67,6 +67,8 @@ def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
 def conform(spec: TensorSpec, value: Any) -> Any:
     if spec.kind == "tensor":
         return _tensor(spec, value)
+    if spec.kind == "json":
+        return value.tolist() if isinstance(value, np.ndarray) else value
     if spec.kind == "sequence" and isinstance(value, list | tuple):
         element = TensorSpec(spec.name, spec.dtype, None)
         return [_tensor(element, item) for item in value]
@@ -96,6 +98,8 @@ def _tensor(spec: TensorSpec, value: Any) -> Array:
     shape, items = flatten(spec, value)
     if not items and spec.shape:  # `[]` can't spell the axes that follow an empty one
         shape += tuple(max(size, 0) for size in spec.shape[len(shape) :])
+    if spec.shape and not shape and type(value) is not str and spec.numpy_dtype.hasobject:
+        raise _wrong_value(spec, value)
     spec.check_shape(shape)
     return _from_items(spec, items).reshape(shape)
 
@@ -240,4 +244,4 @@ def _check_unicode(spec: TensorSpec, texts: list[str]) -> None:
 
 
 def _wrong_value(spec: TensorSpec, item: Any) -> InvalidInputError:
-    return spec.invalid(f"expected {spec.dtype} values, got {quote(item)}")
+    return spec.invalid(f"expected {spec.dtype} values, got {'a file' if isinstance(item, bytes) else quote(item)}")

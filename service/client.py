@@ -84,6 +84,7 @@ class Client:
         A value is an array, texts, or images: each as a file's bytes or its Path. The result is a Prediction.
         A pandas or polars DataFrame gives a DataFrame instead, with its index and the columns named in `keep`.
         """
+        keep = [keep] if isinstance(keep, str) else keep
         if is_frame(inputs) and (meta := self._table_taker(model, version, method)):
             table = as_split(inputs, keep, [name for spec in meta.inputs for name in spec.columns or [spec.name]])
             is_matrix = [len(spec.shape or ()) for spec in meta.inputs] == [2] and not meta.inputs[0].columns

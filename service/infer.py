@@ -110,7 +110,7 @@ class Inference(Job):
         try:
             if self.notes:
                 call.notes = self.notes
-                record.truncated = len(call.truncation().get("truncated", ()))
+                record.remarks = call.remarks()
             outputs = servable.rows_first(self, outcome) if call.by_row else outcome
             if count_values(outputs) > MANY_VALUES:
                 self._stop_timer()

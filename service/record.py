@@ -1,8 +1,8 @@
 """What happened to one request."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from modelpool.runtime.job import Job
 from modelpool.runtime.servable import Servable
@@ -36,8 +36,7 @@ class Record:
     load_seconds = 0.0
     """How long it waited for its model to load."""
     trace_id: str | None = None
-    truncated = 0
-    """How many of its texts were cut to the model's length."""
+    remarks: Mapping[str, Any] = {}
     may_be_sampled = False
 
     def stages(self) -> list[tuple[str, float]]:

@@ -48,6 +48,7 @@ class PredictReply(Record):
     outputs: dict[str, Any]
     trace_id: str | None = None
     truncated: list[int] | None = Field(None, description="The rows whose text was cut, if any was.")
+    members: dict[str, str] | None = Field(None, description="For a pipeline, the version of each model that it used.")
 
 
 class ModelStatus(Record):
@@ -69,7 +70,7 @@ class Tensor(Record):
     dtype: str
     shape: list[int] | None = Field(description="-1 is an axis of any size; null means that the rank is unknown.")
     axes: list[str | None] | None
-    kind: str = Field(description="tensor, sequence, map, or records: a list of objects, one for each row.")
+    kind: str = Field(description="tensor, sequence, map, json, or records: an object for each row.")
     optional: bool
     max_shape: list[int] | None = Field(description="The largest size of each axis, or -1 where there is no bound.")
     constant: bool | int | float | str | None = Field(description="The only value of a scalar that the export fixed.")
@@ -118,6 +119,16 @@ class Decision(Record):
     source: str = Field(description="The file that says so, the settings file, or the default.")
 
 
+class PipelineStep(Record):
+    name: str
+    model: str
+    version: str | None
+    method: str
+    inputs: dict[str, str] = Field(description="The pipeline's name for each of the step's own.")
+    outputs: dict[str, str]
+    after: list[str] = Field(description="The steps that it waits for.")
+
+
 class Metadata(Record):
     name: str
     version: str
@@ -132,6 +143,8 @@ class Metadata(Record):
     memory: MemoryInfo
     properties: dict[str, str]
     warning: str | None = None
+    handler: list[str] | None = Field(None, description="The functions of its handler.")
+    steps: list[PipelineStep] | None = None
     task: str | None = None
     decided: dict[str, Decision] = Field({}, description="How the task is run, and which file says so.")
     task_refusal: str | None = Field(None, description="Why the task that its files describe can't be run.")

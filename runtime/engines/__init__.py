@@ -130,5 +130,6 @@ def choose_engine(source: Path | bytes, name: str | None) -> Engine:
         raise LoadError(f"this format is not served; convert it with: {line}")
     suffixes = dict.fromkeys(suffix for one in ENGINES.values() for suffix in one.suffixes if name in (None, one.name))
     raise LoadError(
-        f"not a model file{f' for {name}' if name else ''}: expected a name that ends in {', '.join(suffixes)}"
+        f"not a model file{f' for {name}' if name else ''}: expected a name that ends in {', '.join(suffixes)}; "
+        "if it is in such a format, rename it"
     )

@@ -6,8 +6,9 @@ from functools import partial
 from time import perf_counter
 from typing import Protocol
 
+from modelpool.runtime.errors import EngineError, ModelpoolError, quote
 from modelpool.runtime.job import Job, Outcome
-from modelpool.runtime.specs import Values
+from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Profile, Span
 from modelpool.runtime.values import converted
 
@@ -32,7 +33,11 @@ class Step:
     """Its inputs, from the values so far."""
     give: Callable[[Values], Values] = dict
     """The values that its outputs become."""
+    call: Callable[[Values], tuple[MethodSpec, Values]] | None = None
+    """In place of `method`, `outputs` and `read`, where the values decide."""
     pads: bool = False
+    is_a_member: bool = False
+    """Whether it is a model in its own right, whose full queue refuses it, and which errors name."""
 
 
 class Part(Job):
@@ -43,6 +48,7 @@ class Part(Job):
     def __init__(self, whole: Job, inputs: Values, then: Callable[["Part", Outcome], None]) -> None:
         self.method, self.inputs, self.outputs, self._then = whole.method, inputs, whole.outputs, then
         self.deadline, self.traced, self.spare, self.options = whole.deadline, whole.traced, whole.spare, whole.options
+        self.leases = whole.leases
 
     def finish(self, outcome: Outcome) -> None:
         self._then(self, outcome)
@@ -80,17 +86,32 @@ class Flight:
             if index in self._waiting and all(map(self._ended.__contains__, step.needs)):
                 self._waiting.remove(index)
                 try:
-                    part = Part(self._job, step.read(self._values), self._take)
-                    part.method, part.outputs, part.pads = step.method, step.outputs, step.pads
-                    self._running[part] = index
+                    self._running[part := self._part_for(step)] = index
                     step.taker.submit(part)
                 except Exception as error:  # noqa: BLE001 - handed to the caller
-                    self._end(error)
+                    self._fail(step, error)
+
+    def _part_for(self, step: Step) -> Part:
+        method, inputs = step.call(self._values) if step.call else (None, step.read(self._values))
+        part = Part(self._job, inputs, self._take)
+        part.method, part.outputs = (
+            (method.name, method.select_outputs(None)) if method else (step.method, step.outputs)
+        )
+        part.pads, part.admitted = step.pads, not step.is_a_member
+        return part
+
+    def _fail(self, step: Step, error: Exception) -> None:
+        if step.is_a_member and isinstance(error, ModelpoolError):
+            error = type(error)(f"step {quote(step.name)}: {error}")
+        elif step.is_a_member:
+            error, cause = EngineError(f"step {quote(step.name)} failed; the server's log has the cause"), error
+            error.__cause__ = cause
+        self._end(error)
 
     def _take(self, part: Part, outcome: Outcome) -> None:
         job, step = self._job, self._steps[index := self._running.pop(part)]
         if isinstance(outcome, Exception):
-            self._end(outcome)
+            self._fail(step, outcome)
             return
         self._values.update(step.give(outcome))
         self._ended[index] = span_of(step.name, part, step.needs) if job.traced else None

@@ -3,7 +3,7 @@
 from modelpool.runtime.pipeline.by_row import ByRow
 from modelpool.runtime.pipeline.flight import Step, Steps, picking
 from modelpool.runtime.pipeline.function import Function
-from modelpool.runtime.pipeline.wrapped import Addition, Wrapped
+from modelpool.runtime.pipeline.wrapped import Wrapped
 from modelpool.runtime.pool.padding import prove_padding
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.scheduler import Scheduler
@@ -12,7 +12,12 @@ from modelpool.runtime.specs import Values
 from modelpool.runtime.tasks.task import Task
 
 _QUICK_WEIGHT = 1500  # characters, which take under a millisecond to tokenise
-_PROBE_TEXTS = ("", "Rain.", "Stocks fell by 3% in Zürich.", "A cat sat on the mat, and nobody minded the rain at all.")
+_PROBE_TEXTS = (
+    "a",
+    "Rain.",
+    "Stocks fell by 3% in Zürich.",
+    "A cat sat on the mat, and nobody minded the rain at all.",
+)
 
 
 def with_task(pool: Pool, task: Task, scheduler: Scheduler, leads: bool) -> Servable:
@@ -29,7 +34,9 @@ def with_task(pool: Pool, task: Task, scheduler: Scheduler, leads: bool) -> Serv
     )
     by_row = ByRow(steps, task.method, front.notes, front.weight, pool.clones, pool.max_batch)
     pool.task, pool.task_method = task.name, task.method
-    return Wrapped(pool, Addition(task.method, by_row, front.example(), leads, {"decided": task.decided}))
+    wrapped = Wrapped(pool, task.method, by_row, leads, {"decided": task.decided})
+    wrapped.own_example = front.example()
+    return wrapped
 
 
 def _row_of(task: Task, text: str) -> Values:

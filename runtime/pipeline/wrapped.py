@@ -1,45 +1,29 @@
 """A model with one more method, which is made of steps around it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.errors import OverloadedError
-from modelpool.runtime.job import Job, Outcome
-from modelpool.runtime.pipeline.flight import Part, Taker
-from modelpool.runtime.pool.collator import Collator, count_rows, size_of
+from modelpool.runtime.job import Job
+from modelpool.runtime.pipeline.composite import Composite
+from modelpool.runtime.pipeline.flight import Taker
 from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator
-from modelpool.runtime.values import converted
 
 
-@dataclass(frozen=True)
-class Addition:
-    method: MethodSpec
-    taker: Taker
-    example: Values | None
-    leads: bool
-    """Whether it is the default method."""
-    described: Mapping[str, Any] = field(default_factory=dict)
+class Wrapped(Composite):
+    """It owns `core`, whose own methods stay as they are. If it `leads`, the new method is the default."""
 
-
-class Wrapped(Servable):
-    """It owns `core`, whose own methods stay as they are."""
-
-    def __init__(self, core: Servable, added: Addition) -> None:
-        self._core, self._added = core, added
-        last_run = core.last_run
-        super().__init__()
+    def __init__(
+        self, core: Servable, method: MethodSpec, taker: Taker, leads: bool, described: Mapping[str, Any]
+    ) -> None:
+        self._core, self._leads, self._described, last_run = core, leads, described, core.last_run
+        super().__init__(taker)
+        self.own_method, self.methods, self.last_run = method, {**core.methods, method.name: method}, last_run
         self.engine, self.trial, self.stats, self.max_batch = core.engine, core.trial, core.stats, core.max_batch
-        self.methods = {**core.methods, added.method.name: added.method}
         self.task, self.task_method, self.refusal = core.task, core.task_method, core.refusal
         self.properties, self.warning = core.properties, core.warning
         self.set_limits(core.timeout, core.max_queue)
-        self.last_run = last_run
-        self._in_hand: dict[Job, Part] = {}
 
     @property
     def last_run(self) -> float | None:
@@ -55,53 +39,34 @@ class Wrapped(Servable):
 
     def method(self, name: str | None = None) -> MethodSpec:
         if name is None:
-            return self._added.method if self._added.leads else self._core.method()
+            return self.own_method if self._leads else self._core.method()
         return super().method(name)
 
     def example(self, method: MethodSpec) -> Values | None:
-        return self._added.example if method is self._added.method else self._core.example(method)
+        return self.own_example if method is self.own_method else self._core.example(method)
 
     @property
     def depth(self) -> int:
-        return max(self._core.depth, len(self._in_hand) - 1)
+        return max(self._core.depth, super().depth)
 
     def check_room(self) -> None:
         """Requests are counted, not the rows that they put in the model's queue."""
-        if len(self._in_hand) > self.max_queue:
-            raise OverloadedError(f"the model's queue is full: max_queue is {self.max_queue} requests")
-        if not self._in_hand:
-            self._core.check_room()
+        (super().check_room if self._in_hand else self._core.check_room)()
 
     def submit(self, job: Job) -> bool:
-        if job.method != self._added.method.name:
-            return self._core.submit(job)
-        if not job.admitted:
-            self.check_room()
-        part = Part(job, converted(job.inputs), partial(self._end, job))
-        job.queued_at, job.size, self._in_hand[job] = perf_counter(), size_of(part.inputs), part
-        try:
-            self._added.taker.submit(part)
-        except BaseException:
-            self._in_hand.pop(job, None)
-            raise
-        return job in self._in_hand
+        return super().submit(job) if job.method == self.own_method.name else self._core.submit(job)
 
     def withdraw(self, job: Job) -> None:
-        if part := self._in_hand.pop(job, None):
-            self._added.taker.withdraw(part)
-        else:
-            self._core.withdraw(job)
+        (super().withdraw if job.method == self.own_method.name else self._core.withdraw)(job)
 
     def rows_first(self, job: Job, outputs: Values) -> Values:
-        if job.method != self._added.method.name:
-            return self._core.rows_first(job, outputs)
-        return Collator(self._added.method).rows_first(outputs, count_rows(job.inputs))
+        return (super().rows_first if job.method == self.own_method.name else self._core.rows_first)(job, outputs)
 
     async def plan(self, method: MethodSpec) -> list[Operator]:
-        return await self._core.plan(self._core.method() if method is self._added.method else method)
+        return await self._core.plan(self._core.method() if method is self.own_method else method)
 
     def describe(self) -> dict[str, Any]:
-        return self._core.describe() | dict(self._added.described)
+        return self._core.describe() | dict(self._described)
 
     def memory(self) -> dict[str, int | None]:
         return self._core.memory()
@@ -112,7 +77,5 @@ class Wrapped(Servable):
     def close(self) -> None:
         self._core.close()
 
-    def _end(self, job: Job, part: Part, outcome: Outcome) -> None:
-        del self._in_hand[job]
-        job.started_at, job.ended_at, job.profile, job.notes = part.started_at, part.ended_at, part.profile, part.notes
-        job.finish(outcome)
+    def _answer(self, job: Job, values: Values) -> Values:
+        return values

@@ -43,6 +43,8 @@ class Exported:
 
 def export(source: Path, target: Path) -> None:
     """Fills a folder that exists. Raises unless the graph gives the original's answers."""
+    if "pretrained_cfg" in read_json(source, CONFIG):
+        raise LoadError("timm's models are not exported; use torch.onnx.export, and serve the file that it writes")
     if not (architectures := read_json(source, CONFIG).get("architectures")):
         raise LoadError(f'{CONFIG} must be beside it and name its "architectures", as transformers writes it')
     if not all(map(find_spec, ("torch", "transformers", "onnxscript"))):

@@ -100,7 +100,8 @@ class Exporter:
             texts = [" ".join((_WORDS * count)[count : 2 * count]) for count in counts]
             pairs = texts[::-1] if len(counts) > 3 else None
             encoded = tokenizer(texts, pairs, padding=True, truncation=True, max_length=longest, return_tensors="pt")
-            yield {name: tensor for name, tensor in encoded.items() if name in parameters}
+            if encoded["input_ids"].numel():  # with no special tokens, an empty text has none at all
+                yield {name: tensor for name, tensor in encoded.items() if name in parameters}
 
     def _images(self) -> Iterator[dict[str, Any]]:
         from PIL import Image

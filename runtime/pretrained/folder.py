@@ -11,11 +11,14 @@ EXPORT_RECORD = "export.json"
 GRAPHS = ("model.onnx", "onnx/model.onnx")
 """The float graph's usual places. Quantised ones have other names."""
 SAFETENSORS = ("model.safetensors", "model-00001-of-*.safetensors")
+SENTENCE_CONFIGS = tuple(
+    f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
+)
 DESCRIPTIONS = (
     CONFIG,
     "modules.json",
     "1_Pooling/config.json",
-    "sentence_bert_config.json",
+    *SENTENCE_CONFIGS,
     "config_sentence_transformers.json",
     "preprocessor_config.json",
     "tokenizer.json",

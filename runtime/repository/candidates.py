@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from modelpool.runtime.errors import ConflictError, quote
+from modelpool.runtime.handlers.source import own_modules
+from modelpool.runtime.pretrained.folder import descriptions_of
 from modelpool.runtime.repository.layout import CANDIDATES, ModelFile, highest_version
 from modelpool.runtime.training_records import TrainingRecord
 
@@ -45,22 +47,25 @@ def draft(home: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def own_example(version: ModelFile) -> bytes | None:
-    """The example file, if it belongs to this version alone, so that a candidate needs a copy."""
-    with suppress(OSError):
-        if version.example and version.example.parent == version.folder:
-            return version.example.read_bytes()
-    return None
+def own_files(version: ModelFile) -> dict[Path, bytes]:
+    """The example, handler and task files that belong to this version alone, so that a candidate needs copies."""
+    wanted = [*filter(None, [version.example]), *(own_modules(version.handler) if version.handler else ())]
+    folder, files = version.folder or version.path, {}
+    for path in (*wanted, *descriptions_of(version.path)):
+        with suppress(OSError, ValueError):
+            files[path.relative_to(folder)] = path.read_bytes()
+    return files
 
 
-def publish(folder: Path, home: Path, record: TrainingRecord, example: bytes | None) -> int:
+def publish(folder: Path, home: Path, record: TrainingRecord, files: dict[Path, bytes]) -> int:
     """Makes a draft the next candidate, and returns its version."""
     with (folder / RECORD).open("w", encoding="utf-8") as file:
         file.write(record.model_dump_json(indent=2))
         file.flush()
         os.fsync(file.fileno())
-    if example:
-        (folder / "example.npz").write_bytes(example)
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
     version = highest_version(home) + 1
     (home / CANDIDATES).mkdir(exist_ok=True)
     folder.rename(home / CANDIDATES / str(version))

@@ -1,19 +1,26 @@
 """Which models and versions a source holds, going by the names of its files."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from modelpool.runtime.engines import is_graph
 from modelpool.runtime.engines.tabular import mlflow
 from modelpool.runtime.engines.tabular.files import is_pickle, is_table_model
 from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.handlers.source import FILE as HANDLER
+from modelpool.runtime.handlers.source import is_a_model, wraps_a_model
+from modelpool.runtime.pipeline.definition import is_a_pipeline
 from modelpool.runtime.pretrained.folder import needs_export, was_exported, weights_in
 from modelpool.runtime.repository.hub import SCHEME
 from modelpool.runtime.repository.sources import Source, normal_name, resolve
+
+logger = logging.getLogger(__name__)
 
 IsModel: TypeAlias = Callable[[Path], bool]
 CANDIDATES = "candidates"
@@ -39,6 +46,12 @@ class ModelFile:
     """Another name that requests may call it by."""
     task_leads: bool = False
     """Whether its task is the default method. A file that is served as a file keeps `forward`."""
+    handler: Path | None = None
+    """The file in a handler's place, which may be another server's."""
+
+    @property
+    def kind(self) -> Literal["model", "python", "pipeline"]:
+        return "python" if self.path == self.handler else "pipeline" if self.path.suffix.lower() == ".toml" else "model"
 
     @property
     def is_candidate(self) -> bool:
@@ -48,7 +61,9 @@ class ModelFile:
 def model_files(source: Source) -> list[ModelFile]:
     """Raises OSError if the source can't be read."""
     if source.is_folder:
-        found = _with_tables(*(list(_in_source_folder(source.path, kind)) for kind in (is_graph, is_table_model)))
+        found = _merged(
+            *(list(_in_source_folder(source.path, kind)) for kind in (is_graph, is_made_of_steps, is_table_model))
+        )
     else:
         source.path.stat()
         found = [replace(lone_file(source.path), alias=source.alias, task_leads=source.task_leads)]
@@ -63,7 +78,12 @@ def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
     siblings = siblings or _by_folded_name(_entries(path.parent))
     stem = _fold(path.stem)
     example = siblings.get(f"{stem}.example.npz") or (siblings.get("example.npz") if stem == "model" else None)
-    return ModelFile(normal_name(path.stem), 1, path, path, siblings.get(f"{stem}.toml"), example)
+    handler = siblings.get(f"{stem}.{HANDLER}") or (siblings.get(HANDLER) if stem == "model" else None)
+    return ModelFile(normal_name(path.stem), 1, path, path, siblings.get(f"{stem}.toml"), example, handler=handler)
+
+
+def is_made_of_steps(path: Path) -> bool:
+    return is_a_model(path) or is_a_pipeline(path)
 
 
 def named_file(path: Path) -> ModelFile:
@@ -86,6 +106,8 @@ def one_model(text: str) -> ModelFile:
     files = [file for file in model_files(source) if not file.hint and not file.is_candidate]
     if len({file.name for file in files}) != 1:
         raise LoadError(f"{text} is a folder with {'several models; name one' if files else 'no model in it'}")
+    if any(file.kind != "model" or wraps_a_model(file.handler) for file in files):
+        raise LoadError(f"{text} has a handler or a pipeline, which only a server runs; name a model file in it")
     return max(files, key=lambda file: (file.is_exact, file.version))
 
 
@@ -93,22 +115,37 @@ def highest_version(home: Path) -> int:
     return max((int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home))), default=1)
 
 
-def _with_tables(graphs: list[ModelFile], tables: list[ModelFile]) -> list[ModelFile]:
-    """A scaler or a list of labels often lies beside a graph, so a tabular file never changes how graphs are served."""
-    places = {
-        (_fold(file.name), file.version): file for file in sorted(tables, key=lambda one: not is_pickle(one.path))
-    }
-    tables = [file for file in places.values() if is_table_model(file.path)]
+def _merged(graphs: list[ModelFile], steps: list[ModelFile], tables: list[ModelFile]) -> list[ModelFile]:
+    """Scalers, labels and other servers' handlers often lie beside graphs, and never change how those are served."""
+    steps = [file for file in steps if is_made_of_steps(file.path)]
+    # A handler that is a whole model opens the files beside it itself.
+    own = {file.path.parent for file in steps if file.kind == "python"}
+    tables = [file for file in tables if is_table_model(file.path) and file.path.parent not in own]
+    ranked = [*sorted(tables, key=lambda one: not is_pickle(one.path)), *steps]
+    others = [*{(_fold(file.name), file.version): file for file in ranked}.values()]
     if not graphs:
-        return tables
+        return others
     names, versions, served = {_fold(one.name) for one in graphs}, {(one.home, one.version) for one in graphs}, []
-    for file in (replace(file, is_exact=False) for file in tables if not file.hint):
-        if _fold(file.name) not in names:
-            served += [file] if file.home != file.path or file.settings or not is_pickle(file.path) else []
-        elif file.folder and (file.home, file.version) not in versions:
-            here = quote(str(file.path.relative_to(file.home.parent)))
-            served.append(replace(file, hint=f"{here} is not served while the model has versions in a graph format"))
+    beside = {file.path.parent for file in graphs}
+    for file in (replace(file, is_exact=False) for file in others if not file.hint):
+        if _fold(file.name) in names:
+            if file.folder and (file.home, file.version) not in versions:
+                here = quote(str(file.path.relative_to(file.home.parent)))
+                served.append(replace(file, hint=f"{here} is not served while the model has versions that are graphs"))
+        elif file.kind != "model":
+            served += [file] if file.path.parent not in beside else []
+        elif file.home != file.path or file.settings or not is_pickle(file.path):
+            served.append(file)
+        else:
+            _mention_stray(file.path)
     return graphs + served
+
+
+@lru_cache(maxsize=1024)
+def _mention_stray(path: Path) -> None:
+    logger.info(
+        "%s is not served, since it lies among graphs; add %s to serve it", quote(path.name), quote(f"{path.stem}.toml")
+    )
 
 
 def _in_source_folder(folder: Path, is_model: IsModel) -> Iterator[ModelFile]:
@@ -118,9 +155,9 @@ def _in_source_folder(folder: Path, is_model: IsModel) -> Iterator[ModelFile]:
     for entry in entries:
         if entry.is_dir():
             found += _in_model_folder(entry, is_model)
-        elif is_model(entry):
+        elif is_model(entry) and is_model is not is_made_of_steps:
             found.append(lone_file(entry, siblings))
-    if is_model is is_table_model and (folder / mlflow.FILE).is_file():
+    if _is_one_models_folder(folder, entries, found, is_model):
         return _in_model_folder(folder, is_model)
     if weights := weights_in(folder):
         if was_exported(folder) or not found:
@@ -135,6 +172,12 @@ def _in_source_folder(folder: Path, is_model: IsModel) -> Iterator[ModelFile]:
     return iter(found)
 
 
+def _is_one_models_folder(folder: Path, entries: list[Path], found: list[ModelFile], is_model: IsModel) -> bool:
+    if is_model is is_made_of_steps:
+        return not found and any(map(is_model, entries))
+    return is_model is is_table_model and (folder / mlflow.FILE).is_file()
+
+
 def _in_model_folder(home: Path, is_model: IsModel) -> Iterator[ModelFile]:
     # Candidates are listed first, so that one that another server is promoting is not missed.
     candidates, entries = _versions(home / CANDIDATES), _entries_if_readable(home)
@@ -146,14 +189,19 @@ def _in_model_folder(home: Path, is_model: IsModel) -> Iterator[ModelFile]:
         # Triton keeps a model that has external weights in a folder named like the file.
         file = path / path.name if path.is_dir() else path
         place = normal_name(home.name), version, file, home, siblings.get("model.toml"), example, folder
+        handler = _by_folded_name(files).get(HANDLER) or siblings.get(HANDLER)
         return ModelFile(
-            *place, task_leads=was_exported(file.parent) or needs_export(file) or path.parent != (folder or home)
+            *place,
+            handler=handler,
+            task_leads=was_exported(file.parent) or needs_export(file) or path.parent != (folder or home),
         )
 
     for folder in (None, *released, *(one for one in candidates if int(one.name) not in taken)):
         files, version = (_entries_if_readable(folder), int(folder.name)) if folder else (entries, 1)
         found += [
-            model_file(path, version, folder, files) for path in files if _fold(path.stem) == "model" and is_model(path)
+            model_file(path, version, folder, files)
+            for path in files
+            if (_fold(path.stem) == "model" or is_model is is_made_of_steps) and is_model(path)
         ]
     near = [model_file(weights, 1, None, entries)] if not found and (weights := weights_in(home)) else []
     for folder in sorted(set(entries) - {file.folder for file in found}):

@@ -2,19 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.errors import LoadError, ModelpoolError, quote
+from modelpool.runtime.handlers.source import FILE as HANDLER
+from modelpool.runtime.handlers.source import wraps_a_model
+from modelpool.runtime.handlers.workers import HandlerWorkers
+from modelpool.runtime.pipeline.definition import read_definition
+from modelpool.runtime.pipeline.handled import Handled, HandlerAlone, try_out
+from modelpool.runtime.pipeline.members import Members, release
+from modelpool.runtime.pipeline.pipeline import Pipeline
 from modelpool.runtime.pipeline.task import with_task
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import warm_up
+from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.repository.scanner import Snapshot
 from modelpool.runtime.repository.succession import check_successor
 from modelpool.runtime.repository.tuned import apply_tuning
+from modelpool.runtime.samples import read_example
 from modelpool.runtime.servable import Servable, Trial
+from modelpool.runtime.specs import MethodSpec
 from modelpool.runtime.tasks.reading import find_task
 
 logger = logging.getLogger(__name__)
@@ -23,6 +35,9 @@ logger = logging.getLogger(__name__)
 class Loader:
     """Loads one model at a time, off the event loop, since a load briefly needs a few times the model's memory."""
 
+    members: Members
+    """For pipelines. The repository sets it."""
+
     def __init__(self, scheduler: Scheduler, options: LoadOptions) -> None:
         self._scheduler = scheduler
         self._options = options
@@ -30,7 +45,19 @@ class Loader:
 
     async def load(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
         """`before` is from the version that last served. `older` would serve in this one's place, best first."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._try_out, snapshot, before, older)
+        if snapshot.file.kind == "pipeline":
+            return await self._load_pipeline(snapshot)
+        servable = await asyncio.get_running_loop().run_in_executor(self._thread, self._open, snapshot, before, older)
+        try:
+            servable.set_limits(snapshot.settings.timeout, snapshot.settings.max_queue)
+            if isinstance(servable, Handled | HandlerAlone):
+                path = snapshot.file.example if isinstance(servable, HandlerAlone) else None
+                await try_out(servable, read_example(path, servable.own_method) if path else None, before)
+        except Exception:
+            await self.unload(servable)
+            raise
+        servable.warning = servable.warning or _overlooked(snapshot.file)
+        return servable
 
     async def unload(self, servable: Servable) -> None:
         await asyncio.to_thread(servable.close)
@@ -38,28 +65,65 @@ class Loader:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _try_out(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
-        pool = self._warm_up(snapshot)
+    async def _load_pipeline(self, snapshot: Snapshot) -> Servable:
+        definition = read_definition(snapshot.file.path)
         try:
-            if not snapshot.is_current():
-                raise LoadError(f"{snapshot.file.path.name}: it changed while it was being loaded")
-            if before is None and pool.trial.only_nan:  # or a restart would let in a version that was refused
-                trials = filter(None, map(self._trial_of, older))
-                before = next((trial for trial in trials if trial.only_nan != pool.trial.only_nan), None)
-            if before is not None:
-                check_successor(pool.program, pool.trial, before)
-            return self._with_steps(pool, snapshot)
-        except BaseException:
-            pool.close()
-            raise
+            leases = await self.members.acquire(snapshot.file.name, definition)
+        except ModelpoolError as error:
+            raise LoadError(str(error)) from None
+        try:
+            return Pipeline(definition, self.members, leases)
+        finally:
+            release(leases)
 
-    def _with_steps(self, pool: Pool, snapshot: Snapshot) -> Servable:
+    def _open(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
+        file = snapshot.file
+        # An edit that leaves it empty, or past recognising, must not let the model answer without it.
+        was_handled = before is not None and before.proof is not None
+        handler = file.handler if file.kind == "python" or was_handled or wraps_a_model(file.handler) else None
+        if handler and not self._options.trust:
+            raise LoadError(f"{handler.name}: it is code that runs on the server, so it needs your consent (`trust`)")
+        with ExitStack() as undo:
+            if handler and file.kind == "python":
+                servable: Servable = HandlerAlone(self._start(handler, [], snapshot, undo.callback), snapshot.size)
+            else:
+                undo.callback((pool := self._warm_up(snapshot)).close)
+                self._check_succession(pool, before, older)
+                servable = self._with_task(pool, snapshot)
+                if handler:
+                    methods = [*filter(None, [servable.task_method]), servable.method(), *servable.methods.values()]
+                    servable = Handled(servable, self._start(handler, methods, snapshot, undo.callback))
+            if not snapshot.is_current():
+                raise LoadError(f"{file.path.name}: it changed while it was being loaded")
+            undo.pop_all()
+        return servable
+
+    def _check_succession(self, pool: Pool, before: Trial | None, older: Sequence[Snapshot]) -> None:
+        if before is None and pool.trial.only_nan:  # or a restart would let in a version that was refused
+            trials = filter(None, map(self._trial_of, older))
+            before = next((trial for trial in trials if trial.only_nan != pool.trial.only_nan), None)
+        if before is not None:
+            check_successor(pool.program, pool.trial, before)
+
+    def _with_task(self, pool: Pool, snapshot: Snapshot) -> Servable:
         if task := find_task(pool.program, snapshot.settings):
             return with_task(pool, task, self._scheduler, snapshot.file.task_leads)
         if refusal := pool.program._refusal:
             logger.warning("%s takes only tensors, since %s", quote(snapshot.file.name), refusal)
         pool.refusal = refusal
         return pool
+
+    def _start(
+        self, handler: Path, methods: list[MethodSpec], snapshot: Snapshot, on_failure: Callable[..., object]
+    ) -> HandlerWorkers:
+        cpus, settings = self._scheduler.cpus, snapshot.settings
+        threads = 1 if methods else min(settings.threads or 1, cpus)
+        clones = settings.clones or cpus // threads
+        workers = HandlerWorkers(
+            snapshot.file.name, handler, methods, self._scheduler, clones, threads, self._options.cache
+        )
+        on_failure(workers.close)
+        return workers
 
     def _warm_up(self, snapshot: Snapshot) -> Pool:
         file = snapshot.file
@@ -78,3 +142,12 @@ class Loader:
             return None
         pool.close()
         return pool.trial
+
+
+def _overlooked(file: ModelFile) -> str | None:
+    """A file that its owner may take to be in use."""
+    if file.folder and (file.folder / "model.toml").exists():
+        return "the model.toml in its version's folder is not read; move it up to the model's folder"
+    if file.handler is None and wraps_a_model(file.path.with_name(HANDLER)):
+        return f"the {HANDLER} beside it is not run; name it {file.path.stem}.{HANDLER}"
+    return None

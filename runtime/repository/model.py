@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from modelpool.runtime.engines import choose_engine
 from modelpool.runtime.errors import (
@@ -41,6 +42,13 @@ class ServedModel(Versions):
         if version is None:
             return self.default
         return found.servable if (found := self.ready.get(_number(version))) else None
+
+    def on_disk(self, version: str | None) -> tuple[Path, int] | None:
+        """The file and the size of the version that would answer."""
+        number = self._default_number if version is None else _number(version)
+        found = self.ready[number].snapshot if number is not None and number in self.ready else None
+        found = found or (self._upcoming() if version is None else self.listing.versions.get(_number(version)))
+        return (found.file.path, found.size) if found else None
 
     def servables(self) -> list[Servable]:
         """The default comes first."""
@@ -98,6 +106,8 @@ class ServedModel(Versions):
             return
         if not ((self.resting or self.events["loaded"]) and self._is_coming(number)):
             self.find_loaded(version)
+        if (servable := self.loaded(version)) and (problem := servable.problem()):
+            raise NotReadyError(f"model {quote(self.name)} can't answer: {problem}")
 
     async def load(self, version: int | None) -> None:
         """Load it now, and try again whatever had failed. Raises if what is on disk can't take over."""
@@ -134,9 +144,9 @@ class ServedModel(Versions):
             VersionStatus(
                 self.name,
                 one.version,
-                "ready",
+                "failed" if (own_problem := one.problem()) else "ready",
                 one.engine,
-                problem,
+                own_problem or problem,
                 int(one.version) in candidates,
                 one.warning or self.listing.warning,
             )
@@ -193,7 +203,10 @@ class ServedModel(Versions):
         return listing.problem
 
     def _row(self, snapshot: Snapshot, state: State, error: str | None = None) -> VersionStatus:
-        engine = snapshot.settings.engine or choose_engine(snapshot.file.path, None).name
+        file = snapshot.file
+        engine = snapshot.settings.engine or (
+            choose_engine(file.path, None).name if file.kind == "model" else file.kind
+        )
         return VersionStatus(self.name, str(snapshot.file.version), state, engine, error, snapshot.is_candidate)
 
 

@@ -15,6 +15,7 @@ from modelpool.runtime.errors import (
     unknown,
 )
 from modelpool.runtime.options import PoolOptions
+from modelpool.runtime.pipeline.members import Members
 from modelpool.runtime.repository import candidates
 from modelpool.runtime.repository.budget import MemoryBudget
 from modelpool.runtime.repository.layout import ModelFile
@@ -42,7 +43,8 @@ class Repository:
         self.budget = budget
         self.models: dict[str, ServedModel] = {}
         self.started = False
-        self._loader = loader
+        self._loader, loader.members = loader, Members(self.model, budget.limit)
+        self._members_seen: object = None
         self._scanner = Scanner(sources, defaults)
         self._scanning = asyncio.Lock()
         self._wishes: dict[str, Wishes] = {}
@@ -59,7 +61,7 @@ class Repository:
             await model.settle()
             if strict and model.listing.required and (status := model.status()[0]).state == "failed":
                 raise LoadError(status.error)
-        self.started = True
+        self._members_seen, self.started = self._loads(), True
 
     async def poll(self) -> None:
         """Look at the sources again, and begin to act on what has changed."""
@@ -145,6 +147,19 @@ class Repository:
             changed = self._update(await asyncio.to_thread(self._scanner.scan))
         for model in changed:
             model.reconcile()
+        self._retry_pipelines()
+
+    def _retry_pipelines(self) -> None:
+        """One that failed may have lacked only a member that has since arrived or changed."""
+        seen = self._loads()
+        for model in self.models.values() if seen != self._members_seen else ():
+            if failed := [number for number, one in model.failures.items() if one.snapshot.file.kind == "pipeline"]:
+                model.failures = {number: one for number, one in model.failures.items() if number not in failed}
+                model.reconcile()
+        self._members_seen = seen
+
+    def _loads(self) -> list[tuple[str, int]]:
+        return [(name, model.events["loaded"]) for name, model in self.models.items()]
 
     def _update(self, listings: dict[str, Listing]) -> list[ServedModel]:
         """Returns the models that have changed."""
@@ -163,8 +178,7 @@ class Repository:
                     del self._wishes[name]
         if changed:
             files = ((model, one.file) for model in self.models.values() for one in model.listing.versions.values())
-            kept = {alias: model for alias, model in self._aliases.items() if self.models.get(model.name) is model}
-            self._aliases = kept | {file.alias: model for model, file in files if file.alias}
+            self._aliases = _aliases([*files])
         return changed
 
     def _only_name(self) -> str:
@@ -176,6 +190,16 @@ class Repository:
         if not self.models:
             raise NotReadyError("no model is being served")
         raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')
+
+
+def _aliases(files: list[tuple[ServedModel, ModelFile]]) -> dict[str, ServedModel]:
+    """A whole repository comes before one of its files. An alias that could still mean two models means none."""
+    meant: dict[str, dict[bool, set[ServedModel]]] = {}
+    for model, file in files:
+        if file.alias:
+            meant.setdefault(file.alias, {}).setdefault(file.task_leads, set()).add(model)
+    best = {alias: models[max(models)] for alias, models in meant.items()}
+    return {alias: models.pop() for alias, models in best.items() if len(models) == 1}
 
 
 def _promotable(model: ServedModel, version: str) -> ModelFile:

@@ -11,6 +11,7 @@ from pathlib import Path
 from modelpool.runtime.engines import companions
 from modelpool.runtime.engines.tabular import mlflow
 from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.handlers.source import own_modules
 from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
 from modelpool.runtime.pretrained.folder import descriptions_of
 from modelpool.runtime.repository.layout import ModelFile, model_files
@@ -145,8 +146,11 @@ def _clash(files: list[ModelFile]) -> tuple[ModelFile, ModelFile] | None:
 def _snapshot(file: ModelFile, settings: ModelSettings) -> Snapshot:
     main = _stamp(file.path)
     weights = (main, *map(_stamp, _companions(file.path, main)))
-    size = sum(stamp[0] for stamp in weights if stamp)
-    others = (_stamp(path) if path else None for path in (file.example, *_descriptions(file.path)))
+    size = sum(stamp[0] for stamp in weights if stamp and file.kind != "pipeline")
+    others = (
+        _stamp(path) if path else None
+        for path in (file.example, *_descriptions(file.path), *(own_modules(file.handler) if file.handler else ()))
+    )
     return Snapshot(file, settings, (*weights, *others), size, file.is_candidate)
 
 

@@ -8,6 +8,9 @@ from pathlib import Path
 from modelpool.runtime.engines import choose_engine, is_graph
 from modelpool.runtime.engines.tabular.mlflow import read_mlmodel
 from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.handlers.source import FILE as HANDLER
+from modelpool.runtime.handlers.source import wraps_a_model
+from modelpool.runtime.pipeline.definition import FILE as PIPELINE
 from modelpool.runtime.pretrained.folder import SAFETENSORS
 from modelpool.runtime.repository import hub
 
@@ -42,6 +45,8 @@ def resolve(text: str) -> Source:
     path = Path(location).expanduser().absolute()
     if not path.exists():
         raise LoadError(f"{quote(location)} doesn't exist; expected a model file, a folder or hf://ORG/REPO")
+    if path.name.lower() in (HANDLER, PIPELINE):
+        path = path.parent
     try:
         if not path.is_dir():
             choose_engine(path, None)
@@ -49,6 +54,14 @@ def resolve(text: str) -> Source:
             _refuse_other_formats(path)
     except LoadError as error:
         raise LoadError(f"{location}: {error}") from None
+    # Decided once, so that the name outlasts a broken edit of the handler.
+    if (
+        path.is_dir()
+        and wraps_a_model(path / HANDLER)
+        and any(path.glob("model.*"))
+        and not any(path.glob("*/model.*"))
+    ):
+        name = name or normal_name(path.resolve().name)
     return Source(path, path.is_dir(), name)
 
 

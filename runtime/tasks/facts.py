@@ -5,9 +5,16 @@ from typing import Any
 
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.options import TaskSettings
-from modelpool.runtime.pretrained.folder import CONFIG, read_json
+from modelpool.runtime.pretrained.folder import CONFIG, SENTENCE_CONFIGS, read_json
 
 SETTINGS, DEFAULT = "the settings file", "the default"
+_USUAL: dict[str, list[Any]] = {
+    "transformer_task": ["feature-extraction", "sequence-classification"],
+    "modality_config": [
+        {"text": {"method": "forward", "method_output_name": one}} for one in ("last_hidden_state", "logits")
+    ],
+    "module_output_name": ["token_embeddings", "scores"],
+}
 
 
 class Facts:
@@ -27,6 +34,18 @@ class Facts:
                 self.decided[what] = {"value": value, "source": source}
                 return value
         return None
+
+    def sentence_config(self) -> dict[str, Any]:
+        """Any setting in it that is not known to be harmless could change the answer."""
+        name = next((name for name in SENTENCE_CONFIGS if (self.folder / name).is_file()), SENTENCE_CONFIGS[0])
+        for key, value in (config := self.file(name)).items():
+            if (
+                value
+                and key not in ("max_seq_length", "do_lower_case", "unpad_inputs")
+                and value not in _USUAL.get(key, ())
+            ):
+                raise unsupported("the setting", {key: value}, name)
+        return config
 
     def modules(self) -> dict[str, str]:
         """sentence-transformers' modules in order, each with its folder."""

@@ -88,7 +88,7 @@ class ImageProcessor:
 
 
 def _read_config(facts: Facts) -> tuple[str, dict[str, Any]]:
-    if not (given := {key: value for key, value in facts.file(FILE).items() if value is not None}):
+    if not (given := {key: value for key, value in facts.file(FILE).items() if value is not None or key[:3] == "do_"}):
         raise LoadError(f"there is no {FILE} to say how an image is prepared")
     kind = str(facts.config.get("model_type"))
     stated = given.get("image_processor_type") or given.get("feature_extractor_type") or _BY_MODEL_TYPE.get(kind, kind)
@@ -96,7 +96,9 @@ def _read_config(facts: Facts) -> tuple[str, dict[str, Any]]:
     if name not in PROCESSORS:
         raise unsupported("the image processor", stated, FILE)
     if others := [
-        key for key, value in given.items() if key.startswith("do_") and value and key not in _KNOWN_SWITCHES
+        key
+        for key, value in given.items()
+        if key.startswith(("do_", "use_square")) and value and key not in _KNOWN_SWITCHES
     ]:
         raise unsupported("the step", others[0], FILE)
     return name, _ALWAYS | PROCESSORS[name] | given

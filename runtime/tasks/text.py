@@ -1,25 +1,26 @@
 """Text to token ids, cut to the model's length as its reference library cuts it."""
 
-import os
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError, quote, unknown
-from modelpool.runtime.pretrained.folder import CONFIG
+from modelpool.runtime.pretrained.folder import CONFIG, SENTENCE_CONFIGS
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tasks.facts import DEFAULT, Facts
 from modelpool.runtime.tasks.task import Options
+from modelpool.runtime.tasks.tokenizer_files import TOKENIZER_CONFIG, open_tokenizer
 
 MAX_CHARACTERS = 1_000_000
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
-_TOKENIZER_CONFIG, _SENTENCE_CONFIG = "tokenizer_config.json", "sentence_bert_config.json"
+_CHARACTERS_A_TOKEN = 6
+_TOKENS_NEAR_A_CUT = 128  # which a cut might change, so none of them is used
 _PROMPTS = "config_sentence_transformers.json"
 # Their positions begin after the padding's id.
 _TWO_POSITIONS_UNUSED = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
-_WORD_PIECES = ("bert", "distilbert", "electra", "mobilebert", "squeezebert")
 _NO_LIMIT = 10**8  # transformers writes 1e30 for none
 _EXAMPLES = {"query": "Where did the cat sit?", "text": "A cat sat on the mat."}
 
@@ -34,13 +35,13 @@ class Tokeniser:
         if strange := {spec.name for spec in forward.required_inputs} - {IDS, MASK, TYPES}:
             raise LoadError(f"the graph takes {quote(sorted(strange))}, which a tokeniser doesn't give")
         self._names, self._dtypes = names, {spec.name: spec.numpy_dtype for spec in forward.required_inputs}
-        self._tokenizer = _open_tokenizer(facts)
+        self._tokenizer, self._side = open_tokenizer(facts)
+        self._encode_whole = lru_cache(2)(self._encode)  # a query comes with each of its texts
         self._layouts = {count: _layout(self._tokenizer, count) for count in range(1, len(names) + 1)}
         self._max_tokens = _max_tokens(facts)
         if self._max_tokens <= max(map(len, self._layouts.values())):
             raise LoadError(f"max_tokens is {self._max_tokens}, which leaves no room beside the special tokens")
         self._truncate = facts.decide("truncate", (True, DEFAULT))
-        self._side = facts.file(_TOKENIZER_CONFIG).get("truncation_side", "right")
         self._prompts = facts.file(_PROMPTS).get("prompts") or {}
         default_prompt = self._prompts.get(facts.file(_PROMPTS).get("default_prompt_name"))
         self.prompt = facts.decide("prompt", (default_prompt or None, _PROMPTS)) or ""
@@ -63,18 +64,15 @@ class Tokeniser:
                     f"input {quote(name)} has {len(text)} characters, over the limit of {MAX_CHARACTERS}"
                 )
         first, *rest = texts.values()
-        parts = self._ids([self._prompt(options) + first, *rest])
+        from_left = options.get("truncation_direction", self._side) == "left"
+        parts = self._ids([self._prompt(options) + first, *rest], from_left)
         layout, whole = self._layouts[len(parts)], [*map(len, parts)]
-        special = len(layout) - len(parts)
         wanted = [*whole[:-1], min(whole[-1], options.get("max_tokens_per_doc") or whole[-1])]
-        kept = _longest_first(wanted, self._max_tokens - special)
+        kept = _longest_first(wanted, self._max_tokens - len(layout) + len(parts))
         if kept != wanted and not options.get("truncate", self._truncate):
-            raise InvalidInputError(
-                f"it has {sum(wanted) + special} tokens, over the model's {self._max_tokens}, and truncate is false"
-            )
+            raise InvalidInputError(f"the text is over the model's {self._max_tokens} tokens, and truncate is false")
         ids: list[int] = []
         types: list[int] = []
-        from_left = options.get("truncation_direction", self._side) == "left"
         for part, token, kind in layout:
             start = whole[part] - kept[part] if part is not None and from_left else 0
             ids += [token] if part is None else parts[part][start : start + kept[part]]
@@ -85,9 +83,22 @@ class Tokeniser:
         inputs = {name: np.array([given[name]], dtype) for name, dtype in self._dtypes.items()}
         return inputs | {"tokens": np.array([len(ids)]), "truncated": np.array([kept != whole])}
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
+    def _ids(self, texts: list[str], from_left: bool) -> list[list[int]]:
+        """Of a long text, only enough to fill the model."""
+        enough, parts = self._max_tokens + _TOKENS_NEAR_A_CUT, []
+        for text in texts:
+            size = enough * _CHARACTERS_A_TOKEN
+            while len(ids := self._encode(text[-size:] if from_left else text[:size])) < enough and size < len(text):
+                size *= 4
+            parts.append(ids)
+        if len(parts) == 2 and min(map(len, parts)) >= enough:  # the longer of the two gets an odd token
+            return [*map(self._encode_whole, texts)]
+        return parts
+
+    def _encode(self, text: str) -> list[int]:
         # Only the batch calls let go of Python's lock.
-        return [one.ids for one in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
     def _prompt(self, options: Options) -> str:
         if (name := options.get("prompt_name")) is None:
@@ -117,49 +128,15 @@ def _layout(tokenizer: Any, count: int) -> list[tuple[int | None, int, int]]:
     return layout
 
 
-def _open_tokenizer(facts: Facts) -> Any:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would be outside the CPU budget
-    import tokenizers
-
-    config, kind = facts.file(_TOKENIZER_CONFIG), facts.config.get("model_type")
-    named = config.get("tokenizer_class", f"{kind}Tokenizer").lower().removesuffix("fast").removesuffix("tokenizer")
-    is_bert = named in _WORD_PIECES
-    spelling = {
-        "lowercase": config.get("do_lower_case", True),
-        "strip_accents": config.get("strip_accents"),
-        "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-    }
-    file = next((name for name in ("tokenizer.json", "vocab.txt") if (facts.folder / name).is_file()), None)
-    if file is None or (file == "vocab.txt" and (not is_bert or facts.file("added_tokens.json"))):
-        raise LoadError("there is no tokenizer.json; the tokeniser's `save_pretrained` writes one")
-    facts.decide("tokenizer", (file, file))
-    try:
-        if file == "vocab.txt":
-            words = (facts.folder / file).read_text("utf-8-sig").removesuffix("\n").split("\n")
-            text = tokenizers.BertWordPieceTokenizer({word: at for at, word in enumerate(words)}, **spelling).to_str()
-        else:
-            text = (facts.folder / file).read_text("utf-8-sig")
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise LoadError(f"{file} can't be read: {error}") from error
-    # The file carries whatever its last user had set.
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    if facts.file(_SENTENCE_CONFIG).get("do_lower_case"):
-        steps = tokenizers.normalizers.Lowercase(), tokenizer.normalizer
-        tokenizer.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
-    return tokenizer
-
-
 def _max_tokens(facts: Facts) -> int:
-    config, tokenizer_config = facts.config, facts.file(_TOKENIZER_CONFIG)
+    config, tokenizer_config = facts.config, facts.file(TOKENIZER_CONFIG)
     positions = config.get("max_position_embeddings", 0) - 2 * (config.get("model_type") in _TWO_POSITIONS_UNUSED)
     positions = positions if positions > 0 else _NO_LIMIT
     stated = tokenizer_config.get("model_max_length", tokenizer_config.get("max_len", _NO_LIMIT))
     most = facts.decide(
         "max_tokens",
-        (facts.file(_SENTENCE_CONFIG).get("max_seq_length"), _SENTENCE_CONFIG),
-        (stated if stated <= positions and stated < _NO_LIMIT else None, _TOKENIZER_CONFIG),
+        (facts.sentence_config().get("max_seq_length"), SENTENCE_CONFIGS[0]),
+        (stated if stated <= positions and stated < _NO_LIMIT else None, TOKENIZER_CONFIG),
         (positions if positions < _NO_LIMIT else None, CONFIG),
     )
     if most is None:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +15,10 @@ from modelpool.runtime.fingerprint import digest
 class PrivateCopy:
     """In the cache if that can be written, and otherwise in a temporary folder. It lasts as long as this object."""
 
-    def __init__(self, source: Path | bytes, suffix: str, cache: Cache | None) -> None:
+    def __init__(self, source: Path | bytes, suffix: str, cache: Cache | None, also: Sequence[Path] = ()) -> None:
         files: dict[Path, Path | bytes] = {Path(f"model{suffix}"): source}
         if isinstance(source, Path):
-            files = {file.relative_to(source.parent): file for file in (source, *companions(source))}
+            files = {file.relative_to(source.parent): file for file in (source, *companions(source), *also)}
         self._digest = digest(files.values())
         self._holder: object
         if cache is not None:

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,14 @@ _COMPLAINT = re.compile(r"^(?:\[(?!cpuinfo|threadpool)\w+\.cpp:\d+\]|Error durin
 class Worker:
     """One thread at a time may `call` or `close`. Any may `kill` or `wait`."""
 
-    def __init__(self, threads: int, background: bool = False) -> None:
-        """A `background` one gets the CPU time that serving leaves, and is the first to go if memory runs out."""
+    def __init__(self, threads: int, background: bool = False, also_sharing: Sequence[int] = ()) -> None:
+        """A `background` one gets the CPU time that serving leaves, and is the first to go if memory runs out.
+
+        It takes over the descriptors in `also_sharing`.
+        """
         import fcntl  # Windows has none, and its clients import this package
 
-        self.answers = 0
+        self.answers, self._also_shared = 0, also_sharing
         ours, theirs = socket.socketpair()
         memory, self._output = shared_memory(), shared_memory()
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
@@ -42,7 +45,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=(theirs.fileno(), memory),
+                pass_fds=(theirs.fileno(), memory, *also_sharing),
                 env=os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
                 # Out of reach of the terminal's Ctrl-C. Linux may ignore priorities between whole sessions.
                 process_group=0,
@@ -73,6 +76,11 @@ class Worker:
         self.answers += 1
         return answer
 
+    def output(self) -> str:
+        """The end of what it printed during the last call."""
+        start = max(0, os.fstat(self._output).st_size - _MOST_OUTPUT)
+        return os.pread(self._output, _MOST_OUTPUT, start).decode(errors="replace")
+
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
@@ -88,7 +96,8 @@ class Worker:
         if self._process.stdin and not self._process.stdin.closed:
             self._process.stdin.close()
             self.channel.close()
-            os.close(self._output)
+            for descriptor in (self._output, *self._also_shared):
+                os.close(descriptor)
 
     def _fate(self) -> str:
         self.kill()
@@ -96,8 +105,7 @@ class Worker:
         return signal.strsignal(-status) or "a signal" if status < 0 else f"exit status {status}"
 
     def _explained(self, error: ModelpoolError) -> ModelpoolError:
-        start = max(0, os.fstat(self._output).st_size - _MOST_OUTPUT)
-        output = os.pread(self._output, _MOST_OUTPUT, start).decode(errors="replace")
+        output = self.output()
         if isinstance(error, EngineError) and output:
             logger.error("a worker failed, after printing: %s", output)
         complaint = _COMPLAINT.search(output)

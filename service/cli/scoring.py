@@ -5,7 +5,7 @@ import io
 import re
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -14,8 +14,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from modelpool.runtime.errors import InvalidInputError, ModelpoolError
+from modelpool.runtime.specs import TensorSpec
 from modelpool.service.client import Client
-from modelpool.service.codecs.tables.csv_files import read_rows
+from modelpool.service.codecs.tables.csv_files import CsvTable, read_rows
 from modelpool.service.codecs.tables.forms import ARROW, CSV
 
 Part: TypeAlias = tuple[bytes, int, float]
@@ -31,7 +32,8 @@ def score(client: Client, name: str, file: Path, out: Path | None, query: dict[s
         raise InvalidInputError(f"{out.name}: the output's name must end in .csv or .parquet")
     meta = client.metadata(name, version=query["version"], method=query["method"])
     methods = [meta.methods[query["method"]]] if query["method"] else meta.methods.values()
-    wanted = [column for method in methods for spec in method.inputs for column in spec.columns or [spec.name]]
+    specs = (spec for method in methods for spec in method.inputs)
+    wanted = {name: TensorSpec(name, spec.dtype, None) for spec in specs for name in spec.columns or [spec.name]}
     is_parquet, to_parquet = (path is not None and path.suffix.lower() in PARQUET_SUFFIXES for path in (file, out))
     headers = {
         "content-type": (ARROW if is_parquet else CSV).decode(),
@@ -43,6 +45,8 @@ def score(client: Client, name: str, file: Path, out: Path | None, query: dict[s
         task, stream = bar.add_task("Scoring", total=1), stack.enter_context(_whole_or_nothing(out))
         write = stack.enter_context((_parquet_writer if to_parquet else _csv_writer)(stream))
         for body, rows, share in _parquet_parts(file) if is_parquet else _csv_parts(file, wanted):
+            if not is_parquet and not query["decimal"]:  # the first part decides for the whole file
+                query["decimal"] = "," if CsvTable(body, wanted, None).has_decimal_commas else "."
             try:
                 write(client.request("POST", "/predict", query, body, headers).content)
             except InvalidInputError as error:
@@ -52,7 +56,7 @@ def score(client: Client, name: str, file: Path, out: Path | None, query: dict[s
             bar.update(task, completed=share, description=f"{done:,} rows")
 
 
-def _csv_parts(file: Path, wanted: Sequence[str]) -> Iterator[Part]:
+def _csv_parts(file: Path, wanted: Collection[str]) -> Iterator[Part]:
     with file.open("rb") as raw, io.TextIOWrapper(raw, "utf-8-sig", newline="") as lines:
         header, rows, delimiter = read_rows(lines, wanted)
         size, is_first = file.stat().st_size or 1, True

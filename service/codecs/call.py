@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from operator import length_hint
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -93,10 +94,10 @@ class Call(ABC):
     def truncate(self, allowed: bool) -> None:
         self.options = {**self.options, "truncate": allowed}
 
-    def truncation(self) -> dict[str, Any]:
-        """The field of a reply that lists the rows whose text was cut, if any was."""
-        rows = np.flatnonzero(self.notes.get("truncated", ())).tolist()
-        return {"truncated": rows} if rows else {}
+    def remarks(self) -> dict[str, Any]:
+        """A reply's fields for the rows whose text was cut, and for the versions that a pipeline used."""
+        rows = np.flatnonzero(self.notes["truncated"]).tolist() if "truncated" in self.notes else None
+        return {name: value for name, value in (("truncated", rows), ("members", self.notes.get("members"))) if value}
 
     def is_heavy(self, method: MethodSpec | None = None) -> bool:
         """Whether reading its options, or its inputs for a method, could hold up the event loop."""
@@ -128,9 +129,9 @@ def count_values(outputs: Values) -> int:
         if type(value) is np.ndarray:
             count += value.size
         elif type(value) is list:
-            count += sum(map(np.size, value)) if value and type(value[0]) is np.ndarray else sum(map(len, value))
-        elif value is not None:
-            count += len(value)
+            count += sum(map(np.size if value and type(value[0]) is np.ndarray else length_hint, value)) + len(value)
+        else:
+            count += length_hint(value)
     return count
 
 

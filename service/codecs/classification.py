@@ -10,7 +10,7 @@ from modelpool.runtime.specs import Array, TensorSpec
 
 def top_classes(spec: TensorSpec, scores: Array, count: int, by_row: bool) -> Array:
     """`value:index`, with `:label` where the model has labels, best first."""
-    if spec.dtype in ("string", "bool"):
+    if scores.dtype.kind in "Ob":
         raise InvalidInputError(f"output {quote(spec.name)} is {spec.dtype}, and classification needs numbers")
     rows = scores.reshape(len(scores), math.prod(scores.shape[1:])) if by_row else scores.reshape(1, scores.size)
     # Sorted backwards, so that of equal scores the lower index comes first.

@@ -46,7 +46,7 @@ class CohereV2Call(TaskCall):
             given = self.fields["documents"][result["index"]]
             result["document"] = given if type(given) is dict else {"text": given}
         about = {"id": str(uuid.uuid4()), "model": answerer.name, "usage": {"total_tokens": self.tokens()}}
-        return {**about, "results": results} | self.truncation()
+        return {**about, "results": results} | self.remarks()
 
 
 class CohereV1Call(CohereV2Call):

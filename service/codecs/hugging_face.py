@@ -101,6 +101,8 @@ class InferenceClientCall(TaskCall):
         if activation := self.fields.get("function_to_apply"):
             self.options = {**self.options, "activation": activation.lower()}
         inputs = refuse_token_ids(self.fields.pop("inputs"))
+        if type(inputs) is dict and "source_sentence" in inputs:
+            raise InvalidInputError("sentence similarity is not supported; embed the texts, and compare the vectors")
         self._is_one_image = self.task == "image-classification" and type(inputs) is not list
         return inputs if type(inputs) is dict else {self._method.only_input().name: inputs}
 

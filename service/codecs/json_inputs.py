@@ -45,7 +45,11 @@ def are_records(instances: Any, method: MethodSpec) -> bool:
 
 
 def _is_by_name(node: Any, method: MethodSpec) -> bool:
-    return isinstance(node, OBJECTS) and ("b64" not in node or "b64" in method.inputs_by_name)
+    if not isinstance(node, OBJECTS):
+        return False
+    if len(specs := method.required_inputs) == 1 and specs[0].kind == "json":  # it may be that input's own object
+        return specs[0].name in node
+    return "b64" not in node or "b64" in method.inputs_by_name
 
 
 def _rows(document: JsonDocument, instances: Any, method: MethodSpec) -> Values:
@@ -67,6 +71,8 @@ def _rows(document: JsonDocument, instances: Any, method: MethodSpec) -> Values:
 
 
 def _column(document: JsonDocument, column: list[Any], spec: TensorSpec) -> Any:
+    if spec.shape == () and spec.kind == "json" and len(column) == 1:
+        return column[0]
     # A data frame's column is exported as [rows, 1], and its records hold single values.
     if spec.shape is not None and spec.shape[1:] == (1,) and not isinstance(column[0], list):
         column = [[value] for value in column]

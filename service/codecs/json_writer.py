@@ -2,7 +2,7 @@
 
 import base64
 import math
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -30,7 +30,7 @@ def _writable(array: Any) -> Any:
     """Called for what orjson can't write itself."""
     if isinstance(array, bytes):
         return base64.b64encode(array).decode()
-    if isinstance(array, date | Decimal):  # from a table
+    if isinstance(array, date | Decimal | timedelta):  # from a table
         return array.isoformat() if isinstance(array, date) else str(array)
     if not isinstance(array, np.ndarray):
         return array.item()  # orjson reports it if this is no numpy scalar

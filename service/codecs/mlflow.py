@@ -21,7 +21,7 @@ class InvocationsCall(V1Call):
 
     def choose(self, servable: Servable) -> MethodSpec:
         method = super().choose(servable)
-        properties = servable.properties if method is servable.trial.method else {}
+        properties = servable.properties if method is servable.trial.method and not method.is_open_ended else {}
         self._predicts, self._flavour = properties.get("predicts"), properties.get("mlflow_flavour")
         self._is_a_frame = self._file_type is not None or self._frame is not None
         self._skips_unknown_columns = "mlflow_signature" in properties  # as MLflow does

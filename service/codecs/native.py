@@ -67,6 +67,8 @@ class NativeCall(TensorCall):
     def read_options(self) -> None:
         if self._media_type.startswith(NPZ):
             self.size, self.is_packed = unpacked_size(self._body), True
+        if self._media_type.startswith(b"multipart/") and self._body.startswith(b"--"):
+            raise InvalidInputError("the body is a form; send the file itself as the body, as curl --data-binary does")
         if self.is_raw or self.is_packed or self._file_type:
             return
         self._document = document = JsonDocument(self._body, self._null_is_nan)
@@ -93,6 +95,8 @@ class NativeCall(TensorCall):
 
     def choose(self, servable: Servable) -> MethodSpec:
         if self.method is None and (self._file_type or self._frame):
+            if servable.method().is_open_ended:
+                return servable.method()
             return next(filter(table_columns, (servable.method(), *servable.methods.values())), servable.method())
         return super().choose(servable)
 
@@ -147,7 +151,7 @@ class NativeCall(TensorCall):
 
     def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         if self._reply_type:
-            body = write_file(self._reply_type, flat_columns(method, {**self._kept, **outputs}))
+            body = write_file(self._reply_type, flat_columns(method, outputs, self._kept))
             kind = self._reply_type + b"; charset=utf-8" * (self._reply_type == CSV)
             return [(b"content-type", kind), *_names_of(answerer)], body
         if self._accept and self._kept:
@@ -158,7 +162,7 @@ class NativeCall(TensorCall):
         if trace_id:
             document["trace_id"] = trace_id
         if self.notes:
-            document |= self.truncation()
+            document |= self.remarks()
         return [JSON_TYPE], dumps(document)
 
     def _write_arrays(self, answerer: Answerer, method: MethodSpec, outputs: Values) -> Reply | None:

@@ -38,4 +38,4 @@ class OpenAICall(TaskCall):
             vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
         data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(vectors)]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.tokens())
-        return {"object": "list", "model": answerer.name, "data": data, "usage": usage} | self.truncation()
+        return {"object": "list", "model": answerer.name, "data": data, "usage": usage} | self.remarks()

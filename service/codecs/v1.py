@@ -49,7 +49,7 @@ class V1Call(NativeCall):
         reply = {"predictions" if self.by_row else "outputs": answer}
         if trace_id:
             reply["trace_id"] = trace_id
-        return [JSON_TYPE], dumps(reply | self.truncation() if self.notes else reply)
+        return [JSON_TYPE], dumps(reply | self.remarks() if self.notes else reply)
 
 
 def _decoded(document: JsonDocument, node: Any, depth: int = 0) -> Any:

@@ -97,8 +97,9 @@ class V2Call(TensorCall):
         tensors: list[dict[str, Any]] = []
         raw = []
         for name, value in outputs.items():
-            spec = method.outputs_by_name[name]
-            array, datatype = spec.as_tensor(value), DATATYPES[spec.dtype]
+            array, datatype = (spec := method.output(name)).as_tensor(value), DATATYPES[spec.dtype]
+            if method.is_open_ended:
+                datatype = DATATYPES.get(array.dtype.name, "BYTES")
             binary, classes = self._forms[name] if self._forms else (self._binary, 0)
             if classes:
                 array, datatype = top_classes(spec, array, classes, method.takes_rows), "BYTES"
@@ -113,7 +114,7 @@ class V2Call(TensorCall):
             reply["id"] = self._id
         if trace_id:
             reply["parameters"] = {"trace_id": trace_id}
-        if self.notes and (rows := self.truncation().get("truncated")):  # a parameter can't be a list
+        if self.notes and (rows := self.remarks().get("truncated")):  # a parameter can't be a list
             reply.setdefault("parameters", {})["truncated"] = ",".join(map(str, rows))
         text = dumps(reply)
         if not raw:

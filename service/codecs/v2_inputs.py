@@ -6,7 +6,7 @@ from typing import Any
 
 from modelpool.runtime.errors import InvalidInputError, quote, unknown
 from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values
-from modelpool.runtime.values import Unconverted, convert
+from modelpool.runtime.values import Unconverted, conform, convert
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.raw_tensors import DATATYPES, read_raw
 
@@ -36,7 +36,7 @@ def read_listed(document: JsonDocument, listed: Any, raw: memoryview, method: Me
             raise spec.invalid(f"binary_data_size is {quote(plain(size))}, but the body has {len(raw)} bytes left")
         if declared.dtype != spec.dtype and not spec.unused:
             array = convert(spec, array.array() if isinstance(array, Unconverted) else array)
-        values[name] = array
+        values[name] = conform(spec, array) if spec.kind == "json" else array
     if raw:
         raise InvalidInputError(f"{len(raw)} bytes are left after the binary inputs")
     document.finish()
@@ -68,7 +68,7 @@ def tensor_parameters(document: JsonDocument, fields: dict[str, Any]) -> dict[st
 
 
 def _declared(spec: TensorSpec, datatype: Any) -> TensorSpec:
-    if spec.kind != "tensor":
+    if spec.kind not in ("tensor", "json"):
         raise spec.invalid(f"it is a {spec.kind}, and this protocol has only tensors; use /predict")
     if type(datatype) is not str:
         raise spec.invalid(f'expected a "datatype" such as {DATATYPES[spec.dtype]}, got {quote(plain(datatype))}')
@@ -87,6 +87,8 @@ def _shape(document: JsonDocument, spec: TensorSpec, node: Any) -> tuple[int, ..
     for size in shape:
         if type(size) is not int or size < 0 or len(shape) > MAX_RANK:
             raise spec.invalid(f"expected a shape of up to {MAX_RANK} sizes, 0 or more, got {quote(plain(node))}")
+    if shape == (1,) and spec.shape == ():  # as Triton's clients spell a single value
+        return ()
     spec.check_shape(shape)
     return shape
 

@@ -1,8 +1,10 @@
 """HTTP's rules for every request: who may call, how a reply is sent, and who is told of it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
+from urllib.parse import urlencode
 
 from modelpool.service.codecs.call import Reply
 from modelpool.service.codecs.compression import compress, is_worth_compressing
@@ -49,8 +51,8 @@ class Gateway:
             return
         if exchange.trace_id:
             result[0].append((b"x-trace-id", exchange.trace_id.encode()))
-        if exchange.truncated:
-            result[0].append((b"x-truncated", b"%d" % exchange.truncated))
+        if exchange.remarks:
+            result[0].extend(_as_headers(exchange.remarks))
         if (coding := exchange.head.headers.get(b"accept-encoding")) and is_worth_compressing(
             result[1], exchange.head.headers
         ):
@@ -87,3 +89,10 @@ class Gateway:
             send(compress(reply[1], coding))
         else:
             self.service.scheduler.compute(partial(compress, reply[1], coding)).add_done_callback(send_result)
+
+
+def _as_headers(remarks: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
+    if "truncated" in remarks:
+        yield b"x-truncated", b"%d" % len(remarks["truncated"])
+    if "members" in remarks:
+        yield b"x-members", urlencode(remarks["members"]).encode()

@@ -12,7 +12,8 @@ from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.keys import is_loopback
 
 _EXPOSED = (
-    b"retry-after, x-request-id, x-trace-id, x-truncated, x-model, x-model-version, inference-header-content-length"
+    b"retry-after, x-request-id, x-trace-id, x-truncated, x-members, x-model, x-model-version, "
+    b"inference-header-content-length"
 )
 
 

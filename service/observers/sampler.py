@@ -7,7 +7,9 @@ from datetime import UTC, datetime
 from time import perf_counter
 
 from modelpool.runtime.errors import ModelpoolError
+from modelpool.runtime.handlers.outline import HandlerFailedError
 from modelpool.runtime.job import AwaitedJob, Job
+from modelpool.runtime.pool.collator import size_of
 from modelpool.runtime.servable import Servable
 from modelpool.runtime.tracing import new_trace_id
 from modelpool.service.observers.traces import TraceStore
@@ -31,14 +33,14 @@ class Sampler:
             again = AwaitedJob(job.method, job.inputs, job.outputs, perf_counter() + servable.timeout)
             again.traced = again.spare = True
             again.options = job.options
-            self._waiting[again] = job.size
+            self._waiting[again] = job.size or size_of(job.inputs)
             self._store.expect(self._trace(servable.lease(), again, record.stages(), datetime.now(UTC)))
 
     async def _trace(
         self, servable: Servable, job: AwaitedJob, stages: Sequence[tuple[str, float]], ended: datetime
     ) -> None:
         try:
-            with suppress(ModelpoolError):  # nobody asked for this trace
+            with suppress(ModelpoolError, HandlerFailedError):  # nobody asked for this trace
                 await servable.run(job)
                 await self._store.add(new_trace_id(), servable, job, stages, ended)
         finally:

@@ -111,7 +111,7 @@ class Jobs:
             self._busy = False
 
     async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> int:
-        example = await asyncio.to_thread(candidates.own_example, parent)  # now, since the parent may be moved
+        files = await asyncio.to_thread(candidates.own_files, parent)  # now, since the parent may be moved
         while news := await self._call(worker, "advance"):
             job.progress, epochs = news
             job.epochs += epochs
@@ -120,7 +120,7 @@ class Jobs:
             record = TrainingRecord(
                 parent=job.parent, finished_at=datetime.now(UTC), settings=job.settings, report=report
             )
-            version = await asyncio.to_thread(candidates.publish, folder, parent.home, record, example)
+            version = await asyncio.to_thread(candidates.publish, folder, parent.home, record, files)
         job.version, job.report = str(version), report
         logger.info("%s has a new candidate, version %d", quote(job.model), version)
         return version

@@ -32,6 +32,8 @@ def folder(tmp_path_factory):
     tasks.embedder(
         home / "set", {"model.toml": 'pooling = "CLS"\nnormalize = false\nprompt = "rain "\ntruncate = false'}
     )
+    tasks.embedder(home / "cased", {"tokenizer_config.json": {"do_lower_case": False}})
+    tasks.embedder(home / "bare", {"sentence_bert_config.json": {"processing_kwargs": {"add_special_tokens": False}}})
     tasks.classifier(home / "mood")
     tasks.classifier(
         home / "rank", ["LABEL_0"], sbert_ce_default_activation_function="torch.nn.modules.linear.Identity"
@@ -118,6 +120,7 @@ def test_pairs_are_cut_as_the_tokeniser_cuts_them(server):
     pairs = [
         ("cat " * first, "rain " * second) for first in (0, 3, 10, 11, 12, 30) for second in (1, 10, 11, 12, 30, 31)
     ]
+    pairs += [("cat " * 3000, "rain " * 2999), ("cat " * 2999, "rain " * 3000), ("a", " " * 9000 + "rain " * 3000)]
     query, text = zip(*pairs, strict=True)
     close(
         server.outputs("rank", {"query": query, "text": text})["score"],
@@ -141,11 +144,13 @@ def test_a_text_is_classified(server):
 def test_a_settings_file_overrides_the_models_own(server):
     close(server.outputs("set", "cat")["embedding"][0], tasks.run_text(tasks.text_graph(), "rain cat")[0])
     assert server.meta("set")["decided"]["pooling"] == {"value": "cls", "source": "the settings file"}
+    close(server.outputs("cased", "CAT cat")["embedding"], [tasks.embedding("[UNK] cat")])
     assert_error(server.predict("set", LONG), 400, "truncate is false")
 
 
 @pytest.mark.parametrize(
-    ("model", "cause"), [("dense", "sentence_transformers.models.Dense"), ("donut", "DonutImageProcessor")]
+    ("model", "cause"),
+    [("dense", "sentence_transformers.models.Dense"), ("donut", "DonutImageProcessor"), ("bare", "processing_kwargs")],
 )
 def test_what_is_not_implemented_is_refused_by_name(server, model, cause):
     assert (server.meta(model)["task"], cause in server.meta(model)["task_refusal"]) == (None, True)

@@ -35,3 +35,8 @@ def pipeline(last):
     numbers = make_pipeline(SimpleImputer(), StandardScaler())
     texts = make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder(handle_unknown="ignore"))
     return make_pipeline(make_column_transformer((numbers, NUMBERS), (texts, TEXTS)), last)
+
+
+def crossed(table):
+    """A user's own step, in a module that a pickle can name."""
+    return (table["k"].astype(str) + table["s"]).to_frame()

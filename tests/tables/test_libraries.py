@@ -17,7 +17,7 @@ import pytest
 import skops.io
 import xgboost
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, StackingRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
@@ -25,9 +25,13 @@ from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
-from modelpool.runtime import LoadError, load
+from modelpool.runtime import InvalidInputError, LoadError, load
+from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.tabular import sklearn_engine
+from modelpool.runtime.phases import Phases
+from modelpool.runtime.values import conform_all
 from modelpool.service import Client
-from support.flights import as_categories, flights, lateness, pipeline
+from support.flights import as_categories, crossed, flights, lateness, pipeline
 from support.server import assert_error, run_cli, serving
 
 X, DELAY = flights()
@@ -215,6 +219,33 @@ def test_other_kinds_of_estimator(tmp_path):
     (tmp_path / "own_steps.py").unlink()
     with pytest.raises(LoadError, match='needs the module "own_steps": run pip install'):
         load(tmp_path / "own.joblib", trust=True)
+
+
+def test_columns_reach_the_library_as_they_were_in_training(tmp_path):
+    random = np.random.default_rng(0)
+    columns = {"a": random.random(200), "k": random.integers(0, 3, 200), "s": random.choice(["x", "y"], 200)}
+    table = pd.DataFrame(columns | {"flag": random.random(200) > 0.5, "id": 2**60 + random.integers(0, 3, 200)})
+    y = table["a"] + table["k"] + table["flag"] + table["id"] % 3
+
+    def answer(model, given):
+        joblib.dump(model.fit(given, y), tmp_path / "model.joblib")
+        loaded = sklearn_engine.load(tmp_path / "model.joblib", LoadOptions(trust=True), Phases())
+        return loaded.run("forward", conform_all(loaded.methods["forward"], given.to_dict("list")), ())
+
+    only_a = make_pipeline(make_column_transformer(("passthrough", ["a"])), Ridge())
+    for model, given in [
+        (
+            StackingRegressor([("a", only_a)], HistGradientBoostingRegressor(max_iter=5), passthrough=True),
+            table[["a", "k"]],
+        ),
+        (lightgbm.LGBMRegressor(n_estimators=3, verbose=-1), table[["a", "flag"]].astype({"flag": "category"})),
+        (make_pipeline(OneHotEncoder(handle_unknown="ignore"), Ridge()), table[["id"]]),
+        (make_pipeline(OneHotEncoder(), Ridge()), table[["flag"]].astype(object).where(table["a"] > 0.1)),
+    ]:
+        assert_same(answer(model, given), {"prediction": model.predict(given)})
+    steps = FunctionTransformer(crossed), OneHotEncoder(handle_unknown="ignore"), Ridge()
+    with pytest.raises(InvalidInputError, match="hold integers"):
+        answer(make_pipeline(*steps), table[["k", "s"]])
 
 
 def test_trust_and_other_versions(home, expected, tmp_path):

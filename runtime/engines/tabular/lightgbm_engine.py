@@ -45,9 +45,14 @@ def columns_of(booster: Any, spellings: Collection[str], marked: Collection[str]
     if not (categories := booster.pandas_categorical):
         return columns
     # The file lists each such column's categories, but not which column they belong to.
-    treated = lightgbm.Booster(model_str=booster.model_to_string(1)).params.get("categorical_feature") or ()
+    text = booster.model_to_string(1)
+    treated = lightgbm.Booster(model_str=text).params.get("categorical_feature") or ()
+    seen = dict(zip(map(id, columns), text.partition("\nfeature_infos=")[2].partition("\n")[0].split(), strict=True))
     coded = [one for at, one in enumerate(columns) if (one.name in marked if marked else at in treated)]
-    if len(coded) != len(categories):
+    pairs = zip(coded, categories, strict=False)
+    if len(coded) != len(categories) or not (
+        marked or all(_is_sure(seen[id(one)], names, seen.values()) for one, names in pairs)
+    ):
         raise LoadError(
             f"its file doesn't say which {len(categories)} columns had pandas' category type; "
             'list them in its settings file, as in column_types = { size = "category" }'
@@ -55,3 +60,11 @@ def columns_of(booster: Any, spellings: Collection[str], marked: Collection[str]
     for column, names in zip(coded, categories, strict=True):
         column.take_categories(names, is_coded=True)
     return columns
+
+
+def _is_sure(values_seen: str, names: list[Any], of_every_column: Collection[str]) -> bool:
+    """An ordered category is saved as a range of codes, and a column of integers may be treated as categories."""
+    codes = [int(code) for code in values_seen.split(":") if code.isdecimal()]
+    has_a_rival = len(names) > 2 and f"[0:{len(names) - 1}]" in of_every_column
+    is_itself_the_codes = names == [*range(len(names))]
+    return max(codes, default=0) < len(names) and (isinstance(names[0], str) or is_itself_the_codes or not has_a_rival)

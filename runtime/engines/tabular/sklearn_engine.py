@@ -1,5 +1,6 @@
 """Runs a saved scikit-learn estimator, or any that behaves as one."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from modelpool.runtime.engines.tabular.table_model import (
 )
 from modelpool.runtime.errors import InvalidInputError, LoadError, quote
 from modelpool.runtime.phases import Phases
+from modelpool.runtime.sameness import same
 from modelpool.runtime.specs import Array, TensorSpec, Values
 
 _MOST_GUESSES = 32
@@ -43,6 +45,8 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
 
 
 class EstimatorModel(TableModel):
+    _maybe_integers: Sequence[str] = ()
+
     def __init__(self, estimator: Any, options: LoadOptions) -> None:
         parts = list(parts_of(estimator))
         for part in parts:
@@ -74,6 +78,9 @@ class EstimatorModel(TableModel):
         self._guess_types()
         asked = options.mlflow.predict_fn if options.mlflow else "predict"
         self.describe("probabilities" if asked == "predict_proba" else self._first_output())
+        if suspect and not self.matrix:
+            unsure = (one for one in columns if one.is_guessed and not one.is_unused)
+            self._maybe_integers = [one.name for one in unsure if one.dtype == "float64"]
 
     def outputs(self, answer: Values | None) -> tuple[TensorSpec, ...]:
         if not (classes := self._classes()):
@@ -87,6 +94,21 @@ class EstimatorModel(TableModel):
             name: own for name, own in classes.items() if name in answer and answer[name].shape[1:] == (len(own),)
         }
         return specs_of(answer, fitting)
+
+    def _through(self, inputs: Values, marks: list[float]) -> Values:
+        """A user's own code may treat 4 and 4.0 differently, and nothing says which of them it was trained on."""
+        answer = super()._through(inputs, marks)
+        if whole := {name: inputs[name].astype(np.int64) for name in self._maybe_integers if _is_whole(inputs[name])}:
+            try:
+                otherwise = super()._through(inputs | whole, [])
+            except InvalidInputError:
+                return answer
+            if not _agree(answer, otherwise) and _agree(answer, super()._through(inputs, [])):
+                raise InvalidInputError(
+                    f"the answer depends on which of {quote([*whole])} hold integers; "
+                    'say so in the model\'s settings file, as in column_types = { visits = "int64", spend = "float64" }'
+                )
+        return answer
 
     def _guess_types(self) -> None:
         """Nothing says what a user's own step takes. If numbers don't run, text is tried."""
@@ -131,6 +153,14 @@ class EstimatorModel(TableModel):
         return {name: np.asarray(own).tolist() for name, own in zip(names, each, strict=True)}
 
 
+def _is_whole(values: Array) -> bool:
+    return bool(((np.abs(values) < 2**53) & (values == np.trunc(values))).all())
+
+
+def _agree(first: Values, second: Values) -> bool:
+    return all(same(value, second[name].astype(value.dtype)) for name, value in first.items())
+
+
 def _probability_names(per_output: Any) -> list[str]:
     return (
         [f"probabilities_{at}" for at in range(len(per_output))] if isinstance(per_output, list) else ["probabilities"]
@@ -167,6 +197,11 @@ def _series(column: Column, values: Array | None, rows: int) -> Any:
         return np.full(rows, np.nan)
     if column.dtype == "datetime":
         return pd.to_datetime(values, format="ISO8601")
+    if column.categories and type(column.categories[0]) is bool:
+        values, given = values.astype(object), values
+        values[given == 1], values[given == 0] = True, False
+    elif column.as_objects and column.dtype == "float64":
+        values = values.astype(object)
     if column.is_coded:
         known = pd.Index([one for one in column.categories if not isinstance(one, bytes)])
         unseen = pd.Index([*dict.fromkeys(values[~pd.isna(values) & ~pd.Index(values).isin(known)])])

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.compose import ColumnTransformer
-from sklearn.impute import SimpleImputer
+from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from modelpool.runtime.engines.tabular.table_model import Column
+from modelpool.runtime.engines.tabular.table_model import Column, is_missing
 
 Fed: TypeAlias = Sequence[Column | None]
 """What a step is given, by position: a request's own column, or None for one that an earlier step has made."""
@@ -20,7 +20,8 @@ _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 _THEIR_DATA = ("builtins", "collections", "ctypes", "numpy", "pandas", "pyarrow", "scipy")
 # They draw at random, or iterate until all the rows together have settled.
 _NOT_ROW_WISE = ("DummyClassifier", "IterativeImputer", "LatentDirichletAllocation", "MiniBatchNMF", "NMF")
-_INNER = ("best_estimator_", "regressor_", "estimators_", "calibrated_classifiers_", "estimator_", "estimator")
+# Histogram boosting encodes its categories in the first.
+_INNER = ("_preprocessor", "regressor_", "estimators_", "calibrated_classifiers_", "estimator_", "estimator")
 
 
 def parts_of(estimator: Any) -> Iterator[Any]:
@@ -43,6 +44,8 @@ def parts_of(estimator: Any) -> Iterator[Any]:
 
 def crosses_rows(part: Any) -> str | None:
     """The part's name, if it may look across rows."""
+    if type(part) is FunctionTransformer and getattr(part.func, "__module__", "").startswith("sklearn.preprocessing"):
+        return str(part.func.__name__)
     if (
         isinstance(part, FunctionType | MethodType | BuiltinFunctionType)
         or type(part).__name__ == "_ArrayFunctionDispatcher"
@@ -53,10 +56,15 @@ def crosses_rows(part: Any) -> str | None:
 
 
 class ColumnReader:
-    """Follows the columns from step to step, until each meets a step that shows its type."""
+    """Follows the columns from step to step, until each meets a step that shows its type.
+
+    A column counts as unused only if column transformers alone lie between the request and where it is dropped.
+    """
 
     def __init__(self, columns: Sequence[Column], marked: Sequence[str]) -> None:
         self._by_name, self._marked = {column.name: column for column in columns}, marked
+        self._typed: set[str] = set()
+        self._is_past_users_code = False
         for column in columns:
             column.is_guessed = column.is_unused = True
 
@@ -65,21 +73,22 @@ class ColumnReader:
         if step is None or step == "passthrough" or (type(step) is FunctionTransformer and step.func is None):
             return fed
         if fed is None and hasattr(step, "feature_names_in_"):
-            fed = [self._by_name.get(name) for name in step.feature_names_in_]
+            fed, self._is_past_users_code = [self._by_name.get(name) for name in step.feature_names_in_], True
         if isinstance(step, Pipeline):
             for _, one in step.steps:
                 fed = self.follow(one, fed)
             return fed
         if isinstance(step, ColumnTransformer):
             return fed and self._split(step, fed)
-        if inner := _inner_estimators(step):
-            for one in inner:
-                self.use(self.follow(one, fed))
-            return []
+        if _package(step) == "sklearn" and hasattr(step, "best_estimator_"):
+            return self.follow(step.best_estimator_, fed)
         self.use(fed)
-        if _package(step) not in _LIBRARIES or (
-            type(step) is FunctionTransformer and not isinstance(step.func, np.ufunc)
-        ):
+        if inner := _inner_estimators(step):
+            for one, picked in inner if fed else ():
+                if fed and any(column and column.name not in self._typed for column in fed):
+                    self.follow(one, fed if picked is None else _pick(fed, picked))
+            return []
+        if _package(step) not in _LIBRARIES or (type(step) is FunctionTransformer and crosses_rows(step.func)):
             return None
         return self._read_types(step, fed) if fed else fed
 
@@ -90,55 +99,62 @@ class ColumnReader:
     def _split(self, step: Any, fed: Fed) -> Fed:
         made: list[Column | None] = []
         for name, one, _ in step.transformers_:
-            if one != "drop" and (picked := [fed[at] for at in step._transformer_to_input_indices[name]]):
-                passed, width = (
-                    self.follow(one, picked) or [],
-                    step.output_indices_[name].stop - step.output_indices_[name].start,
-                )
-                made += [*passed, *[None] * width][:width]
+            if one != "drop" and (picked := _pick(fed, step._transformer_to_input_indices[name])):
+                self.use(picked)
+                width = step.output_indices_[name].stop - step.output_indices_[name].start
+                made += [*(self.follow(one, picked) or []), *[None] * width][:width]
         return made
 
     def _read_types(self, step: Any, fed: Fed) -> Fed:
-        found = [Column("") for _ in fed]
         if isinstance(step, SimpleImputer):
-            for column, fill in zip(fed, step.statistics_, strict=False):
-                if column:
+            filled = [(one, fill) for one, fill in zip(fed, step.statistics_, strict=False) if not is_missing(fill)]
+            for column, fill in filled:
+                if column and column.name not in self._typed:
                     column.missing = None if step.missing_values is None else column.missing
-                    column.take_categories([fill] if step.statistics_.dtype.hasobject else [])
-                    column.categories, column.is_guessed = [], step.statistics_.dtype.hasobject
-            return fed
-        if hasattr(step, "categories_"):
-            for column, categories in zip(found, step.categories_, strict=False):
-                column.take_categories(categories.tolist())
-                column.missing = None if None in categories.tolist() else column.missing
-        elif hasattr(step, "build_analyzer"):
-            found[0].dtype = "string"
-        elif hasattr(step, "get_booster"):
-            from modelpool.runtime.engines.tabular.xgboost_engine import columns_of
+                    column.dtype = "string" if isinstance(fill, str) else column.dtype
+                    column.is_guessed = self._is_past_users_code
+            return [column for column, _ in filled]  # it drops a column that it never saw a value of
+        for column, like in zip(fed, self._columns_of(step, len(fed)), strict=False):
+            if column and column.name not in self._typed:
+                self._typed.add(column.name)
+                column.dtype, column.categories, column.is_coded = like.dtype, like.categories, like.is_coded
+                column.missing, column.as_objects = like.missing and column.missing, like.as_objects
+                column.is_guessed = self._is_past_users_code
+        return []
 
-            found = columns_of(step.get_booster())
-        elif hasattr(step, "booster_"):
+    def _columns_of(self, step: Any, count: int) -> list[Column]:
+        if hasattr(step, "get_booster"):
+            from modelpool.runtime.engines.tabular import xgboost_engine
+
+            return xgboost_engine.columns_of(step.get_booster())
+        if hasattr(step, "booster_"):
             from modelpool.runtime.engines.tabular import lightgbm_engine
 
-            found = lightgbm_engine.columns_of(step.booster_, self._by_name, self._marked)
-        for column, like in zip(fed, found, strict=False):
-            if column and column.is_guessed:
-                column.dtype, column.categories, column.is_coded = like.dtype, like.categories, like.is_coded
-                column.missing, column.is_guessed = like.missing and column.missing, False
-        return []
+            return lightgbm_engine.columns_of(step.booster_, self._by_name, self._marked)
+        if hasattr(step, "build_analyzer"):
+            return [Column("", "string")]
+        columns = [] if isinstance(step, MissingIndicator) else [Column("") for _ in range(count)]
+        for column, known in zip(columns, getattr(step, "categories_", ()), strict=False):
+            column.take_categories((known.astype("M8[us]") if known.dtype.kind == "M" else known).tolist())
+            column.dtype = "float32" if known.dtype == np.float32 else column.dtype
+            column.missing, column.as_objects = None if None in known.tolist() else np.nan, known.dtype.hasobject
+        return columns
 
 
-def _inner_estimators(step: Any) -> list[Any]:
-    """Those that are given its own input."""
+def _pick(fed: Fed, positions: Sequence[int]) -> Fed:
+    return [fed[at] if at < len(fed) else None for at in positions]
+
+
+def _inner_estimators(step: Any) -> list[tuple[Any, Sequence[int] | None]]:
+    """Those that are given its own input, each with the columns that it gets, if not all."""
     if isinstance(step, FeatureUnion):
-        return [one for _, one in step.transformer_list if one != "drop"]
-    if _package(step) != "sklearn" or hasattr(step, "estimators_features_") or hasattr(step, "support_"):
+        return [(one, None) for _, one in step.transformer_list if one != "drop"]
+    if _package(step) != "sklearn" or hasattr(step, "support_"):
         return []
     own = getattr(step, "__dict__", {})
-    if own.get("_preprocessor") is not None:  # histogram boosting encodes its own categories
-        return [own["_preprocessor"]]
     inner: Any = next((own[name] for name in _INNER if own.get(name) is not None), [])
-    return [one for one in (inner[:8] if isinstance(inner, list) else [inner]) if hasattr(one, "__dict__")]
+    every = [one for one in (inner if isinstance(inner, list) else [inner]) if hasattr(one, "__dict__")]
+    return [*zip(every, own.get("estimators_features_", [None] * len(every)), strict=False)]
 
 
 def _package(part: Any) -> str:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -31,17 +32,20 @@ class Column:
     categories: list[Any] = field(default_factory=list)
     is_coded: bool = False
     """Whether a booster takes it as pandas' category type."""
+    as_objects: bool = False
+    """Whether its numbers were Python objects in a column that had gaps."""
     is_guessed: bool = False
     is_unused: bool = False
     missing: Any = math.nan
 
     def take_categories(self, categories: Sequence[Any], is_coded: bool = False) -> None:
-        self.categories, self.is_coded, self.is_guessed = (
-            [one for one in categories if not is_missing(one)],
-            is_coded,
-            False,
-        )
-        self.dtype = "string" if any(isinstance(one, str) for one in self.categories) else "float64"
+        self.categories, self.is_coded = [one for one in categories if not is_missing(one)], is_coded
+        if any(isinstance(one, str) for one in self.categories):
+            self.dtype = "string"
+        elif any(isinstance(one, date) for one in self.categories):
+            self.dtype, self.categories = "datetime", [one.isoformat() for one in self.categories]
+        elif any(type(one) is int and abs(one) >= 2**53 for one in self.categories):  # a float would lose digits
+            self.dtype = "int64"
 
     def spec(self) -> TensorSpec:
         dtype = "string" if self.dtype == "datetime" else self.dtype

@@ -43,10 +43,11 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
         return np.array(scores)
 
     is_multilabel = int(learner["learner_model_param"]["num_target"]) > 1
+    classifies = objective in _PROBABILITIES and "regressor" not in (booster.attr("scikit_learn") or "")
     columns = columns_of(booster)
-    model = BoosterModel(
-        columns, bool(booster.feature_names), predict, objective in _PROBABILITIES, is_multilabel, True, options
-    )
+    model = BoosterModel(columns, bool(booster.feature_names), predict, classifies, is_multilabel, True, options)
+    if objective == "multi:softmax":
+        model.properties = {**model.properties, "predicts": "label"}
     model.warning = version_warning("XGBoost", _saved_by(content), xgboost.__version__)
     if lost := [column.name for column in columns if any(isinstance(name, bytes) for name in column.categories)]:
         model.warning = f"XGBoost didn't save the last categories of {lost} whole, since some are not ASCII"

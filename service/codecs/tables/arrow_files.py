@@ -44,8 +44,9 @@ class ArrowTable:
                 batch.validate(full=True)
                 whole.append(batch)
                 _check_size(cells := cells + batch.num_rows * batch.num_columns, size := size + batch.nbytes)
-            self._table, self.size = pa.Table.from_batches(whole, schema), size
+            self._table = pa.Table.from_batches(whole, schema)
         self.names = self._table.column_names
+        self.indexes = (schema.pandas_metadata or {}).get("index_columns", ())
 
     def read(self, position: int, spec: TensorSpec) -> Array:
         with reading("the body"):

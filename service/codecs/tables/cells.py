@@ -16,6 +16,7 @@ from modelpool.service.codecs.tables.columns import cell_error, fill_missing
 class Cells:
     names: Sequence[str]
     columns: Sequence[Sequence[Any]]
+    indexes: Sequence[Any] = ()
 
     @classmethod
     def from_records(cls, records: list[dict[str, Any]]) -> "Cells":

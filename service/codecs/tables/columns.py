@@ -15,6 +15,8 @@ _AN_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 class Table(Protocol):
     names: Sequence[str]
+    indexes: Sequence[Any]
+    """The columns that pandas made of its index."""
 
     def read(self, position: int, spec: TensorSpec) -> Array:
         """One column, in the spec's type."""
@@ -33,8 +35,8 @@ def table_columns(method: MethodSpec) -> dict[str, TensorSpec]:
     first = method.inputs[0] if method.inputs else None
     if first and first.columns:
         return {name: TensorSpec(name, first.dtype, (-1,), nullable=first.nullable) for name in first.columns}
-    is_column = (spec.kind == "tensor" and spec.shape in ((-1,), (-1, 1)) for spec in method.inputs)
-    return method.inputs_by_name if all(is_column) else {}
+    specs = {spec.name: spec for spec in method.inputs if spec.shape != () or not spec.optional}
+    return specs if all(spec.kind == "tensor" and spec.shape in ((-1,), (-1, 1)) for spec in specs.values()) else {}
 
 
 def read_table(
@@ -55,7 +57,12 @@ def read_table(
     taken = {*places.values(), *kept.values()}
     absent = [name for name, place in places.items() if place is None and not specs[name].optional]
     for place, name in enumerate(table.names):
-        if place not in taken and not skip_unknown and not _AN_INDEX.fullmatch(folded(name)):
+        if (
+            place not in taken
+            and not skip_unknown
+            and name not in table.indexes
+            and not _AN_INDEX.fullmatch(folded(name))
+        ):
             sentence = unknown("column", name, absent) if absent else f"unknown column {quote(name)}"
             raise InvalidInputError(f'{sentence} (to get a column such as an id back, name it in "keep")')
     if absent:

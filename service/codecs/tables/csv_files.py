@@ -89,7 +89,7 @@ class CsvTable(Cells):
         super().__init__(header, [*zip(*rows, strict=True)] or [()] * len(header))
         numeric = {folded(name) for name, spec in specs.items() if not spec.numpy_dtype.hasobject}
         numbers = [cells for name, cells in zip(header, self.columns, strict=True) if folded(name) in numeric]
-        self._has_decimal_commas = decimal == "," or (
+        self.has_decimal_commas = decimal == "," or (
             not decimal and delimiter != "," and _shows_decimal_commas(numbers)
         )
 
@@ -97,7 +97,7 @@ class CsvTable(Cells):
         cells = self.columns[position]
         if spec.numpy_dtype.hasobject:
             return column_of([cell or None for cell in cells] if spec.nullable else [*cells], spec)
-        if spec.dtype == "float64" and not self._has_decimal_commas and not re.search("[_nN]", "".join(cells)):
+        if spec.dtype == "float64" and not self.has_decimal_commas and not re.search("[_nN]", "".join(cells)):
             with suppress(ValueError):
                 if not np.isinf(numbers := np.array([float(cell or "nan") for cell in cells], np.float64)).any():
                     return numbers
@@ -108,9 +108,9 @@ class CsvTable(Cells):
             return None
         if word in _BOOLEANS or (spec.dtype == "bool" and word in ("0", "1")):
             return _BOOLEANS.get(word, word == "1")
-        if self._has_decimal_commas and "." in cell:
+        if self.has_decimal_commas and "." in cell:
             raise cell_error(row, spec, f"{quote(cell)} has a point, but the decimal mark is a comma")
-        text = cell.replace(",", ".") if self._has_decimal_commas else cell
+        text = cell.replace(",", ".") if self.has_decimal_commas else cell
         with suppress(ValueError):
             if "_" not in text and (not np.isinf(number := float(text)) or "inf" in word):
                 return int(text.partition(".")[0]) if _WHOLE.fullmatch(text) else number

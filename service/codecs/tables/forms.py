@@ -1,5 +1,6 @@
 """The forms that a table comes and goes in."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -43,15 +44,13 @@ def open_split(document: JsonDocument, node: Any) -> tuple[list[str] | None, lis
     return None if names is None or names == [*range(len(names))] else [*map(str, names)], rows
 
 
-def flat_columns(method: MethodSpec, outputs: Values) -> dict[str, Any]:
+def flat_columns(method: MethodSpec, outputs: Values, kept: Mapping[str, Any]) -> dict[str, Any]:
     """An output of several values a row becomes a column for each, named by its class or else by its number."""
-    columns: dict[str, Any] = {}
+    columns = dict(kept)
     for name, value in outputs.items():
-        if name not in method.outputs_by_name:
-            parts = {name: value}
-        elif (array := (spec := method.output(name)).as_tensor(value)).ndim not in (1, 2):
+        if (array := (spec := method.output(name)).as_tensor(value)).ndim not in (1, 2):
             raise InvalidInputError(f"output {quote(name)} has the shape {list(array.shape)}, which a table can't hold")
-        elif array.ndim == 1 or (array.shape[1] == 1 and not spec.classes):
+        if array.ndim == 1 or (array.shape[1] == 1 and not spec.classes):
             parts = {name: array.ravel()}
         else:
             parts = {f"{name}_{label}": array[:, at] for at, label in enumerate(spec.classes or range(array.shape[1]))}

@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from modelpool.runtime.errors import ModelpoolError
+from modelpool.runtime.handlers.outline import HandlerFailedError
 from modelpool.runtime.job import AwaitedJob
 from modelpool.runtime.memory import resident_bytes
 from modelpool.runtime.samples import guesses
@@ -70,9 +71,11 @@ async def _make_up(service: Service, servable: Servable, method: MethodSpec) -> 
     tries, refusals = await service.scheduler.compute(lambda: list(guesses(method))), []
     for inputs in tries:
         try:
-            await servable.run(AwaitedJob(method.name, inputs, method.output_names, perf_counter() + servable.timeout))
-        except ModelpoolError as error:
-            refusals.append(worded(str(error)))
+            await servable.run(
+                AwaitedJob(method.name, inputs, method.select_outputs(None), perf_counter() + servable.timeout)
+            )
+        except (ModelpoolError, HandlerFailedError) as error:
+            refusals.append(worded(str(error)) if isinstance(error, ModelpoolError) else "its handler failed")
         else:
             return inputs, None
     return tries[0], f"no made-up values ran, so add an example file: {refusals[0][:500]}"

@@ -1,0 +1,177 @@
+"""A user's handler, wired around a model or standing in for one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from modelpool.runtime.errors import LoadError, ModelpoolError
+from modelpool.runtime.handlers.outline import ANSWER, CARRIED, FOR_THE_MODEL, METHOD, HandlerFailedError
+from modelpool.runtime.handlers.workers import HandlerWorkers
+from modelpool.runtime.job import AwaitedJob, Job
+from modelpool.runtime.pipeline.composite import Composite
+from modelpool.runtime.pipeline.flight import Step, Steps
+from modelpool.runtime.pipeline.wrapped import Wrapped
+from modelpool.runtime.pool.collator import size_of
+from modelpool.runtime.samples import guesses
+from modelpool.runtime.servable import Servable, Trial
+from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
+from modelpool.runtime.tracing import Operator
+from modelpool.runtime.values import conform_all, converted
+
+_LARGEST_PROOF = 2**20
+_LIVE, _MADE_UP = "a request", "made up"
+
+
+class Handled(Wrapped):
+    """`before`, the model, then `after`. It owns the model and the workers."""
+
+    def __init__(self, core: Servable, workers: HandlerWorkers) -> None:
+        outline, self._workers = workers.outline, workers
+        steps = [Step("before", workers, method="before")] if "before" in outline.functions else []
+        steps.append(
+            Step(
+                "run", core, (0,) * len(steps), call=self._call_the_model, give=lambda outputs: {FOR_THE_MODEL: outputs}
+            )
+        )
+        if "after" in outline.functions:
+            steps.append(Step("after", workers, (len(steps) - 1,), "after", read=self._for_after))
+        method = MethodSpec(METHOD, outline.inputs, (), is_open_ended=True)
+        super().__init__(core, method, Steps(*steps), True, {"handler": outline.functions})
+        self.task = self.task_method = None
+
+    def shrinker(self) -> Callable[[], None]:
+        steps = super().shrinker(), self._workers.shrinker()
+
+        def release() -> None:
+            for step in steps:
+                step()
+
+        return release
+
+    def close(self) -> None:
+        self._workers.close()
+        super().close()
+
+    def _call_the_model(self, values: Values) -> tuple[MethodSpec, Values]:
+        if FOR_THE_MODEL in values:
+            return self._core.methods[values[FOR_THE_MODEL][0]], values[FOR_THE_MODEL][1]
+        method = self._core.method(self._workers.outline.models_method)
+        return method, {name: values[name] for name in method.inputs_by_name if name in values}
+
+    def _for_after(self, values: Values) -> Values:
+        if (reads := self._workers.outline.after_reads) is None:
+            return dict(values)
+        outputs = {name: value for name, value in values[FOR_THE_MODEL].items() if name in reads}
+        return {name: values[name] for name in (*reads, CARRIED) if name in values} | {FOR_THE_MODEL: outputs}
+
+    def _answer(self, job: Job, values: Values) -> Values:
+        _keep_as_proof(self.trial, job)
+        answer: Values = values[ANSWER if ANSWER in values else FOR_THE_MODEL]
+        return answer
+
+
+class HandlerAlone(Composite):
+    """`predict` as the whole model. It owns the workers."""
+
+    engine, max_batch = "python", 1
+
+    def __init__(self, workers: HandlerWorkers, size: int) -> None:
+        super().__init__(Steps(Step("predict", workers, method="predict")))
+        self._workers, self._size = workers, size
+        self.own_method = MethodSpec(METHOD, workers.outline.inputs, (), is_open_ended=True)
+        self.methods, self.trial = {METHOD: self.own_method}, Trial(self.own_method, None)
+
+    async def plan(self, method: MethodSpec) -> list[Operator]:
+        return [Operator("Python", name, preferred_compute_unit="cpu") for name in self._workers.outline.functions]
+
+    def describe(self) -> dict[str, Any]:
+        described = self._describe_alone(
+            self._workers.clones, self._workers.threads, "a handler sees one request at a time"
+        )
+        return described | {"handler": self._workers.outline.functions}
+
+    def memory(self) -> dict[str, int | None]:
+        return {"weights_bytes": self._size, "scratch_bytes": None}
+
+    def shrinker(self) -> Callable[[], None]:
+        self.last_run = None
+        return self._workers.shrinker()
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _answer(self, job: Job, values: Values) -> Values:
+        _keep_as_proof(self.trial, job)
+        self._count(job)
+        self.last_run = job.ended_at
+        answer: Values = values[ANSWER]
+        return answer
+
+
+async def try_out(handled: Handled | HandlerAlone, example: Values | None, before: Trial | None) -> None:
+    """Learns its outputs from a run. Raises if it fails on the user's example, or on what the version before took."""
+    earlier = (before.proof if before else None) or {}
+    inherited = {kind: inputs for kind, one in earlier.items() if (inputs := _fitting(handled.own_method, one))}
+    made_up = [example] if example else _made_up(handled)
+    passed: dict[str, Values] = {}
+    refusals = {}
+    for kind, inputs in (*inherited.items(), *((_MADE_UP, one) for one in made_up)):
+        try:
+            if kind not in passed or inputs is example:
+                _describe_outputs(handled, await _run(handled, inputs))
+                passed[kind] = inputs
+        except (ModelpoolError, HandlerFailedError) as error:
+            refusals[kind] = why = getattr(error, "summary", error)
+            # A ValueError may be a new rule of the owner's, and made-up values may break a sound handler.
+            is_a_fault = isinstance(error, HandlerFailedError) and (
+                error.is_for_any_input or inputs is inherited.get(kind)
+            )
+            if is_a_fault or inputs is example:
+                raise LoadError(f"the trial run failed: {why}") from error
+    if not passed and _LIVE in refusals:
+        raise LoadError(f"the trial run failed on a request that the version before answered: {refusals[_LIVE]}")
+    if not passed:
+        handled.warning = f"its handler is untried, since made-up inputs didn't run: {refusals[_MADE_UP]}"
+    handled.own_example, handled.trial = passed.get(_MADE_UP), replace(handled.trial, proof=passed)
+
+
+def _keep_as_proof(trial: Trial, job: Job) -> None:
+    if trial.proof is not None and _LIVE not in trial.proof and 0 < size_of(job.inputs) <= _LARGEST_PROOF:
+        trial.proof[_LIVE] = converted(job.inputs)
+
+
+def _fitting(method: MethodSpec, inputs: Values | None) -> Values | None:
+    try:
+        return conform_all(method, inputs) if inputs else None
+    except ModelpoolError:
+        return None
+
+
+def _made_up(handled: Handled | HandlerAlone) -> list[Values]:
+    """An input that the model has too is likeliest to run with the model's own sample."""
+    method, models_own = handled.own_method, dict(handled.trial.sample or {})
+    if len(arrays := [spec.name for spec in method.inputs if spec.shape is None]) == len(models_own) == 1:
+        models_own = {arrays[0]: models_own.popitem()[1]}
+    models_own = {name: value for name, value in models_own.items() if name in method.inputs_by_name}
+    tries = [guess | handled._workers.outline.examples for guess in guesses(method)]
+    return [*filter(None, [_fitting(method, tries[0] | models_own)] if models_own else []), *tries]
+
+
+async def _run(handled: Composite, inputs: Values) -> Values:
+    return await handled.run(AwaitedJob(METHOD, inputs, (), perf_counter() + handled.timeout))
+
+
+def _describe_outputs(handled: Composite, answer: Values) -> None:
+    handled.own_method = replace(handled.own_method, outputs=tuple(map(_spec_of, answer, answer.values())))
+    handled.methods = {**handled.methods, METHOD: handled.own_method}
+    if handled.trial.method.name == METHOD:
+        handled.trial = replace(handled.trial, method=handled.own_method)
+
+
+def _spec_of(name: str, value: Any) -> TensorSpec:
+    if isinstance(value, np.ndarray):
+        return TensorSpec(name, "string" if value.dtype.hasobject else value.dtype.name, (-1,) * value.ndim)
+    return TensorSpec(name, "string", (-1,) if isinstance(value, list) else (), kind="json")

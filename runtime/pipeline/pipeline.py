@@ -1,0 +1,187 @@
+"""Steps that are other served models."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from modelpool.runtime.errors import LoadError, ModelpoolError, NotFoundError, NotReadyError, quote
+from modelpool.runtime.job import Job, Outcome
+from modelpool.runtime.pipeline.composite import Composite
+from modelpool.runtime.pipeline.definition import Definition
+from modelpool.runtime.pipeline.flight import Flight, Step
+from modelpool.runtime.pipeline.members import Leases, Members, release
+from modelpool.runtime.pipeline.wiring import METHOD, Wire, Wiring, wire
+from modelpool.runtime.servable import Servable, Trial
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.tracing import Operator
+from modelpool.runtime.values import conform_all
+
+
+class Pipeline(Composite):
+    """It holds no model between requests. Each request leases one version of every member, for its whole way."""
+
+    engine, max_batch = "pipeline", 1
+
+    def __init__(self, definition: Definition, members: Members, leases: Leases) -> None:
+        """Raises LoadError unless the leased versions fit together."""
+        super().__init__(flights := _Flights(self, members))
+        self.definition, self._flights = definition, flights
+        self.members = [(step.model, step.version) for step in definition.step]
+        self._wired: tuple[int, ...] = ()
+        self._misfit: str | None = None
+        self._take(wire(definition, [leases[one] for one in self.members]))
+        self.own_example = _example(self._wiring, leases)
+
+    def problem(self) -> str | None:
+        try:
+            if leases := self._flights.members.loaded(self.members):
+                self.wiring_for(leases)
+        except ModelpoolError as error:
+            return str(error)
+        return None
+
+    def wiring_for(self, leases: Leases) -> Wiring:
+        """Checked again whenever a member's version changes."""
+        members = [leases[one] for one in self.members]
+        for member in members:
+            if isinstance(member, Pipeline):
+                member.wiring_for(leases)
+        if (serials := tuple(member.serial for member in members)) != self._wired:
+            self._wired, self._misfit = serials, None
+            try:
+                wiring = wire(self.definition, members)
+                if new := [spec.name for spec in wiring.method.required_inputs if spec.name not in self._inputs]:
+                    step = next(one.step.name for one in wiring.wires if new[0] in one.reads.values())
+                    raise LoadError(f"step {quote(step)}: it now needs {quote(new[0])}, which no step gives")
+                self._take(wiring)
+            except LoadError as error:
+                self._misfit = f"a member has changed, and no longer fits: {error}"
+        if self._misfit:
+            raise NotReadyError(self._misfit)
+        return self._wiring
+
+    async def plan(self, method: MethodSpec) -> list[Operator]:
+        return [Operator("Step", one["name"], [*one["outputs"].values()], metadata=one) for one in self._steps()]
+
+    def describe(self) -> dict[str, Any]:
+        return self._describe_alone(0, 0, "each step is batched by its own model") | {"steps": self._steps()}
+
+    def memory(self) -> dict[str, int | None]:
+        return {"weights_bytes": 0, "scratch_bytes": None}
+
+    def shrinker(self) -> Callable[[], None]:
+        return lambda: None
+
+    def close(self) -> None:
+        pass
+
+    def _take(self, wiring: Wiring) -> None:
+        self._wiring, self.own_method, self._inputs = wiring, wiring.method, wiring.method.inputs_by_name
+        self.methods, self.trial = {METHOD: wiring.method}, Trial(wiring.method, None)
+
+    def _steps(self) -> list[dict[str, Any]]:
+        return [
+            {
+                **one.step.model_dump(include={"name", "model", "version"}),
+                "method": one.method.name,
+                "inputs": one.reads,
+                "outputs": {own: spec.name for own, spec in one.gives.items()},
+                "after": [self._wiring.wires[at].step.name for at in one.needs],
+            }
+            for one in self._wiring.wires
+        ]
+
+    def _answer(self, job: Job, values: Values) -> Values:
+        self._count(job)
+        return values
+
+
+class _Flights:
+    """The pipeline's Taker."""
+
+    def __init__(self, pipeline: Pipeline, members: Members) -> None:
+        self.members, self._pipeline = members, pipeline
+        self._waiting: dict[Job, asyncio.Task[Leases]] = {}
+        self._flying: dict[Job, tuple[Flight, Leases]] = {}
+
+    def submit(self, job: Job) -> None:
+        job.queued_at = perf_counter()
+        with suppress(NotFoundError):
+            if leases := job.leases or self.members.loaded(self._pipeline.members):
+                self._start(job, {wanted: servable.lease() for wanted, servable in leases.items()})
+                return
+        self._waiting[job] = task = asyncio.create_task(
+            self.members.acquire(self._pipeline.name, self._pipeline.definition)
+        )
+        task.add_done_callback(partial(self._resume, job))
+
+    def withdraw(self, job: Job) -> None:
+        if task := self._waiting.pop(job, None):
+            task.cancel()
+        if flying := self._flying.pop(job, None):
+            flying[0].stop()
+            release(flying[1])
+
+    def _resume(self, job: Job, task: asyncio.Task[Leases]) -> None:
+        is_wanted = self._waiting.pop(job, None) is not None
+        if task.cancelled():
+            return
+        if not isinstance(error := task.exception(), Exception):
+            (partial(self._start, job) if is_wanted else release)(task.result())
+        elif is_wanted:
+            job.finish(NotReadyError(str(error)) if isinstance(error, LoadError | NotFoundError) else error)
+
+    def _start(self, job: Job, leases: Leases) -> None:
+        try:
+            wiring = self._pipeline.wiring_for(leases)
+        except (ModelpoolError, KeyError) as error:  # a member's own members changed while it was being loaded
+            release(leases)
+            job.finish(error if isinstance(error, ModelpoolError) else NotReadyError("a member has just changed"))
+            return
+        job.leases = leases
+        steps = [_step(one, leases[one.step.model, one.step.version]) for one in wiring.wires]
+        self._flying[job] = (flight := Flight(job, steps, partial(self._end, job, wiring))), leases
+        flight.start()
+
+    def _end(self, job: Job, wiring: Wiring, outcome: Outcome) -> None:
+        release(leases := self._flying.pop(job)[1])
+        versions = {
+            name if version is None else f"{name}@{version}": one.version for (name, version), one in leases.items()
+        }
+        job.notes = {**job.notes, "members": versions}
+        if not isinstance(outcome, Exception):
+            outcome = {name: outcome[name] for name in wiring.method.output_names if name in outcome}
+        job.finish(outcome)
+
+
+def _step(wire: Wire, member: Servable) -> Step:
+    method = member.methods[wire.method.name]
+
+    def call(values: Values) -> tuple[MethodSpec, Values]:
+        return method, conform_all(method, {own: values[name] for own, name in wire.reads.items() if name in values})
+
+    def give(outputs: Values) -> Values:
+        return {
+            spec.name: spec.as_tensor(outputs[own]) if spec.kind == "records" and spec.classes else outputs[own]
+            for own, spec in wire.gives.items()
+            if own in outputs
+        }
+
+    return Step(wire.step.name, member, wire.needs, call=call, give=give, is_a_member=True)
+
+
+def _example(wiring: Wiring, leases: Leases) -> Values | None:
+    """Each input's first row in the example of a step that reads it."""
+    example: Values = {}
+    for one in wiring.wires:
+        own = leases[one.step.model, one.step.version].example(one.method) or {}
+        example = {
+            one.reads[name]: value for name, value in own.items() if one.reads[name] in wiring.method.inputs_by_name
+        } | example
+    if not all(spec.name in example for spec in wiring.method.required_inputs):
+        return None
+    has_rows = {spec.name for spec in wiring.method.inputs if spec.shape and spec.shape[0] == -1}
+    return {name: value[:1] if name in has_rows else value for name, value in example.items()}

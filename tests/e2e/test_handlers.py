@@ -1,0 +1,217 @@
+"""A user's `handler.py`, through a running server."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from support import models, tasks
+from support.samples import images
+from support.server import assert_error, eventually, serving
+from support.traffic import traffic
+
+DOUBLE = "(float[N, 1] x) => (float[N, 1] y) { y = Add(x, x) }"
+AROUND = """
+from pathlib import Path
+import numpy as np
+from utils import OFFSET
+
+def load(folder):
+    global SCALE
+    SCALE = float((folder / "scale.txt").read_text()) * float(Path(__file__).with_name("scale.txt").read_text())
+
+def before(amount: list[float], country: list[str], fee: float = 0.0) -> dict:
+    if min(amount) < 0:
+        raise ValueError("an amount can't be negative")
+    return {"x": np.array(amount)[:, None] * SCALE + OFFSET + fee, "shout": [name.upper() for name in country]}
+
+def after(y: np.ndarray, amount: list[float], shout: list[str]) -> dict:
+    return {"gain": y[:, 0] - amount, "country": shout}
+"""
+MISCHIEF = """
+import os, re, sys
+
+def predict(order: str) -> dict:
+    print("heard", order)
+    if order == "hang":
+        re.match("(a+)+b", "a" * 99)
+    if order == "crash":
+        os._exit(3)
+    if order == "exit":
+        sys.exit()
+    if order == "raise":
+        raise KeyError("a secret")
+    return {"echo": order}
+"""
+OBJECTS = """
+from pydantic import BaseModel
+
+class Order(BaseModel):
+    item: str
+    count: int
+
+def predict(orders: list[Order]) -> dict:
+    return {"lines": [[{"item": order.item}] * order.count for order in orders], "total": sum(o.count for o in orders)}
+"""
+ON_A_TASK = (
+    'def after(label: list[str], prefix: str = "is ") -> dict:\n    return {"verdict": [prefix + one for one in label]}'
+)
+ROW = {"amount": [1.5, 2], "country": ["de", "fr"]}
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (partial := path.with_name(".part")).write_bytes(text.encode())
+    os.replace(partial, path)  # noqa: PTH105
+
+
+def around(home, offset):
+    models.save(models.build(DOUBLE), home / "model.onnx")
+    for name, text in {"utils.py": f"OFFSET = {offset}", "scale.txt": "2", "handler.py": AROUND}.items():
+        write(home / name, text)
+    return home
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("handlers")
+    around(home / "one", 1)
+    write(around(home / "ten", 10) / "handler.py", "\ufeff" + AROUND.replace("\n", "\r\n"))
+    write(home / "mischief/handler.py", MISCHIEF)
+    write(home / "objects/1/handler.py", OBJECTS)
+    write(tasks.image_classifier(home / "see") / "handler.py", ON_A_TASK)
+    models.save(models.build(DOUBLE), home / "lone.onnx")
+    write(home / "lone.handler.py", "import numpy as np\ndef before(x: np.ndarray):\n    x += 1\n    return {'x': x}")
+    with serving(home, "--trust-models", "--cpus", "2") as server:
+        yield server
+
+
+def test_annotations_give_the_inputs_and_each_model_has_its_own_modules(server):
+    assert server.outputs("one", ROW) == {"gain": [12.5, 16], "country": ["DE", "FR"]}
+    assert server.outputs("ten", ROW | {"fee": 1})["gain"] == [32.5, 36]
+    meta = server.meta("one")
+    assert [(one["name"], one["dtype"], one["shape"], one["optional"]) for one in meta["inputs"]] == [
+        ("amount", "float64", [-1], False),
+        ("country", "string", [-1], False),
+        ("fee", "float64", [], True),
+    ]
+    assert ([one["name"] for one in meta["outputs"]], list(meta["methods"])) == (
+        ["gain", "country"],
+        ["forward", "predict"],
+    )
+    assert server.outputs("one", {"x": [[2]]}) == server.outputs("lone", [[1]]) == {"y": [[4]]}
+    assert_error(server.predict("one", {"amount": ["1"], "country": ["de"]}), 400, '"amount"')
+    assert_error(server.predict("one", ROW | {"amount": [-1, 1]}), 400, "an amount can't be negative")
+    assert_error(server.predict("one", ROW, outputs=["gian"]), 400, 'did you mean "gain"')
+    for name in ("one", "mischief", "objects", "see", "lone"):
+        assert server.post("/predict", content=server.get(f"/models/{name}/example").content).is_success
+
+
+def test_every_dialect_reaches_a_handler(server):
+    headers = {"content-type": "text/csv", "accept": "text/csv"}
+    reply = server.post("/models/one/predict?keep=id", content="id;Country;amount\n07;de;1,5\n", headers=headers)
+    assert reply.text.split() == ["id,gain,country", "07,12.5,DE"]
+    reply = server.post("/v1/models/one:predict", json={"instances": [{"amount": 2, "country": "fr"}]})
+    assert reply.json() == {"predictions": [{"gain": 16, "country": "FR"}]}
+    tensors = [
+        {"name": name, "datatype": kind, "shape": [2], "data": ROW[name]}
+        for name, kind in (("amount", "FP32"), ("country", "BYTES"))
+    ]
+    outputs = server.post("/v2/models/one/infer", json={"inputs": tensors}).json()["outputs"]
+    assert [(one["datatype"], one["data"]) for one in outputs] == [("FP64", [12.5, 16]), ("BYTES", ["DE", "FR"])]
+    label = server.post("/models/see/predict?method=classify", content=images()["jpeg"]).json()["outputs"]["label"][0]
+    assert server.post("/models/see/predict", content=images()["jpeg"]).json()["outputs"] == {
+        "verdict": [f"is {label}"]
+    }
+
+
+def test_objects_go_in_and_out(server):
+    orders, expected = [{"item": "tea", "count": 2}, {"item": "jam", "count": 0}], [[{"item": "tea"}] * 2, []]
+    assert (
+        server.outputs("objects", {"orders": orders})
+        == server.outputs("objects", orders)
+        == {"lines": expected, "total": 2}
+    )
+    tensor = {"name": "orders", "datatype": "BYTES", "shape": [2], "data": [*map(json.dumps, orders)]}
+    assert [
+        *map(
+            json.loads, server.post("/v2/models/objects/infer", json={"inputs": [tensor]}).json()["outputs"][0]["data"]
+        )
+    ] == expected
+    assert_error(server.predict("objects", [{"item": "tea"}]), 400, "0.count: Field required")
+
+
+def test_the_model_is_batched_between_the_functions(server):
+    requests = [{"amount": [number], "country": ["x"]} for number in range(40)]
+    for _ in range(4):
+        assert [one["gain"] for one in server.at_once("one", requests)] == [[7 * number + 2] for number in range(40)]
+    assert server.meta("one")["pool"]["largest_batch"] > 1
+    trace = server.get(f"/traces/{server.predict('one', ROW, trace=True).json()['trace_id']}").json()
+    assert [one["name"] for one in trace["stages"] if "queue" not in one["name"]] == [
+        "decode",
+        "before",
+        "run",
+        "after",
+        "encode",
+    ]
+
+
+@pytest.mark.parametrize("order", ["crash", "exit", "raise"])
+def test_a_failure_harms_no_other_request(server, order):
+    orders = [order if number == 10 else f"n{number}" for number in range(20)]
+    server.at_once("mischief", ["warm"] * 30)
+    replies = server.at_once("mischief", orders)
+    failed = replies.pop(10)
+    assert replies == [{"echo": one} for one in orders if one != order]
+    assert (failed["code"], "secret" in failed["error"], failed["error"].split()[-1] in server.log) == (
+        "internal",
+        False,
+        True,
+    )
+    assert {"crash": "exit status 3", "exit": "SystemExit", "raise": 'handler.py", line 13'}[order] in server.log
+    assert "heard" in server.log
+
+
+def test_a_hang_ends_at_the_deadline_and_holds_up_nobody(server):
+    server.at_once("mischief", ["warm"] * 30)
+    with ThreadPoolExecutor(24) as threads:
+        for _ in range(2):  # by when both workers would be lost, unless they are replaced
+            asked = [
+                threads.submit(server.predict, "mischief", one, timeout=1 if one == "hang" else 30)
+                for one in ["a", "hang", *"b" * 20]
+            ]
+            assert [one.result().status_code for one in asked] == [200, 504, *[200] * 20]
+    assert server.outputs("mischief", "after") == {"echo": "after"}
+
+
+def test_code_runs_only_by_consent(tmp_path):
+    write(around(tmp_path / "ours", 1) / "handler.py", f"open({str(tmp_path / 'ran')!r}, 'w')\n{AROUND}")
+    write(
+        around(tmp_path / "theirs", 1) / "handler.py",
+        "class EndpointHandler:\n    def before(self): ...\ndef predict(x): ...",
+    )
+    with serving(tmp_path) as server:
+        assert_error(server.predict("ours", {"x": [[1]]}), 503, "--trust-models")
+        assert server.outputs("theirs", [[1]]) == {"y": [[2]]}
+    assert not (tmp_path / "ran").exists()
+
+
+def test_edits_are_swapped_in_and_broken_ones_leave_the_last_good_one(tmp_path):
+    home = around(tmp_path / "one", 1)
+    broken = {
+        AROUND.replace("def after", "deff after"): "handler.py, line 15: SyntaxError",
+        AROUND.replace("* SCALE", "* SCAEL"): "handler.py, line 13: NameError",
+        AROUND.replace("name.upper()", "{}[name]"): "handler.py, line 13: KeyError",
+        "": "defines no",
+    }
+    with serving(home, "--trust-models", "--poll-interval", "0.05", "--clones", "1") as server:
+        with traffic(lambda: server.outputs("one", ROW)["gain"][1]) as answers:
+            for offset, (text, cause) in enumerate(broken.items(), 2):
+                write(home / "handler.py", text)
+                eventually(lambda: cause in server.get("/models").text)  # noqa: B023
+                write(home / "handler.py", AROUND)
+                write(home / "utils.py", f"OFFSET = {offset}")
+                eventually(lambda: server.outputs("one", ROW)["gain"][1] == 14 + 2 * offset)  # noqa: B023
+        assert set(np.unique(answers)) <= {16, 18, 20, 22, 24}
