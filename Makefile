@@ -7,7 +7,7 @@ export PATH := $(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-install test-api test-engines test-tasks test-tables test-clients test-console test-image test-chart test-deploy lint format bench bench-engines constraints
+.PHONY: serve test test-install test-api test-engines test-tasks test-tables test-examples test-clients test-console test-image test-chart test-deploy lint format bench bench-engines constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
@@ -29,6 +29,9 @@ test-tasks: build/engines/installed  ## Three hub models, or all ten with ARGS=-
 
 test-tables: build/engines/installed
 	build/engines/bin/pytest tests/tables $(ARGS)
+
+test-examples: build/engines/installed
+	build/engines/bin/pytest tests/examples $(ARGS)
 
 test-clients: .venv/base build/clients/installed build/perf-analyzer
 	SERVER_PYTHON=$(CURDIR)/$(BIN)/python build/clients/bin/pytest tests/clients $(ARGS)
