@@ -20,6 +20,9 @@ booster = lightgbm.LGBMClassifier(verbose=-1).fit(coded, is_late)
 booster.booster_.save_model(folder / "booster.txt")
 joblib.dump(linear := pipeline(LogisticRegression()).fit(table, is_late), folder / "pipeline.joblib")
 pd.concat([table] * 20, ignore_index=True).to_parquet(folder / "many.parquet")
-answers = {"booster.txt": booster.predict_proba(coded[:1]).tolist(), "pipeline.joblib": linear.predict_proba(table[:1]).tolist()}
+answers = {
+    "booster.txt": booster.predict_proba(coded[:1]).tolist(),
+    "pipeline.joblib": linear.predict_proba(table[:1]).tolist(),
+}
 versions = " ".join(f"{name}=={version(name)}" for name in ("lightgbm", "scikit-learn", "pandas"))
 (folder / "row.json").write_text(json.dumps({"row": table[:1].to_dict("records")[0], "versions": versions, **answers}))

@@ -26,7 +26,9 @@ TABLES = BUILD / "models/tables"
 @cache
 def made() -> dict:
     """A row, and each model's answer to it."""
-    subprocess.run([OURS() / "python", HERE / "make_tables.py", TABLES], check=True, env={"PYTHONPATH": str(ROOT / "tests")})
+    subprocess.run(
+        [OURS() / "python", HERE / "make_tables.py", TABLES], check=True, env={"PYTHONPATH": str(ROOT / "tests")}
+    )
     return json.loads((TABLES / "row.json").read_text())
 
 
@@ -40,7 +42,11 @@ def row_race(file: str) -> Race:
         {"name": name, "shape": [1], "datatype": "BYTES" if isinstance(value, str) else "FP64", "data": [value]}
         for name, value in row.items()
     ]
-    mlserver = MLSERVER | {"MODEL_IMPLEMENTATION": "mlserver_table_app.Runtime", "PARALLEL_WORKERS": "0", "MODEL_MAX_BATCH_SIZE": "32"}
+    mlserver = MLSERVER | {
+        "MODEL_IMPLEMENTATION": "mlserver_table_app.Runtime",
+        "PARALLEL_WORKERS": "0",
+        "MODEL_MAX_BATCH_SIZE": "32",
+    }
     shared = {"MODEL": model, "OMP_NUM_THREADS": "1"}
     servers = {
         "modelpool": Entrant(OURS, SERVE + model, "/predict", output("probabilities")),
@@ -60,7 +66,13 @@ def row_race(file: str) -> Race:
             [(json.dumps({"inputs": columns}).encode(), JSON)],
         ),
     }
-    return Race(f"{file}, one row a request, 32 connections", 32, [(json.dumps({"instances": [row]}).encode(), JSON)], made()[file], servers)
+    return Race(
+        f"{file}, one row a request, 32 connections",
+        32,
+        [(json.dumps({"instances": [row]}).encode(), JSON)],
+        made()[file],
+        servers,
+    )
 
 
 def parquet_race() -> Race:
@@ -69,14 +81,24 @@ def parquet_race() -> Race:
 
     def alone(seconds: int) -> float:
         script = [OURS() / "python", HERE / "servers/table_model.py", TABLES / "many.parquet", str(seconds)]
-        return float(subprocess.check_output(script, env={"MODEL": str(TABLES / "booster.txt"), "OMP_NUM_THREADS": "1"}))
+        return float(
+            subprocess.check_output(script, env={"MODEL": str(TABLES / "booster.txt"), "OMP_NUM_THREADS": "1"})
+        )
 
     def read(reply: bytes) -> object:
         return np.load(io.BytesIO(reply))["probabilities"][0]
 
     servers = {"modelpool": Entrant(OURS, f"{SERVE}{TABLES}/booster.txt", "/predict", read)}
     message = (TABLES / "many.parquet").read_bytes(), kinds
-    return Race("The booster, 100,000 rows of Parquet a request, one connection", 1, [message] * 6, made()["booster.txt"], servers, 100_000, alone)
+    return Race(
+        "The booster, 100,000 rows of Parquet a request, one connection",
+        1,
+        [message] * 6,
+        made()["booster.txt"],
+        servers,
+        100_000,
+        alone,
+    )
 
 
 @cache
@@ -97,8 +119,16 @@ def handler_race() -> Race:
     expected = after(engine_outputs(model_path("forest"), before(pixels))["probabilities"])["confidence"]
     body = json.dumps({"pixels": pixels}).encode(), JSON
     ours = json.dumps({"inputs": {"pixels": pixels}}).encode(), JSON
-    servers = {"modelpool": Entrant(OURS, f"{SERVE}{steps_folder()}/handled", "/predict", output("confidence"), messages=[ours])}
-    for name, app, batch in (("FastAPI", "plain_app", "1"), ("BentoML", "bentoml_app", "1"), ("LitServe", "litserve_app", "16")):
+    servers = {
+        "modelpool": Entrant(
+            OURS, f"{SERVE}{steps_folder()}/handled", "/predict", output("confidence"), messages=[ours]
+        )
+    }
+    for name, app, batch in (
+        ("FastAPI", "plain_app", "1"),
+        ("BentoML", "bentoml_app", "1"),
+        ("LitServe", "litserve_app", "16"),
+    ):
         peer = CONTENDERS[name]
         command = peer.command.replace("{workers}", "2").replace(app, f"handled_{app}")
         settings = {"MODEL": str(model_path("forest")), "WORKERS": "2", "BATCH": batch, "ORT_THREADS": "1"}

@@ -34,9 +34,14 @@ def test_fraud(tmp_path):
     rows = pd.DataFrame({"amount": [900.0, 35, 70], "usual_amount": [40.0, 40, 9], "country": ["FR", "de", "us"]})
     with example("fraud", tmp_path) as (server, home):
         answer = server.post("/predict", json={"instances": rows.to_dict("records")}).json()
-    features = pd.DataFrame({"surprise": np.log(rows["amount"] / rows["usual_amount"]), "country": rows["country"].str.upper()})
+    features = pd.DataFrame(
+        {"surprise": np.log(rows["amount"] / rows["usual_amount"]), "country": rows["country"].str.upper()}
+    )
     risk = skops.io.load(home / "model.skops").predict_proba(features)[:, 1]
-    assert (answer["model"], answer["outputs"]) == ("fraud", {"risk": pytest.approx(risk, abs=1e-12), "block": list(risk >= 0.8)})
+    assert (answer["model"], answer["outputs"]) == (
+        "fraud",
+        {"risk": pytest.approx(risk, abs=1e-12), "block": list(risk >= 0.8)},
+    )
     assert set(answer["outputs"]["block"]) == {True, False}
 
 
@@ -55,10 +60,15 @@ def test_detection(tmp_path):
     content = Path(get_sample_data("grace_hopper.jpg", asfileobj=False)).read_bytes()
     with example("detection", tmp_path) as (server, home):
         objects = server.post("/predict", content=content).json()["outputs"]["objects"]
-    image, processor = Image.open(io.BytesIO(content)), transformers.AutoImageProcessor.from_pretrained(home / ".original")
+    image, processor = (
+        Image.open(io.BytesIO(content)),
+        transformers.AutoImageProcessor.from_pretrained(home / ".original"),
+    )
     model = transformers.AutoModelForObjectDetection.from_pretrained(home / ".original")
     with torch.no_grad():
-        (found,) = processor.post_process_object_detection(model(**processor(image, return_tensors="pt")), 0.9, [image.size[::-1]])
+        (found,) = processor.post_process_object_detection(
+            model(**processor(image, return_tensors="pt")), 0.9, [image.size[::-1]]
+        )
     assert [one["label"] for one in objects] == [model.config.id2label[int(label)] for label in found["labels"]]
     assert {"person", "tie"} <= {one["label"] for one in objects}
     np.testing.assert_allclose([one["score"] for one in objects], found["scores"], atol=1e-4)
