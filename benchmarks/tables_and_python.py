@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import BUILD, HERE, ROOT, wire
-from benchmarks.contenders import CONTENDERS, FASTAPI, INFER, MLSERVER, UVICORN
+from benchmarks.contenders import CONTENDERS, INFER, MLSERVER, UVICORN
 from benchmarks.environments import environment, modelpool_packages
 from benchmarks.loads import engine_outputs, expected_outputs, inputs_for, model_path
 from benchmarks.race import Entrant, Race

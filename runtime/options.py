@@ -47,7 +47,7 @@ Batching = Annotated[Literal["auto", "on", "off"], AnyCase]
 Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)]
 TaskName = Literal["embeddings", "rerank", "text-classification", "image-classification", "image-embeddings"]
 TUNABLE = ("engine", "precision", "clones", "threads", "batching")
-_LIVE = ("timeout", "max_queue", "version", "keep_versions")
+_LIVE = ("timeout", "max_queue", "version", "keep_versions", "trial")
 
 
 class PoolOptions(BaseModel):
@@ -86,6 +86,16 @@ class Tuned(BaseModel):
     cpus: Count
 
 
+class TrialSettings(BaseModel):
+    """A version that is being tried on live requests."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    version: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+    mode: Annotated[Literal["shadow", "canary"], AnyCase]
+    share: Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
+
+
 class TaskSettings(BaseModel):
     """What a text or image model's own files don't say."""
 
@@ -115,6 +125,7 @@ class ModelSettings(TaskSettings, PoolOptions):
     tuned: Tuned | None = None
     version: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] | None = None
     keep_versions: Count = 1
+    trial: TrialSettings | None = None
     columns: tuple[str, ...] = ()
     column_types: Annotated[tuple[tuple[str, Annotated[str, AnyCase]], ...], BeforeValidator(_pairs)] = ()
 

@@ -1,11 +1,15 @@
 """Small requests that differ only in their numbers. What `infer` works out for one holds for all, so it is kept."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
 
+from modelpool.runtime.pool.collator import Collator, count_rows
+from modelpool.runtime.repository.rollout import Answered, Rollout
 from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import MethodSpec
+from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.values import converted
 from modelpool.service.codecs.call import Call, Headers, count_values
 from modelpool.service.codecs.outlines import ReplyWriter, stack
 from modelpool.service.infer import MANY_VALUES
@@ -17,7 +21,7 @@ class Alike:
     """`make_call` gives a Call for any one of the requests. It is asked again for each version that answers them."""
 
     def __init__(self, service: Service, make_call: Callable[[], Call]) -> None:
-        self._repository, self._make_call = service.repository, make_call
+        self._repository, self._scheduler, self._make_call = service.repository, service.scheduler, make_call
         call = self._read_options()  # which is not kept, since it holds the parser until its inputs are read
         self._asked = call.model, call.version, call.method, call.trace
         self._method: MethodSpec | None = None
@@ -31,20 +35,46 @@ class Alike:
         model = self._repository.model(name)
         if (servable := model.loaded(version)) is None or traced or len(servable.methods) > 1:
             return
+        if (rollout := model.rollout if version is None else None) and rollout.is_canary:
+            return
         if (method := servable.method(method_name)) is not self._method:
             self._decode_for(servable)
         call, most = self._call, servable.most_at_once(self._first)
         deadline = records[0].started + call.timeout_within(servable.timeout)
         for start in range(0, len(numbers), most) if most else ():
-            count = len(batch := numbers[start : start + most])
+            started, count = perf_counter(), len(batch := numbers[start : start + most])
             outputs = (inputs := stack(self._first, batch)) and servable.run_at_once(
                 method, inputs, self._outputs, count
             )
             if not outputs or count_values(outputs) > MANY_VALUES or perf_counter() > deadline:
                 return
             for record in records[start : start + most]:
-                record.model = model.name
+                record.model, record.version = model.name, servable.version
+            seconds = perf_counter() - started if rollout else 0
             yield self._writer.write(partial(call.write_reply, servable, method, trace_id=None), outputs, count)
+            if rollout and inputs:
+                self._shadow(rollout, method, records[start : start + most], inputs, outputs, seconds)
+
+    def _shadow(
+        self,
+        rollout: Rollout,
+        method: MethodSpec,
+        records: Sequence[Record],
+        inputs: Values,
+        outputs: Values,
+        seconds: float,
+    ) -> None:
+        if not self._scheduler.has_spare_capacity():
+            rollout.skipped += int(len(records) * rollout.settings.share + random.random())
+            return
+        stacked, collator = converted(inputs), Collator(method)
+        rows = [count_rows(stacked) // len(records)] * len(records)
+        for record, own, answer in zip(
+            records, *(collator.split(one, rows, stacked) for one in (stacked, outputs)), strict=True
+        ):
+            rollout.shadow(
+                self._scheduler, partial(Answered, record.id.decode(), method, own, self._outputs, {}, answer, seconds)
+            )
 
     def _read_options(self) -> Call:
         call = self._make_call()

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote as percent_encode
@@ -21,7 +21,22 @@ from modelpool.runtime.tracing import Operator, Trace
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.errors import STATUSES, UnreachableError
 from modelpool.service.frames import as_frame, as_split, is_frame
-from modelpool.service.schemas import Error, Metadata, ModelList, ModelStatus, Plan, TraceList, TraceSummary
+from modelpool.service.packing import Package
+from modelpool.service.schemas import (
+    Candidate,
+    CandidateList,
+    Error,
+    Job,
+    JobList,
+    Metadata,
+    ModelList,
+    ModelStatus,
+    Plan,
+    Pushed,
+    Release,
+    TraceList,
+    TraceSummary,
+)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _ERRORS = {status: kind for kind, (status, _) in STATUSES.items()}
@@ -140,12 +155,67 @@ class Client:
     def unload(self, model: str, *, version: Version = None) -> list[ModelStatus]:
         return ModelList.model_validate_json(self._ask("POST", model, "unload", version=version)).models
 
+    def push(self, model: str, path: str | Path, *, progress: Callable[[int, int], None] | None = None) -> Pushed:
+        """Upload a file or a folder as a candidate. `progress` gets the bytes sent so far, and their total."""
+        package = Package(Path(path))
+
+        def chunks() -> Iterator[bytes]:
+            sent = 0
+            for chunk in package:
+                yield chunk
+                sent += len(chunk)
+                if progress:
+                    progress(sent, package.size)
+
+        reply = self.request("POST", _route(model, "versions"), None, chunks(), package.headers, math.inf)
+        return Pushed.model_validate_json(reply.content)
+
+    def shadow(self, model: str, version: str | int, *, share: float = 1) -> Release:
+        return Release.model_validate_json(self._ask("POST", model, "versions", version, "shadow", share=share))
+
+    def canary(self, model: str, version: str | int, *, share: float) -> Release:
+        return Release.model_validate_json(self._ask("POST", model, "versions", version, "canary", share=share))
+
+    def release(self, model: str) -> Release:
+        return Release.model_validate_json(self._ask("GET", model, "release"))
+
+    def promote(self, model: str, version: str | int) -> list[ModelStatus]:
+        return ModelList.model_validate_json(self._ask("POST", model, "versions", version, "promote")).models
+
+    def rollback(self, model: str) -> list[ModelStatus]:
+        return ModelList.model_validate_json(self._ask("POST", model, "rollback")).models
+
+    def discard(self, model: str, version: str | int) -> list[ModelStatus]:
+        return ModelList.model_validate_json(self._ask("DELETE", model, "candidates", version)).models
+
+    def candidates(self, model: str) -> list[Candidate]:
+        return CandidateList.model_validate_json(self._ask("GET", model, "candidates")).candidates
+
+    def train(self, model: str, data: Mapping[str, Any], *, version: Version = None, **settings: Any) -> Job:
+        """Start to fine-tune. `data` has the model's inputs by name, and `labels` or `targets`."""
+        body, kind = (
+            write_npz({name: np.asarray(one) for name, one in data.items()}),
+            {"content-type": "application/x-npz"},
+        )
+        return Job.model_validate_json(
+            self.request("POST", _route(model, "train"), settings | {"version": version}, body, kind).content
+        )
+
+    def jobs(self) -> list[Job]:
+        return JobList.model_validate_json(self.request("GET", "/jobs").content).jobs
+
+    def job(self, job_id: str) -> Job:
+        return Job.model_validate_json(self.request("GET", f"/jobs/{percent_encode(job_id, safe='')}").content)
+
+    def cancel(self, job_id: str) -> Job:
+        return Job.model_validate_json(self.request("DELETE", f"/jobs/{percent_encode(job_id, safe='')}").content)
+
     def request(
         self,
         http_method: str,
         path: str,
         query: Mapping[str, Any] | None = None,
-        body: bytes | None = None,
+        body: bytes | Iterator[bytes] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> httpx.Response:
@@ -167,7 +237,8 @@ class Client:
                 return reply
             asked = reply.headers.get("retry-after", "")
             wait = (int(asked) if asked.isdecimal() else pause) * random.uniform(1, 1.5)
-            if not self._retry or reply.status_code not in _RETRIED or time.monotonic() + wait >= deadline:
+            may_retry = self._retry and reply.status_code in _RETRIED and not isinstance(body, Iterator)
+            if not may_retry or time.monotonic() + wait >= deadline:
                 raise _error_in(reply)
             time.sleep(wait)
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -189,8 +260,12 @@ class Client:
         is_a_column = (spec.columns or spec.nullable or spec.shape == [-1] for spec in meta.inputs)
         return meta if len(meta.inputs) > 1 or all(is_a_column) else None
 
-    def _ask(self, http_method: str, model: str, route: str, **query: Any) -> bytes:
-        return self.request(http_method, f"/models/{percent_encode(model, safe='')}/{route}", query).content
+    def _ask(self, http_method: str, model: str, *route: str | int, **query: Any) -> bytes:
+        return self.request(http_method, _route(model, *route), query).content
+
+
+def _route(*parts: str | int) -> str:
+    return "/models/" + "/".join(percent_encode(str(part), safe="") for part in parts)
 
 
 class _Split(dict[str, Any]):

@@ -10,13 +10,15 @@ from functools import partial
 from time import perf_counter
 from typing import Any, TypeAlias
 
-from modelpool.runtime.errors import DeadlineExceededError
+from modelpool.runtime.errors import DeadlineExceededError, ModelpoolError
 from modelpool.runtime.job import Job, Outcome
+from modelpool.runtime.repository.rollout import Answered, Fitted, Rollout
 from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import new_trace_id
 from modelpool.runtime.values import converted
 from modelpool.service.codecs.call import Call, Reply, count_values
+from modelpool.service.errors import CallerLeftError, status_of
 from modelpool.service.record import Record
 from modelpool.service.room import SMALL
 from modelpool.service.state import Service
@@ -49,6 +51,11 @@ class Inference(Job):
     _method: MethodSpec
     _pending: asyncio.Future[Any] | None = None
     _timer: asyncio.TimerHandle | None = None
+    _rollout: Rollout | None = None
+    _fallback: Fitted | None = None
+    """The default version, leased, while a canary has the request."""
+    _canarys_error: Exception | None = None
+    _answer: Values | None = None
 
     def __init__(self, service: Service, call: Call, record: Record, respond: Respond) -> None:
         self._service = service
@@ -61,6 +68,8 @@ class Inference(Job):
         call, record = self._call, self._record
         model = self._service.repository.model(call.model, call.task)
         record.model = model.name
+        if model.rollout is not None and call.version is None:
+            self._rollout = model.rollout
         if call.size > SMALL or call.is_packed:
             self._service.room.check_body(call.size, "unpacks to")
             self._service.room.hold(record, call.size)
@@ -78,6 +87,7 @@ class Inference(Job):
     def _decode(self, servable: Servable) -> None:
         call = self._call
         self._servable = self._record.servable = servable
+        self._record.version = servable.version
         self._method = method = call.choose(servable)
         if call.is_heavy(method):
             servable.check_room()
@@ -87,6 +97,24 @@ class Inference(Job):
             self._submit(call.read_inputs(method))
 
     def _submit(self, inputs: Values) -> None:
+        rollout, default = self._rollout, self._servable
+        is_picked = rollout and rollout.is_canary and rollout.picks(self._record.head.headers.get(b"x-routing-key"))
+        if is_picked and rollout and default and (canary := rollout.fit(self._method, inputs)):
+            self._fallback = Fitted(default, self._method, inputs)
+            canary.servable.lease()
+            self._switch_to(canary)
+        else:
+            self._queue(inputs)
+
+    def _switch_to(self, other: Fitted) -> None:
+        self._servable = self._record.servable = other.servable
+        self._method, self._record.version, self.key, self.ended_at = other.method, other.servable.version, None, 0
+        try:
+            self._queue(other.inputs)
+        except ModelpoolError as error:
+            self.finish(error)
+
+    def _queue(self, inputs: Values) -> None:
         call, servable = self._call, self._servable
         assert servable is not None
         self.method, self.inputs, self.outputs = self._method.name, inputs, self._method.select_outputs(call.outputs)
@@ -97,13 +125,22 @@ class Inference(Job):
         if call.trace:
             self.traced = True
             self._record.trace_id = new_trace_id()
-        if servable.submit(self):
+        if servable.submit(self) and self._respond:
             self.set_timeout(servable.timeout)
 
     def finish(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Exception):
-            self.end(self._lateness() if isinstance(outcome, DeadlineExceededError) else outcome)
+        if isinstance(outcome, DeadlineExceededError):
+            self.end(self._lateness())
             return
+        if isinstance(outcome, Exception):
+            if (fallback := self._fallback) and self._servable:
+                self._fallback, self._canarys_error = None, outcome
+                self._servable.release()
+                self._switch_to(fallback)
+            else:
+                self.end(outcome)
+            return
+        self._answer = outcome
         call, record, servable = self._call, self._record, self._servable
         assert servable is not None
         record.job, record.may_be_sampled = self, call.trace is None
@@ -137,8 +174,28 @@ class Inference(Job):
             if self.queued_at and not self.ended_at:
                 servable.withdraw(self)
             servable.release()
+        if self._fallback is not None:
+            self._fallback.servable.release()
+        request_id = self._record.id
         del self._record  # which refers back to us
         respond(result)
+        if self._rollout is not None:
+            self._tell_the_rollout(self._rollout, request_id, result)
+
+    def _tell_the_rollout(self, rollout: Rollout, request_id: bytes, result: Reply | Exception) -> None:
+        if (answer := self._answer) is None:
+            if self._fallback and isinstance(result, DeadlineExceededError):
+                rollout.count_failure(result)
+            elif isinstance(result, Exception) and not isinstance(result, CallerLeftError):
+                rollout.default_failed += (status_of(result) or (500,))[0] >= 500
+        elif rollout.is_canary:
+            if self._canarys_error:  # only now is it known that the request was sound
+                rollout.count_failure(self._canarys_error)
+            rollout.answered += self._fallback is not None
+            rollout.latencies["candidate" if self._fallback else "default"].append(self.ended_at - self.started_at)
+        elif not self.traced:
+            facts = self._method, self.inputs, self.outputs, self.options, answer, self.ended_at - self.started_at
+            rollout.shadow(self._service.scheduler, lambda: Answered(request_id.decode(), *facts))
 
     def after(
         self, future: asyncio.Future[Any], then: Callable[[Any], None], unwanted: Callable[[Any], None] | None = None

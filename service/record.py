@@ -13,6 +13,7 @@ CALLER_LEFT = 499
 class RequestLine(Protocol):
     verb: str
     path: str
+    headers: dict[bytes, bytes]
 
 
 class Record:
@@ -27,7 +28,7 @@ class Record:
     held_bytes = 0
     """Its share of the Room."""
 
-    model = ""
+    model = version = ""
     """The served model that it reached: never the request's own text."""
     servable: Servable | None = None
     job: Job | None = None

@@ -194,3 +194,44 @@ class Candidate(Record):
 
 class CandidateList(Record):
     candidates: list[Candidate]
+
+
+class Pushed(Record):
+    name: str
+    version: str
+    candidate: bool = Field(description="False for a new model's first version, which is served at once.")
+
+
+class OutputDifference(Record):
+    differed: int = Field(description="The requests in which it differed by more than rounding.")
+    largest_difference: float | None
+    mean_difference: float | None
+    labels: int | None = Field(description="Its whole numbers or texts; or, for rows of scores, the rows.")
+    labels_changed: int | None
+    least_cosine: float | None
+    mean_cosine: float | None
+
+
+class Compared(Record):
+    compared: int
+    differed: int
+    failed: int = Field(description="The requests that the default answered, and this version couldn't.")
+    outputs: dict[str, OutputDifference]
+    worst: list[str] = Field(description="The ids of the requests that differed most.")
+    error: str | None = None
+
+
+class VersionOnTrial(Compared):
+    version: int
+    mode: Literal["shadow", "canary"]
+    share: float
+    skipped: int = Field(description="The requests that it was picked for while there was no capacity to spare.")
+    answered: int = Field(description="As a canary.")
+    default_failed: int
+    latency_ms: dict[str, dict[str, float]] = Field(description="p50 and p99 of each side's latest runs.")
+
+
+class Release(Record):
+    default: str | None
+    trial: VersionOnTrial | None
+    candidates: list[str]

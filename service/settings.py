@@ -55,6 +55,7 @@ class Settings(BaseSettings, PoolOptions):
         description="The most that bodies and replies in hand take. Default: 512MiB, or an eighth of the memory limit.",
     )
     max_training_data: Size = Field(ByteSize(2**30), description="The largest body of training data.")
+    max_push: Size = Field(ByteSize(16 * 2**30), description="The largest pushed version, as sent and once unpacked.")
     upload_timeout: Seconds = Field(60, gt=0, description="Seconds for a body to arrive, or a reply to be read.")
     keep_alive: Seconds = Field(75, gt=0, description="Seconds that an idle connection stays open.")
     poll_interval: Seconds = Field(1, description="Seconds between looks at the served files; 0 for never.")

@@ -12,6 +12,7 @@ from modelpool.runtime.errors import NotReadyError
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.repository.budget import MemoryBudget
 from modelpool.runtime.repository.loader import Loader
+from modelpool.runtime.repository.releases import Releases
 from modelpool.runtime.repository.repository import Repository
 from modelpool.runtime.repository.shrinking import Shrinker
 from modelpool.runtime.repository.sources import resolve
@@ -43,10 +44,14 @@ class Service:
         loader = Loader(
             self.scheduler, LoadOptions(cache=cache, max_scratch=settings.max_scratch, trust=settings.trust_models)
         )
-        resolved = [resolve(source) for source in sources or [settings.default_source or str(DEMO)]]
+        resolved = [
+            resolve(source, settings.cache_dir.expanduser())
+            for source in sources or [settings.default_source or str(DEMO)]
+        ]
         budget = MemoryBudget(settings.memory_budget)
         self.repository = Repository(resolved, settings, loader, budget, settings.default_model)
-        self.jobs = Jobs(self.repository, self.scheduler.cpus, settings.max_training_data)
+        self.releases = Releases(self.repository)
+        self.jobs = Jobs(self.releases, self.scheduler.cpus, settings.max_training_data)
         self.shrinker = Shrinker(settings.idle_shrink)
         self.metrics = Metrics(self.repository, self.shrinker, self.room)
         self.traces = TraceStore(self.scheduler, settings.max_traces, settings.max_trace_bytes)

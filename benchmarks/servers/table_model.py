@@ -1,4 +1,4 @@
-"""What the tabular peers share. As a script, it gives the library's own rows a second: `table_model.py TABLE SECONDS`."""
+"""What the tabular peers share. As a script, it gives its own rows a second: `table_model.py TABLE SECONDS`."""
 
 import os
 import sys

@@ -6,11 +6,14 @@ image:
 
 replicas: 2 # unless autoscaling is on
 
-# Any mix of the three. With none, the demo model is served.
+# Any mix of these. With none, the demo model is served.
 models:
-  sources: [] # such as hf://ORG/REPO/PATH
+  sources: [] # such as hf://ORG/REPO
   volume: {} # such as {persistentVolumeClaim: {claimName: models}}; it is watched for new versions
-  readOnly: true # fine-tuning writes to the volume
+  readOnly: true # pushes and fine-tuning write to the volume
+  bucket: # watched like a volume; the image needs the storage extra
+    url: "" # such as s3://bucket/models
+    secretName: "" # its keys become the server's variables, such as AWS_ACCESS_KEY_ID
   objectStorage: # copied by rclone as each pod starts
     remote: "" # such as ":s3,env_auth:bucket/models"
     secretName: "" # its keys become rclone's variables, such as AWS_ACCESS_KEY_ID

@@ -73,6 +73,9 @@ class HandlerWorkers:
         if message := self._running.pop(job, None):
             message.unwanted_since[job] = monotonic()
 
+    def has_only_spare_work(self) -> bool:
+        return all(job.spare for job in self._waiting)
+
     def cpus_wanted(self) -> int:
         return self.threads if self._waiting and self._busy < self.clones else 0
 

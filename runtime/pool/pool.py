@@ -86,11 +86,12 @@ class Pool(Servable):
         measured, batcher = job.method == self.trial.method.name and not job.traced, self._batcher_of(job)
         batcher.collator.measure(job, measured and batcher.enabled)
         job.queued_at = perf_counter()
-        if not measured or job.size > self._inline.max_bytes or job.spare:
+        if not measured or job.size > self._inline.max_bytes:
             (self._spare if job.spare else self._queue).add(job)
             self._linger.on_arrival()
             self._scheduler.wake(self)
-            self._give_way()
+            for batch in list(self._batches) if self._queue.jobs and len(self._batches) >= self.clones else ():
+                self._give_way(batch)
             return True
         self._inline.submit(job, self._run_inline)
         return False
@@ -174,6 +175,9 @@ class Pool(Servable):
     def close(self) -> None:
         self.program.close()
 
+    def has_only_spare_work(self) -> bool:
+        return not self._queue.jobs
+
     def cpus_wanted(self) -> int:
         if not self._queue.jobs:
             return self.program.threads if self._spare.jobs and not self._batches else 0
@@ -189,7 +193,7 @@ class Pool(Servable):
         jobs = queue.take(self._share(), self.max_batch, self._batch_bytes, likely_end)
         batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._idle.pop() if self._idle else None)
         self._batches.add(batch)
-        return Work(batch.run, partial(self._end, batch))
+        return Work(batch.run, partial(self._end, batch), partial(self._give_way, batch) if jobs[0].spare else None)
 
     def _batcher_of(self, job: Job) -> Batcher:
         return self.padded if job.pads else self.batcher
@@ -203,12 +207,11 @@ class Pool(Servable):
             self._linger_timer.cancel()
         self._linger_timer = asyncio.get_running_loop().call_later(max(seconds, 1e-3), self._scheduler.wake, self)
 
-    def _give_way(self) -> None:
+    def _give_way(self, batch: Batch) -> None:
         """A worker process is left to finish, since replacing it would take longer."""
-        if self._queue.jobs and not self.program.isolated:
-            for batch in list(self._batches):
-                if (job := batch.jobs[0]).spare and batch.discard(job):
-                    job.finish(OverloadedError("it gave way to a request"))
+        for job in () if self.program.isolated else batch.jobs:
+            if job.spare and batch.discard(job):
+                job.finish(OverloadedError("it gave way to a request"))
 
     def _end(self, batch: Batch) -> None:
         self._batches.remove(batch)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 Result = TypeVar("Result")
+_LOOP_WINDOW, _BUSY_LOOP = 0.05, 0.7
 
 
 class Work(NamedTuple):
@@ -16,11 +17,15 @@ class Work(NamedTuple):
     """Called on a worker thread. It must not raise."""
     finish: Callable[[], None]
     """Called on the event loop afterwards."""
+    give_way: Callable[[], None] | None = None
+    """For work that is only on spare capacity: makes it end early."""
 
 
 class Claimant(Protocol):
     usage: float
     """CPU seconds charged so far. The scheduler keeps it."""
+
+    def has_only_spare_work(self) -> bool: ...
 
     def cpus_wanted(self) -> int:
         """What its next piece of work needs, or 0 if it can start none now."""
@@ -41,6 +46,8 @@ class Scheduler:
         self._clock = clock
         self._waiting: dict[Claimant, None] = {}
         self._least_usage = 0.0
+        self._giving_way: set[Callable[[], None]] = set()
+        self._loop_watch, self._is_loop_busy = (clock(), time.thread_time()), False
         self._chores = _Chores()
         self._threads = ThreadPoolExecutor(cpus, "modelpool-run")
 
@@ -57,21 +64,32 @@ class Scheduler:
         self.wake(self._chores)
         return future
 
+    def has_spare_capacity(self) -> bool:
+        """Whether a CPU is free, and the event loop has lately been idle for a fair share of its time."""
+        if (passed := self._clock() - self._loop_watch[0]) > _LOOP_WINDOW:
+            self._is_loop_busy = time.thread_time() - self._loop_watch[1] > _BUSY_LOOP * passed
+            self._loop_watch = self._clock(), time.thread_time()
+        return self._free > 0 and not self._is_loop_busy
+
     def close(self) -> None:
         self._threads.shutdown()
 
     def _dispatch(self) -> None:
-        while self._free and self._waiting:
-            claimant = min(self._waiting, key=lambda candidate: candidate.usage)
+        while (self._free or self._giving_way) and self._waiting:
+            claimant = min(self._waiting, key=lambda candidate: (candidate.has_only_spare_work(), candidate.usage))
             cpus = min(claimant.cpus_wanted(), self.cpus)
             if not cpus:
                 del self._waiting[claimant]
                 continue
             if cpus > self._free:
+                if self._giving_way and not claimant.has_only_spare_work():
+                    self._giving_way.pop()()
                 return  # nobody overtakes, or a wide run would never find its CPUs free together
             self._free -= cpus
             self._least_usage = claimant.usage
-            self._threads.submit(self._run, asyncio.get_running_loop(), claimant, claimant.start(), cpus)
+            if (work := claimant.start()).give_way:
+                self._giving_way.add(work.give_way)
+            self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
 
     def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int) -> None:
         started = self._clock()
@@ -87,6 +105,7 @@ class Scheduler:
     def _finish(self, claimant: Claimant, work: Work, cpus: int, seconds: float) -> None:
         self._free += cpus
         claimant.usage += cpus * seconds
+        self._giving_way.discard(work.give_way)
         work.finish()
         self.wake(claimant)
 
@@ -103,6 +122,9 @@ class _Chores:
         future.add_done_callback(lambda done: self._waiting.pop(done, None))
         self._waiting[future] = function
         return future
+
+    def has_only_spare_work(self) -> bool:
+        return False
 
     def cpus_wanted(self) -> int:
         return min(1, len(self._waiting))

@@ -18,12 +18,12 @@ from modelpool.runtime.handlers.source import is_a_model, wraps_a_model
 from modelpool.runtime.pipeline.definition import is_a_pipeline
 from modelpool.runtime.pretrained.folder import needs_export, was_exported, weights_in
 from modelpool.runtime.repository.hub import SCHEME
+from modelpool.runtime.repository.places import CANDIDATES, PUSHED, WITHDRAWN, is_version
 from modelpool.runtime.repository.sources import Source, normal_name, resolve
 
 logger = logging.getLogger(__name__)
 
 IsModel: TypeAlias = Callable[[Path], bool]
-CANDIDATES = "candidates"
 _NEARLY_A_VERSION = re.compile(r"(?:v|version)?[-_ ]?(\d+)((?:[._-]\d+)*)", re.IGNORECASE | re.ASCII)
 
 
@@ -52,6 +52,11 @@ class ModelFile:
     @property
     def kind(self) -> Literal["model", "python", "pipeline"]:
         return "python" if self.path == self.handler else "pipeline" if self.path.suffix.lower() == ".toml" else "model"
+
+    @property
+    def settings_path(self) -> Path:
+        """Whether or not the file exists."""
+        return self.settings or (self.path.with_suffix(".toml") if self.home == self.path else self.home / "model.toml")
 
     @property
     def is_candidate(self) -> bool:
@@ -111,8 +116,24 @@ def one_model(text: str) -> ModelFile:
     return max(files, key=lambda file: (file.is_exact, file.version))
 
 
-def highest_version(home: Path) -> int:
-    return max((int(folder.name) for folder in (*_versions(home / CANDIDATES), *_versions(home))), default=1)
+def drafted(folder: Path, home: Path, name: str) -> ModelFile:
+    """The version that a hidden folder will be, once it is in the model's."""
+    files, siblings = _by_folded_name(_entries(folder)), _by_folded_name(_entries_if_readable(home))
+    named_model = [path for path in files.values() if _fold(path.stem) == "model"]
+    tables = sorted(filter(is_table_model, named_model), key=is_pickle)
+    paths = [*filter(is_graph, named_model)] or [*filter(is_made_of_steps, files.values())] or tables[:1]
+    if len(paths) != 1:
+        problem = "several models" if paths else "no model.onnx, or other model.* in a served format,"
+        remedy = "; run `modelpool export` first" if weights_in(folder) else ""
+        raise LoadError(f"it has {problem} at its top{remedy}")
+    example, handler = (files.get(one) or siblings.get(one) for one in ("example.npz", HANDLER))
+    return ModelFile(name, 0, paths[0], home, siblings.get("model.toml"), example, folder, handler=handler)
+
+
+def could_name_a_model(name: str) -> bool:
+    is_plain = name.isprintable() and name == name.strip() and not name.startswith(".") and not {*name} & {"/", "\\"}
+    is_taken = name in (CANDIDATES, WITHDRAWN) or _NEARLY_A_VERSION.fullmatch(name)
+    return is_plain and not is_taken and 0 < len(name.encode()) <= 200
 
 
 def _merged(graphs: list[ModelFile], steps: list[ModelFile], tables: list[ModelFile]) -> list[ModelFile]:
@@ -127,9 +148,14 @@ def _merged(graphs: list[ModelFile], steps: list[ModelFile], tables: list[ModelF
         return others
     names, versions, served = {_fold(one.name) for one in graphs}, {(one.home, one.version) for one in graphs}, []
     beside = {file.path.parent for file in graphs}
+    placed_by_hand = {file.home for file in graphs if not _was_pushed(file)}
     for file in (replace(file, is_exact=False) for file in others if not file.hint):
         if _fold(file.name) in names:
-            if file.folder and (file.home, file.version) not in versions:
+            if not file.folder or (file.home, file.version) in versions:
+                served += [replace(file, is_exact=True)] if _goes_before_pushes(file, graphs) else []
+            elif _was_pushed(file) or file.home not in placed_by_hand:
+                served.append(replace(file, is_exact=True))
+            else:
                 here = quote(str(file.path.relative_to(file.home.parent)))
                 served.append(replace(file, hint=f"{here} is not served while the model has versions that are graphs"))
         elif file.kind != "model":
@@ -139,6 +165,16 @@ def _merged(graphs: list[ModelFile], steps: list[ModelFile], tables: list[ModelF
         else:
             _mention_stray(file.path)
     return graphs + served
+
+
+def _was_pushed(file: ModelFile) -> bool:
+    return file.folder is not None and (file.folder / PUSHED).exists()
+
+
+def _goes_before_pushes(file: ModelFile, graphs: list[ModelFile]) -> bool:
+    """Whether it lies in a model's own folder, as version 1, and graphs came only by later pushes."""
+    same_name = [one for one in graphs if _fold(one.name) == _fold(file.name)]
+    return not file.folder and all(one.home == file.home and one.version > 1 and _was_pushed(one) for one in same_name)
 
 
 @lru_cache(maxsize=1024)
@@ -164,8 +200,11 @@ def _in_source_folder(folder: Path, is_model: IsModel) -> Iterator[ModelFile]:
             return iter([replace(file, is_exact=True) for file in _in_model_folder(folder, is_model)])
         # Its graph has always been served under the file's name, or as "onnx".
         return (replace(file, alias=normal_name(folder.name)) if file.path == weights else file for file in found)
-    homes = {file.home for file in found if file.is_exact} - {folder / CANDIDATES}
-    if (homes or all(_NEARLY_A_VERSION.fullmatch(file.home.name) for file in found)) and all(
+    homes = {file.home for file in found if file.is_exact} - {folder / CANDIDATES, folder / WITHDRAWN}
+    only_kept = (
+        found and not homes and any(_is_version(entry) for entry in entries)
+    )  # of another format than its versions
+    if (homes or only_kept or all(_NEARLY_A_VERSION.fullmatch(file.home.name) for file in found)) and all(
         home.is_dir() and _is_version(home) for home in homes
     ):
         return _in_model_folder(folder, is_model)  # the source is itself one model's folder
@@ -236,7 +275,7 @@ def _versions(folder: Path) -> list[Path]:
 
 
 def _is_version(path: Path) -> bool:
-    return path.name.isascii() and path.name.isdecimal()
+    return is_version(path.name)
 
 
 def _entries(folder: Path) -> list[Path]:

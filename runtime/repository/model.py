@@ -43,6 +43,11 @@ class ServedModel(Versions):
             return self.default
         return found.servable if (found := self.ready.get(_number(version))) else None
 
+    def number_of(self, version: str) -> int:
+        if version not in (known := [*map(str, self.listing.versions), *map(str, self.ready)]):
+            raise NotFoundError(f"model {quote(self.name)}: {unknown('version', version, known)}")
+        return int(version)
+
     def on_disk(self, version: str | None) -> tuple[Path, int] | None:
         """The file and the size of the version that would answer."""
         number = self._default_number if version is None else _number(version)
@@ -134,7 +139,8 @@ class ServedModel(Versions):
     async def adopt(self, version: int) -> None:
         """Take in a version that has arrived whole, under a number that a deleted one may have had."""
         self.wishes.forget(version)
-        self.listing = replace(self.listing, settled=self.listing.settled | {version})
+        settled = self.listing.settled | ({version} & self.listing.versions.keys())
+        self.listing = replace(self.listing, settled=settled, steady=self.listing.problem is None)
         await self.settle()
 
     def status(self) -> list[VersionStatus]:

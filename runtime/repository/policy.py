@@ -124,6 +124,13 @@ def wanted_versions(disk: Listing, held: Held, wishes: Wishes) -> list[int]:
     if not wanted and not held.ready and held.default in disk.released and _can_load(held.default, disk, held):
         return [held.default]  # it would still be serving, had it not been moved out to make room
     asked = sorted(disk.candidates & (wishes.named | wishes.added) - wishes.withheld, reverse=True) if wanted else []
+    if (
+        wanted
+        and (trial := disk.settings.trial)
+        and trial.share
+        and trial.version not in (*wanted, *asked, *wishes.withheld)
+    ):
+        asked += [trial.version] if trial.version in disk.versions else []
     return wanted + [number for number in asked if number in held.ready or _can_load(number, disk, held)]
 
 

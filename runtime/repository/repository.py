@@ -16,13 +16,12 @@ from modelpool.runtime.errors import (
 )
 from modelpool.runtime.options import PoolOptions
 from modelpool.runtime.pipeline.members import Members
-from modelpool.runtime.repository import candidates
 from modelpool.runtime.repository.budget import MemoryBudget
 from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.model import ServedModel, VersionStatus
 from modelpool.runtime.repository.policy import Wishes
-from modelpool.runtime.repository.scanner import Listing, Scanner
+from modelpool.runtime.repository.scanner import Listing, Scanner, Snapshot
 from modelpool.runtime.repository.sources import Source, normal_name
 from modelpool.runtime.servable import Servable
 
@@ -40,13 +39,13 @@ class Repository:
         budget: MemoryBudget,
         default_model: str | None,
     ) -> None:
-        self.budget = budget
+        self.budget, self.sources, self.defaults = budget, sources, defaults
         self.models: dict[str, ServedModel] = {}
         self.started = False
         self._loader, loader.members = loader, Members(self.model, budget.limit)
         self._members_seen: object = None
         self._scanner = Scanner(sources, defaults)
-        self._scanning = asyncio.Lock()
+        self.scanning = asyncio.Lock()
         self._wishes: dict[str, Wishes] = {}
         """They outlive a model whose files vanish, in case they return."""
         self._aliases: dict[str, ServedModel] = {}
@@ -66,13 +65,13 @@ class Repository:
     async def poll(self) -> None:
         """Look at the sources again, and begin to act on what has changed."""
         if self.started:
-            await self._rescan()
+            await self.rescan()
 
     async def load(self, name: str, version: str | None = None) -> ServedModel:
         """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
-        await self._rescan()
+        await self.rescan()
         model = self.model(name)
-        number = _version_number(model, version)
+        number = None if version is None else model.number_of(version)
         model.listing = replace(model.listing, settled=set(model.listing.versions), steady=True)
         await model.load(number)
         try:
@@ -83,22 +82,18 @@ class Repository:
 
     async def unload(self, name: str, version: str | None = None) -> ServedModel:
         model = self.model(name)
-        await model.unload(_version_number(model, version))
+        await model.unload(None if version is None else model.number_of(version))
         return model
 
-    async def promote(self, name: str, version: str) -> ServedModel:
-        """The candidate is loaded first, so that one that can't serve stays a candidate."""
-        await self._rescan()
-        _promotable(self.model(name), version)
-        model = await self.load(name, version)
-        async with self._scanning:  # a scan that straddled the rename could miss the version
-            await asyncio.to_thread(candidates.promote, _promotable(model, version))
-        await self.adopt(name, int(version))
-        return model
+    async def try_out(self, snapshot: Snapshot) -> None:
+        """Loads a version that is not in place yet, as the next of its model, and frees it again."""
+        self.budget.check_fits(snapshot.size)
+        before = model.last_trial if (model := self.models.get(snapshot.file.name)) else None
+        await self._loader.unload(await self._loader.load(snapshot, before, ()))
 
     async def adopt(self, name: str, version: int) -> None:
-        """Take in a version that this server has just put in place."""
-        await self._rescan()
+        """Take in a change to a version that this server has just made."""
+        await self.rescan()
         await self.model(name).adopt(version)
 
     async def close(self) -> None:
@@ -124,7 +119,7 @@ class Repository:
         timeouts = (
             model.default.timeout if model.default else model.listing.settings.timeout for model in self.models.values()
         )
-        return max(timeouts, default=self._scanner.defaults.timeout)
+        return max(timeouts, default=self.defaults.timeout)
 
     def status(self) -> list[VersionStatus]:
         return [row for name in sorted(self.models) for row in self.models[name].status()]
@@ -142,8 +137,8 @@ class Repository:
         if strict and failed:
             raise NotReadyError(f"these models failed to load: {quote(failed)}")
 
-    async def _rescan(self) -> None:
-        async with self._scanning:
+    async def rescan(self) -> None:
+        async with self.scanning:
             changed = self._update(await asyncio.to_thread(self._scanner.scan))
         for model in changed:
             model.reconcile()
@@ -200,21 +195,3 @@ def _aliases(files: list[tuple[ServedModel, ModelFile]]) -> dict[str, ServedMode
             meant.setdefault(file.alias, {}).setdefault(file.task_leads, set()).add(model)
     best = {alias: models[max(models)] for alias, models in meant.items()}
     return {alias: models.pop() for alias, models in best.items() if len(models) == 1}
-
-
-def _promotable(model: ServedModel, version: str) -> ModelFile:
-    listing, number, name = model.listing, _version_number(model, version), quote(model.name)
-    if number is None or number not in listing.candidates:
-        raise ConflictError(f"version {version} of model {name} is not a candidate")
-    if (pinned := listing.settings.version) is not None:
-        raise ConflictError(f"the settings of model {name} pin version {pinned}; remove the pin first")
-    if (highest := max(listing.released, default=0)) > number:
-        raise ConflictError(f"model {name} has a higher version, {highest}, which would stay the default")
-    return listing.versions[number].file
-
-
-def _version_number(model: ServedModel, version: str | None) -> int | None:
-    known = [*map(str, model.listing.versions), *map(str, model.ready)]
-    if version is not None and version not in known:
-        raise NotFoundError(f"model {quote(model.name)}: {unknown('version', version, known)}")
-    return None if version is None else int(version)

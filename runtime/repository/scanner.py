@@ -35,7 +35,7 @@ class Snapshot:
     """Compared, so that a promoted version is loaded again from where its files now are."""
 
     def is_current(self) -> bool:
-        return _snapshot(self.file, self.settings) == self
+        return snapshot_of(self.file, self.settings) == self
 
 
 @dataclass
@@ -80,6 +80,8 @@ class Scanner:
         files: defaultdict[str, list[ModelFile]] = defaultdict(list)
         for source in self._sources:
             try:
+                if self._previous is not None:
+                    source.store.refresh()
                 for file in model_files(source):
                     files[file.name].append(file)
             except (OSError, LoadError) as error:
@@ -118,11 +120,13 @@ class Scanner:
             if not before.versions:
                 return listing
         for_loading = listing.settings.for_loading()
-        listing.versions = {file.version: _snapshot(file, for_loading) for file in files}
+        listing.versions = {file.version: snapshot_of(file, for_loading) for file in files}
         earlier = {number: snapshot.stamps for number, snapshot in before.versions.items()}
         listing.settled = {number for number, now in listing.versions.items() if earlier.get(number) == now.stamps}
         listing.settled |= listing.candidates  # which arrive whole, by a rename
         unchanged = before.settings == listing.settings and earlier.keys() <= listing.versions.keys()
+        if any(one.store.is_whole and files[0].home.is_relative_to(one.path) for one in self._sources):
+            listing.settled, unchanged = set(listing.versions), True
         listing.steady = unchanged and listing.problem is None
         return listing
 
@@ -143,7 +147,7 @@ def _clash(files: list[ModelFile]) -> tuple[ModelFile, ModelFile] | None:
     return None
 
 
-def _snapshot(file: ModelFile, settings: ModelSettings) -> Snapshot:
+def snapshot_of(file: ModelFile, settings: ModelSettings) -> Snapshot:
     main = _stamp(file.path)
     weights = (main, *map(_stamp, _companions(file.path, main)))
     size = sum(stamp[0] for stamp in weights if stamp and file.kind != "pipeline")

@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from modelpool.runtime.cache import users_cache_folder
 from modelpool.runtime.engines import choose_engine, is_graph
 from modelpool.runtime.engines.tabular.mlflow import read_mlmodel
 from modelpool.runtime.errors import LoadError, quote
@@ -13,8 +14,10 @@ from modelpool.runtime.handlers.source import wraps_a_model
 from modelpool.runtime.pipeline.definition import FILE as PIPELINE
 from modelpool.runtime.pretrained.folder import SAFETENSORS
 from modelpool.runtime.repository import hub
+from modelpool.runtime.repository.stores import Store
 
 _NAMED = re.compile(r"(?P<name>[^/=]+)=(?P<location>.+)", re.DOTALL)
+_BUCKETS = ("s3://", "gs://", "az://")
 _NOT_MODELS = ("variables", "assets", "artifacts", "code", "data", "metadata")  # of a SavedModel and of MLflow
 
 
@@ -25,6 +28,7 @@ class Source:
     name: str | None = None
     alias: str | None = None
     task_leads: bool = False
+    store: Store = field(default_factory=Store)
 
 
 def normal_name(name: str) -> str:
@@ -32,8 +36,8 @@ def normal_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def resolve(text: str) -> Source:
-    """Find `FILE`, `FOLDER` or `hf://...`, each with an optional `NAME=`, downloading it if need be."""
+def resolve(text: str, cache_folder: Path | None = None) -> Source:
+    """Find `FILE`, `FOLDER`, `hf://...` or a bucket, each with an optional `NAME=`, downloading it if need be."""
     name, location = None, text
     if (named := _NAMED.fullmatch(text)) and not Path(text).exists():
         name, location = normal_name(named["name"]), named["location"]
@@ -41,6 +45,11 @@ def resolve(text: str) -> Source:
         found = hub.download(location)
         alias = f"{found.organisation}/{found.repository}"
         return Source(found.path, False, name or found.repository, alias, found.is_whole_repository)
+    if location.lower().startswith(_BUCKETS):
+        from modelpool.runtime.repository.buckets import Bucket
+
+        bucket = Bucket(location, cache_folder or users_cache_folder())
+        return Source(bucket.folder, True, name, store=bucket)
     # Not `resolve()`: a link that is swapped later must be followed anew.
     path = Path(location).expanduser().absolute()
     if not path.exists():

@@ -11,6 +11,7 @@ from modelpool.runtime.repository.budget import MemoryBudget
 from modelpool.runtime.repository.failures import Failure
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.policy import Held, Wishes, decide
+from modelpool.runtime.repository.rollout import Rollout
 from modelpool.runtime.repository.scanner import Listing, Snapshot
 from modelpool.runtime.repository.succession import changed_inputs
 from modelpool.runtime.servable import Servable, Trial
@@ -38,11 +39,12 @@ class Versions:
         self.events: Counter[str] = Counter()
         self.resting = False
         self.waits_for_room = False
+        self.rollout: Rollout | None = None
         self.task: str | None = None
         """That of the version that last served."""
         self._loader, self._budget = loader, budget
         self._default_number: int | None = None
-        self._last_trial: Trial | None = None
+        self.last_trial: Trial | None = None
         self._retries: dict[int, float] = {}
         """When each failure may be tried again, on the loop's clock."""
         self._waiting: dict[asyncio.Future[None], tuple[int | None, Callable[[], bool]]] = {}
@@ -96,7 +98,8 @@ class Versions:
         default = self.ready.get(-1 if self._default_number is None else self._default_number)
         self.default = default.servable if default else None
         if self.default:
-            self._last_trial, self.task = self.default.trial, self.default.task
+            self.last_trial, self.task = self.default.trial, self.default.task
+        self._follow_the_trial()
         for waiter, (_, is_over) in self._waiting.items():
             if not waiter.done() and is_over():
                 waiter.set_result(None)
@@ -135,6 +138,20 @@ class Versions:
         self.reconcile()
         return asyncio.gather(*self.unloading)
 
+    def _follow_the_trial(self) -> None:
+        trial, rollout = self.listing.settings.trial, self.rollout
+        if trial is None or not trial.share or trial.version == self._default_number:
+            self.rollout = None
+            return
+        compared = trial.version, trial.mode, self._default_number
+        if rollout is None or (rollout.settings.version, rollout.settings.mode, rollout.default) != compared:
+            self.rollout = rollout = Rollout(self.name, trial, self._default_number)
+        ready, failure = self.ready.get(trial.version), self.failures.get(trial.version)
+        rollout.settings, rollout.candidate = trial, ready.servable if ready else None
+        rollout.load_error = (
+            failure.reason if failure else None if trial.version in self.listing.versions else "it isn't there"
+        )
+
     def _follow_the_files(self) -> None:
         versions, settings = self.listing.versions, self.listing.settings
         self.failures = {number: one for number, one in self.failures.items() if versions.get(number) == one.snapshot}
@@ -151,7 +168,7 @@ class Versions:
             self.waits_for_room = True
             await self._budget.reserve(snapshot.size, lambda: bool(self._waiting) and not self.ready, overdraft)
             self.waits_for_room, reserved = False, snapshot.size
-            servable = await self._loader.load(snapshot, self._last_trial, older)
+            servable = await self._loader.load(snapshot, self.last_trial, older)
         except OverloadedError:
             self.resting = not self.ready
             if self.ready:
@@ -172,7 +189,7 @@ class Versions:
         logger.info("%s version %d is ready", quote(self.name), number)
         if servable.warning:
             logger.warning("%s version %d: %s", quote(self.name), number, servable.warning)
-        if self._last_trial and (changes := changed_inputs(servable.trial.method, self._last_trial.method)):
+        if self.last_trial and (changes := changed_inputs(servable.trial.method, self.last_trial.method)):
             servable.warning = changes
             logger.warning("%s version %d has other inputs: %s", quote(self.name), number, changes)
         if self.task and servable.task != self.task:

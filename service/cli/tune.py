@@ -37,16 +37,16 @@ def tune(
     trust_models: TrustModels = False,
 ) -> None:
     """Find the best way to run a model on this machine, and write it to the model's settings file."""
+    from modelpool.runtime.repository.settings_file import set_line, written_in
     from modelpool.runtime.repository.tuned import identity
     from modelpool.runtime.tuning.search import Search
-    from modelpool.runtime.tuning.settings_file import record, set_by_user, settings_path
 
     found = model_file(file)
     samples = example if example and (example.is_dir() or not is_zipfile(example)) else None
     found, cpus = replace(found, example=found.example if samples else example or found.example), cpus or cpu_budget()
     loading = LoadOptions(trust=trust_models, cache=cache_for(found))
-    options, path = read_settings(found.settings, PoolOptions()), settings_path(found)
-    fixed, limit = set_by_user(path), max_latency and max_latency / 1e3
+    options, path = read_settings(found.settings, PoolOptions()), found.settings_path
+    fixed, limit = written_in(path).keys() & TUNABLE, max_latency and max_latency / 1e3
     search = Search(found, options, fixed, cpus, loading, seconds, limit, tolerance, samples)
     winner = search.run(progress)
     rows = [
@@ -60,7 +60,8 @@ def tune(
         print(printable(f"Left as {path.name} sets them: {', '.join(sorted(fixed))}"))
     if not dry_run:
         choice = {key: value for key, value in winner.choice.items() if key not in fixed}
-        record(path, Tuned.model_validate(choice | identity(found.path, cpus) | {"error": f"{winner.error:.2g}"}))
+        tuned = Tuned.model_validate(choice | identity(found.path, cpus) | {"error": f"{winner.error:.2g}"})
+        set_line(path, "tuned", tuned.model_dump(exclude_none=True))
         print(printable(f"Wrote {path}"))
 
 

@@ -22,6 +22,7 @@ class Keys:
         self._any = self._api | self._admin
         self._listens_on_loopback = is_loopback(settings.host)
         self.required = bool(self._api)
+        self.has_admin = bool(self._admin)
         self.in_use = bool(self._api or self._admin)
 
     def check(self, exchange: Exchange) -> None:

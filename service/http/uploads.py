@@ -47,8 +47,16 @@ class Uploads:
             room.hold(exchange, len(body))
         return body
 
-    async def save(self, next_chunk: NextChunk, exchange: Exchange, limit: int, file: IO[bytes]) -> None:
-        """Training data goes to a file, so that it takes no room from requests. Only a stall times it out."""
+    async def save(
+        self,
+        next_chunk: NextChunk,
+        exchange: Exchange,
+        limit: int,
+        file: IO[bytes],
+        what: str = "the training data",
+        setting: str = "max_training_data",
+    ) -> None:
+        """Training data and pushes go to a file, and take no room from requests. Only a stall times it out."""
         size, more = int(exchange.head.headers.get(b"content-length", 0)), True
         while more and size <= limit:
             try:
@@ -58,5 +66,5 @@ class Uploads:
             await asyncio.to_thread(file.write, chunk)
             size = max(size, file.tell())
         if size > limit:
-            raise TooLargeError(f"the training data is over the limit of {limit} bytes (--max-training-data)")
+            raise TooLargeError(f"{what} is over the limit of {limit} bytes (`{setting}`)")
         file.flush()

@@ -12,7 +12,7 @@ from modelpool.service.settings import worded
 from modelpool.service.text import printable
 
 _access = logging.getLogger("modelpool.access")
-_FIELDS = ("request_id", "client", "method", "path", "status", "model", "duration_ms")
+_FIELDS = ("request_id", "client", "method", "path", "status", "model", "version", "duration_ms")
 
 
 def configure(log_format: str, level: str) -> None:
@@ -34,9 +34,11 @@ def log_access(records: Sequence[Record]) -> None:
             "path": record.head.path,
             "status": record.status,
             "model": record.model or None,
+            "version": record.version or None,
             "duration_ms": round((perf_counter() - record.started) * 1e3, 3),
         }
-        _access.info("%(method)s %(path)s %(status)d %(duration_ms).1f ms", fields, extra=fields)
+        line = "%(method)s %(path)s %(status)d %(duration_ms).1f ms" + " (version %(version)s)" * bool(record.version)
+        _access.info(line, fields, extra=fields)
 
 
 class _TextFormatter(logging.Formatter):

@@ -1,8 +1,9 @@
 """Prometheus metrics. Requests update plain numbers, and a scrape reads them. Labels hold only served names."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import add, itemgetter
 from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -21,16 +22,16 @@ Labels = dict[str, str]
 class Metrics(Collector):
     def __init__(self, repository: Repository, shrinker: Shrinker, room: Room) -> None:
         self._repository, self._shrinker, self._room = repository, shrinker, room
-        self._requests: defaultdict[str, tuple[dict[int, int], Histogram]]
+        self._requests: defaultdict[tuple[str, str], tuple[dict[int, int], Histogram]]
         self._requests = defaultdict(lambda: (defaultdict(int, {200: 0}), Histogram(SECONDS)))
-        """For each model, the count of each status, and the durations."""
+        """For each model and version, the count of each status, and the durations."""
         self._resident_bytes = 0
 
     def observe(self, records: Sequence[Record]) -> None:
         now = perf_counter()
         for record in records:
             if record.is_inference:
-                statuses, seconds = self._requests[record.model]
+                statuses, seconds = self._requests[record.model, record.version]
                 statuses[record.status] += 1
                 seconds.observe(now - record.started)
 
@@ -46,12 +47,19 @@ class Metrics(Collector):
         yield from self._memory()
 
     def _traffic(self) -> Iterator[Metric]:
-        names = {*self._repository.models, *self._requests}
-        requests = [({"model": name}, self._requests[name]) for name in sorted(names)]
-        statuses = [(at | {"status": str(code)}, n) for at, (counts, _) in requests for code, n in counts.items()]
-        yield _counter("requests", "Inference requests. Status 499 means that the caller left.", statuses)
-        latencies = [(at, seconds) for at, (_, seconds) in requests]
-        yield _histogram("request_duration_seconds", "From a request's headers to its reply.", latencies)
+        loaded = {(one.name, one.version) for one in self._repository.servables()}
+        keys = sorted({*((name, "") for name in self._repository.models), *loaded, *self._requests})
+        by_model = [
+            ({"model": name}, _summed(self._requests[key] for key in own)) for name, own in groupby(keys, itemgetter(0))
+        ]
+        by_version = [
+            ({"model": name, "version": version}, self._requests[name, version]) for name, version in keys if version
+        ]
+        for prefix, requests in (("", by_model), ("version_", by_version)):
+            statuses = [(at | {"status": str(code)}, n) for at, (counts, _) in requests for code, n in counts.items()]
+            yield _counter(f"{prefix}requests", "Inference requests. Status 499 means that the caller left.", statuses)
+            latencies = [(at, seconds) for at, (_, seconds) in requests]
+            yield _histogram(f"{prefix}request_duration_seconds", "From a request's headers to its reply.", latencies)
         pools = [({"model": one.name, "version": one.version}, one) for one in self._repository.servables()]
         waits = [(at, pool.stats.queue_seconds) for at, pool in pools]
         yield _histogram("queue_duration_seconds", "How long requests waited for a clone.", waits)
@@ -87,6 +95,14 @@ class Metrics(Collector):
         yield _gauge("memory_budget_bytes", "The bound on loaded models.", [({}, limit)] if limit else [])
         yield _counter("shrinks", "Shrinks, asked for or not.", [({}, shrinker.shrinks)])
         yield _counter("shrink_released_bytes", "What shrinks gave back.", [({}, shrinker.released_bytes)])
+
+
+def _summed(parts: Iterable[tuple[dict[int, int], Histogram]]) -> tuple[dict[int, int], Histogram]:
+    statuses, whole = Counter[int](), Histogram(SECONDS)
+    for counts, seconds in parts:
+        statuses.update(counts)
+        whole.counts, whole.total = [*map(add, whole.counts, seconds.counts)], whole.total + seconds.total
+    return statuses, whole
 
 
 def _counter(name: str, about: str, samples: Iterable[tuple[Labels, float]]) -> Metric:

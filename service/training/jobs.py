@@ -13,7 +13,8 @@ from typing import IO, Any
 from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError, NotFoundError, quote
 from modelpool.runtime.repository import candidates
 from modelpool.runtime.repository.layout import ModelFile
-from modelpool.runtime.repository.repository import Repository
+from modelpool.runtime.repository.releases import Releases
+from modelpool.runtime.repository.stores import draft
 from modelpool.runtime.training_records import Progress, TrainingOptions, TrainingRecord
 from modelpool.runtime.workers.worker import Worker
 from modelpool.service.schemas import Job
@@ -27,8 +28,8 @@ _MOST_KEPT = 100
 class Jobs:
     """Only the event loop's thread calls it."""
 
-    def __init__(self, repository: Repository, cpus: int, max_data: int) -> None:
-        self._repository = repository
+    def __init__(self, releases: Releases, cpus: int, max_data: int) -> None:
+        self._releases = releases
         self._cpus, self._max_data = cpus, max_data
         self._jobs: dict[str, Job] = {}
         self._busy = False
@@ -98,8 +99,7 @@ class Jobs:
     async def _follow(self, job: Job, parent: ModelFile, worker: Worker) -> None:
         try:
             with closing(worker):
-                version = await self._train(job, parent, worker)
-            await self._repository.adopt(job.model, version)
+                await self._train(job, parent, worker)
             job.state = "succeeded"
         except Exception as error:
             expected = isinstance(error, ModelpoolError | OSError)
@@ -110,20 +110,20 @@ class Jobs:
         finally:
             self._busy = False
 
-    async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> int:
+    async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> None:
         files = await asyncio.to_thread(candidates.own_files, parent)  # now, since the parent may be moved
         while news := await self._call(worker, "advance"):
             job.progress, epochs = news
             job.epochs += epochs
-        with candidates.draft(parent.home) as folder:
+        with draft(parent.home) as folder:
             report = await self._call(worker, "save", folder / f"model{parent.path.suffix.lower()}")
             record = TrainingRecord(
                 parent=job.parent, finished_at=datetime.now(UTC), settings=job.settings, report=report
             )
-            version = await asyncio.to_thread(candidates.publish, folder, parent.home, record, files)
+            await asyncio.to_thread(candidates.complete, folder, record, files)
+            version = await self._releases.add(job.model, folder, parent.home)
         job.version, job.report = str(version), report
         logger.info("%s has a new candidate, version %d", quote(job.model), version)
-        return version
 
     async def _call(self, worker: Worker, what: str, *arguments: Any) -> Any:
         answer = await asyncio.to_thread(worker.call, what, *arguments, give_up=lambda: self._cancelled)

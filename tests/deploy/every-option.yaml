@@ -2,6 +2,7 @@ image: { repository: registry.example.com/modelpool, tag: "1", pullSecrets: [pul
 models:
   sources: ["hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"]
   volume: { persistentVolumeClaim: { claimName: models } }
+  bucket: { url: "s3://bucket/watched", secretName: bucket }
   objectStorage: { remote: ":s3,env_auth:bucket/models", secretName: storage }
 settings: { memory-budget: 4000000000, max-body: 8MiB, strict-readiness: true, access-log: false, trace-sample: 0.01 }
 keys: { secretName: keys }

@@ -3,31 +3,14 @@ from contextlib import ExitStack
 import httpx
 
 from support import models
-from support.programs import background, need
+from support.programs import HAPROXY, background, need
 from support.server import eventually, free_port, serving
 from support.traffic import traffic
-
-CONFIG = """
-defaults
-    mode http
-    retries 0
-    timeout connect 10s
-    timeout client 30s
-    timeout server 30s
-listen models
-    bind 127.0.0.1:{}
-    balance roundrobin
-    option httpchk GET /readyz
-    timeout check 10s
-    default-server check inter 200ms fall 1 rise 1
-    server a 127.0.0.1:{}
-    server b 127.0.0.1:{}
-"""
 
 
 def test_restarting_each_replica_in_turn_fails_no_request(tmp_path):
     model, front, ports = models.save(models.scale(2), tmp_path / "m.onnx"), free_port(), [free_port(), free_port()]
-    (tmp_path / "haproxy.cfg").write_text(CONFIG.format(front, *ports))
+    (tmp_path / "haproxy.cfg").write_text(HAPROXY.format(front, *ports))
     with ExitStack() as stack:
 
         def start(port):

@@ -212,6 +212,9 @@ class Claimant:
     def __init__(self, name, jobs, seconds, world, cpus=1):
         self.name, self.jobs, self.seconds, self.world, self.cpus, self.usage = name, jobs, seconds, world, cpus, 0
 
+    def has_only_spare_work(self):
+        return False
+
     def cpus_wanted(self):
         return self.cpus if self.jobs else 0
 

@@ -8,6 +8,22 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+HAPROXY = """
+defaults
+    mode http
+    retries 0
+    timeout connect 10s
+    timeout client 30s
+    timeout server 30s
+listen models
+    bind 127.0.0.1:{}
+    balance roundrobin
+    option httpchk GET /readyz
+    timeout check 10s
+    default-server check inter 200ms fall 1 rise 1
+    server a 127.0.0.1:{}
+    server b 127.0.0.1:{}
+"""
 
 
 def need(program, package):

@@ -70,12 +70,19 @@ spec:
             {{- range $models.sources }}
             - {{ quote . }}
             {{- end }}
+            {{- with $models.bucket.url }}
+            - {{ quote . }}
+            {{- end }}
             {{- if $models.volume }}
             - /models
             {{- end }}
             {{- if $models.objectStorage.remote }}
             - /fetched
             {{- end }}
+          {{- with $models.bucket.secretName }}
+          envFrom:
+            - secretRef: { name: {{ quote . }} }
+          {{- end }}
           env:
             {{- if .Values.keys.secretName }}
             {{- range $variable, $key := dict "API" .Values.keys.api "ADMIN" .Values.keys.admin }}

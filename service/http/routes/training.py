@@ -1,4 +1,4 @@
-"""Fine-tuning: jobs, their candidates, and promotion."""
+"""Fine-tuning: jobs, and their candidates."""
 
 import asyncio
 from functools import partial
@@ -12,7 +12,7 @@ from modelpool.runtime.repository.candidates import record_of
 from modelpool.runtime.training_records import TrainingOptions
 from modelpool.service.http.routes.common import ADMIN_ONLY, TheService, gateway_and_exchange
 from modelpool.service.http.routes.inference import BINARY
-from modelpool.service.schemas import Candidate, CandidateList, Job, JobList, ModelList
+from modelpool.service.schemas import Candidate, CandidateList, Job, JobList
 
 router = APIRouter(tags=["Training"], dependencies=[ADMIN_ONLY])
 _DATA: dict[str, Any] = {
@@ -77,9 +77,3 @@ async def list_candidates(service: TheService, name: str) -> CandidateList:
     files = [listing.versions[number].file for number in sorted(listing.candidates, reverse=True)]
     records = await asyncio.to_thread(lambda: {str(file.version): record_of(file) for file in files})
     return CandidateList(candidates=[Candidate(version=version, training=one) for version, one in records.items()])
-
-
-@router.post("/models/{name}/versions/{version}/promote")
-async def promote(service: TheService, name: str, version: str) -> ModelList:
-    """Make a candidate the default. To roll back, pin the older version in the model's settings file."""
-    return ModelList.model_validate({"models": (await service.repository.promote(name, version)).status()})

@@ -1,0 +1,212 @@
+"""What a model's owner does to its versions. Every change is made in the source, so it lasts, and replicas follow."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from modelpool.runtime.errors import ConflictError, InvalidInputError, LoadError, quote
+from modelpool.runtime.options import TrialSettings, read_settings
+from modelpool.runtime.repository.layout import ModelFile, could_name_a_model, drafted
+from modelpool.runtime.repository.model import ServedModel
+from modelpool.runtime.repository.places import CANDIDATES, WITHDRAWN
+from modelpool.runtime.repository.repository import Repository
+from modelpool.runtime.repository.scanner import snapshot_of
+from modelpool.runtime.repository.settings_file import written_in
+from modelpool.runtime.repository.sources import Source, normal_name
+from modelpool.runtime.repository.stores import Store, draft, writing
+
+Result = TypeVar("Result")
+_SETTINGS = "model.toml"
+_REMEDY = "serve a writable folder or bucket that holds it as NAME/VERSION/model.*"
+
+
+@dataclass(frozen=True)
+class Push:
+    """A version on its way in. Whoever asked for it fills `folder`, and may use `scratch`."""
+
+    name: str
+    home: Path
+    store: Store
+    folder: Path
+    scratch: Path
+
+
+class Releases:
+    """Only the event loop's thread calls it."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._turn = asyncio.Lock()
+
+    @asynccontextmanager
+    async def pushing(self, name: str) -> AsyncIterator[Push]:
+        await self._repository.rescan()
+        name, home, store = self._place_for(normal_name(name))
+        with draft(home if home.is_dir() else home.parent) as scratch:
+            (folder := scratch / "version").mkdir()
+            yield Push(name, home, store, folder, scratch)
+
+    async def finish(self, push: Push) -> tuple[ServedModel, int]:
+        """Tries the version out, and only then puts it in place."""
+        repository, own = self._repository, push.folder / _SETTINGS
+        try:
+            file = await asyncio.to_thread(drafted, push.folder, push.home, push.name)
+            if own.exists() and push.home.exists() and _own_lines(own) != _own_lines(file.settings_path):
+                raise LoadError(f"its {_SETTINGS} is not the model's, which all versions share; edit that one instead")
+            file = replace(file, settings=own) if own.exists() else file
+            settings = read_settings(file.settings, repository.defaults).for_loading()
+            await repository.try_out(await asyncio.to_thread(snapshot_of, file, settings))
+        except LoadError as error:
+            raise ConflictError(f"the pushed version can't be served: {error}") from error
+        async with self._turn:
+            await repository.rescan()
+            if own.exists() and not push.home.exists():
+                await self._change(partial(push.store.put, push.home / _SETTINGS, own.read_bytes()))
+            own.unlink(missing_ok=True)
+            is_new = not (push.name in repository.models and repository.models[push.name].listing.released)
+            version = await self.add(push.name, push.folder, push.home, as_candidate=not is_new)
+        return repository.model(push.name), version
+
+    async def add(self, name: str, folder: Path, home: Path, as_candidate: bool = True) -> int:
+        with writing():
+            version = await asyncio.to_thread(self._source_of(home).store.add, folder, home, as_candidate)
+        await self._repository.adopt(name, version)
+        return version
+
+    async def set_trial(self, name: str, version: str, mode: str, share: float) -> ServedModel:
+        async with self._turn:
+            model, file = await self._find(name, version)
+            if share and model.default and model.default.version == str(file.version):
+                raise ConflictError(f"version {version} of model {quote(model.name)} is the default already")
+            trial = TrialSettings.model_validate({"version": file.version, "mode": mode, "share": share})
+            if share:
+                await self._write_trial(file, trial)
+            else:
+                await self._end_trial_of(model, file)
+            await self._repository.adopt(model.name, file.version)
+        return model
+
+    async def promote(self, name: str, version: str) -> ServedModel:
+        """The candidate is loaded first, so that one that can't serve stays a candidate."""
+        async with self._turn:
+            model, file = await self._find(name, version)
+            listing = model.listing
+            _check_is_candidate(model, file)
+            _check_unpinned(model)
+            if (highest := max(listing.released, default=0)) > file.version:
+                raise ConflictError(
+                    f"model {quote(model.name)} has a higher version, {highest}, which would stay the default"
+                )
+            await self._repository.load(name, version)
+            await self._move(model, file, file.home / str(file.version))
+            await self._repository.adopt(model.name, file.version)
+        return model
+
+    async def roll_back(self, name: str) -> ServedModel:
+        """The default's folder moves to `withdrawn/`, once the version before it has loaded."""
+        async with self._turn:
+            await self._repository.rescan()
+            model = self._repository.model(name)
+            _check_unpinned(model)
+            usable = sorted(model.listing.released - model.failures.keys() - model.wishes.withheld)
+            if len(usable) < 2:
+                raise ConflictError(f"model {quote(model.name)} has no earlier version to go back to")
+            file = model.listing.versions[usable[-1]].file
+            self._writable(file)
+            await self._repository.load(name, str(usable[-2]))
+            await self._move(model, file, file.home / WITHDRAWN / str(file.version))
+            await self._repository.adopt(model.name, usable[-2])
+        return model
+
+    async def discard(self, name: str, version: str) -> ServedModel:
+        async with self._turn:
+            model, file = await self._find(name, version)
+            _check_is_candidate(model, file)
+            await self._end_trial_of(model, file)  # first, since its number may be used again
+            await self._change(partial(self._writable(file).delete, file.home / CANDIDATES / _folder_of(file).name))
+            await self._repository.adopt(model.name, file.version)
+        return model
+
+    async def _find(self, name: str, version: str) -> tuple[ServedModel, ModelFile]:
+        await self._repository.rescan()
+        model = self._repository.model(name)
+        if (snapshot := model.listing.versions.get(model.number_of(version))) is None:
+            raise ConflictError(f"the files of version {version} of model {quote(model.name)} are gone")
+        return model, snapshot.file
+
+    async def _move(self, model: ServedModel, file: ModelFile, target: Path) -> None:
+        await self._change(partial(self._writable(file).move, _folder_of(file), target))
+        await self._end_trial_of(model, file)
+
+    async def _end_trial_of(self, model: ServedModel, file: ModelFile) -> None:
+        if (trial := model.listing.settings.trial) and trial.version == file.version:
+            await self._write_trial(file, None)
+
+    async def _write_trial(self, file: ModelFile, trial: TrialSettings | None) -> None:
+        fields = trial.model_dump() if trial else None
+        await self._change(partial(self._writable(file).set_line, file.settings_path, "trial", fields))
+
+    async def _change(self, change: Callable[[], Result]) -> Result:
+        async with self._repository.scanning:  # a scan that straddled a rename could miss the version
+            try:
+                with writing():
+                    return await asyncio.to_thread(change)
+            except LoadError as error:
+                raise ConflictError(str(error)) from error
+
+    def _place_for(self, name: str) -> tuple[str, Path, Store]:
+        models = self._repository.models
+        if name in models and (versions := models[name].listing.versions):
+            file = versions[max(versions)].file
+            if not file.is_exact and file.folder and not file.folder.name.isdecimal():
+                raise ConflictError(
+                    f"the versions of model {quote(name)} are not in folders named by numbers; {_REMEDY}"
+                )
+            return name, file.home, self._writable(file)
+        if not could_name_a_model(name):
+            raise InvalidInputError(f"{quote(name)} can't be a model's name, since it is also its folder's")
+        if twin := next((other for other in models if other != name and other.casefold() == name.casefold()), None):
+            raise ConflictError(f"there is a model named {quote(twin)}; use that name, or one that differs more")
+        homes = {one.file.home for model in models.values() for one in model.listing.versions.values()}
+        for source in self._repository.sources:
+            if (
+                source.is_folder
+                and source.name is None
+                and source.path not in homes
+                and os.access(source.path, os.W_OK)
+            ):
+                return name, source.path / name, source.store
+        raise ConflictError(f"no source can take a new model; {_REMEDY}")
+
+    def _writable(self, file: ModelFile) -> Store:
+        if not file.home.is_dir() or not os.access(file.home, os.W_OK):
+            where = "a read-only folder" if file.home.is_dir() else "a lone file, or from the hub"
+            raise ConflictError(f"model {quote(file.name)} is served from {where}; {_REMEDY}")
+        return self._source_of(file.home).store
+
+    def _source_of(self, home: Path) -> Source:
+        return next(source for source in self._repository.sources if source.path in (home, home.parent))
+
+
+def _folder_of(file: ModelFile) -> Path:
+    assert file.folder is not None
+    return file.folder
+
+
+def _own_lines(path: Path) -> dict[str, object]:
+    return {key: value for key, value in written_in(path).items() if key not in ("trial", "tuned")}
+
+
+def _check_is_candidate(model: ServedModel, file: ModelFile) -> None:
+    if not file.is_candidate:
+        raise ConflictError(f"version {file.version} of model {quote(model.name)} is not a candidate")
+
+
+def _check_unpinned(model: ServedModel) -> None:
+    if (pinned := model.listing.settings.version) is not None:
+        raise ConflictError(f"the settings of model {quote(model.name)} pin version {pinned}; remove the pin first")

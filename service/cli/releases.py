@@ -1,0 +1,133 @@
+"""`modelpool push`, `shadow`, `canary`, `status`, `promote`, `rollback` and `discard`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from modelpool.runtime.errors import ModelpoolError
+from modelpool.service.cli.tables import print_table
+from modelpool.service.text import printable
+
+if TYPE_CHECKING:
+    from modelpool.service.client import Client
+    from modelpool.service.schemas import Compared
+
+_LOCAL = "http://127.0.0.1:8000"
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The served model.")]
+Version = Annotated[str, typer.Argument(metavar="VERSION")]
+Url = Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")]
+Key = Annotated[str | None, typer.Option(envvar=["MODELPOOL_ADMIN_KEY", "MODELPOOL_API_KEY"], help="The server's key.")]
+Share = Annotated[float, typer.Option(min=0, max=1, help="The share of requests, from 0 to 1. 0 ends the trial.")]
+
+
+def _client(url: str, key: str | None) -> "Client":
+    from modelpool.service.client import Client
+
+    return Client(url, api_key=key, timeout=None, retry=False)
+
+
+def push(
+    name: Name,
+    path: Annotated[Path, typer.Argument(metavar="PATH", exists=True, help="A model's file or folder.")],
+    url: Url = _LOCAL,
+    admin_key: Key = None,
+) -> None:
+    """Upload a new version as a candidate, and print its number."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with _client(url, admin_key) as client, Progress(console=Console(stderr=True)) as bar:
+        task = bar.add_task("Uploading", total=None)
+
+        def show(sent: int, total: int) -> None:
+            bar.update(task, completed=sent, total=total, description="Uploading" if sent < total else "Trying it out")
+
+        pushed = client.push(name, path, progress=show)
+    print(pushed.version)
+
+
+def shadow(name: Name, version: Version, share: Share = 1, url: Url = _LOCAL, admin_key: Key = None) -> None:
+    """Run a share of requests on a version too, and compare its answers with the default's."""
+    with _client(url, admin_key) as client:
+        client.shadow(name, version, share=share)
+    status(name, url=url, admin_key=admin_key)
+
+
+def canary(name: Name, version: Version, share: Share, url: Url = _LOCAL, admin_key: Key = None) -> None:
+    """Let a version answer a share of requests."""
+    with _client(url, admin_key) as client:
+        client.canary(name, version, share=share)
+    status(name, url=url, admin_key=admin_key)
+
+
+def promote(name: Name, version: Version, url: Url = _LOCAL, admin_key: Key = None) -> None:
+    """Make a candidate the default."""
+    with _client(url, admin_key) as client:
+        client.promote(name, version)
+    status(name, url=url, admin_key=admin_key)
+
+
+def rollback(name: Name, url: Url = _LOCAL, admin_key: Key = None) -> None:
+    """Withdraw the default version for good. The one before it answers."""
+    with _client(url, admin_key) as client:
+        client.rollback(name)
+    status(name, url=url, admin_key=admin_key)
+
+
+def discard(name: Name, version: Version, url: Url = _LOCAL, admin_key: Key = None) -> None:
+    """Delete a candidate."""
+    with _client(url, admin_key) as client:
+        client.discard(name, version)
+    status(name, url=url, admin_key=admin_key)
+
+
+def status(
+    name: Name,
+    max_differed: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Fail if over this share of requests differed or failed.")
+    ] = None,
+    min_compared: Annotated[int | None, typer.Option(min=0, help="Fail if fewer requests were compared.")] = None,
+    url: Url = _LOCAL,
+    admin_key: Key = None,
+) -> None:
+    """Print the default version, the one on trial, and how they compare."""
+    with _client(url, admin_key) as client:
+        release = client.release(name)
+    print(
+        printable(
+            f"{name}: version {release.default} is the default. Candidates: {', '.join(release.candidates) or 'none'}."
+        )
+    )
+    if trial := release.trial:
+        print(f"Version {trial.version} is a {trial.mode} on {trial.share * 100:g}% of requests.")
+        print(f"It answered {trial.answered} and skipped {trial.skipped}. The default failed {trial.default_failed}.")
+        print_comparison(trial)
+        if trial.latency_ms:
+            print_table(
+                "Latency",
+                ["Version", "p50 ms", "p99 ms"],
+                [[side, *ms.values()] for side, ms in trial.latency_ms.items()],
+            )
+    compared, failed, differed = (trial.compared, trial.failed, trial.differed) if trial else (0, 0, 0)
+    if compared < (least := min_compared if min_compared is not None else int(max_differed is not None)):
+        raise ModelpoolError(f"only {compared} requests have been compared, and {least} are needed")
+    if max_differed is not None and differed + failed > max_differed * (compared + failed):
+        raise ModelpoolError(
+            f"{differed + failed} of {compared + failed} requests differed or failed, over {max_differed:g}"
+        )
+
+
+def print_comparison(result: "Compared") -> None:
+    print(f"{result.compared} requests were compared: {result.differed} differed. {result.failed} more failed.")
+    if result.error:
+        print(printable(f"The last failure: {result.error}"))
+    rows = [
+        [name, one.differed, *(None if value is None else f"{value:.6g}" for value in figures)]
+        for name, one in result.outputs.items()
+        for figures in [(one.largest_difference, one.mean_difference, one.labels_changed, one.least_cosine)]
+    ]
+    if rows:
+        print_table("Outputs", ["Name", "Differed", "Largest", "Mean", "Labels changed", "Least cosine"], rows)
+    if result.worst:
+        print(printable(f"\nThe requests that differed most: {', '.join(result.worst)}"))

@@ -1,0 +1,78 @@
+"""A model's file or folder as a tar stream, for a push. It holds one chunk at a time."""
+
+import base64
+import hashlib
+import os
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from modelpool.runtime.errors import InvalidInputError
+
+_CHUNK = 2**20
+
+
+class Package:
+    def __init__(self, path: Path) -> None:
+        """It reads the files once, since their digest goes in a header."""
+        self._files = _in_folder(path) if path.is_dir() else _with_its_own(path)
+        digest, self.size = hashlib.sha256(), 0
+        for chunk in self:
+            digest.update(chunk)
+            self.size += len(chunk)
+        self.headers = {
+            "content-type": "application/x-tar",
+            "content-length": str(self.size),
+            "content-digest": f"sha-256=:{base64.b64encode(digest.digest()).decode()}:",
+        }
+
+    def __iter__(self) -> Iterator[bytes]:
+        for name, path in self._files.items():
+            try:
+                with path.open("rb") as file:
+                    (member := tarfile.TarInfo(name)).size = os.fstat(file.fileno()).st_size
+                    yield member.tobuf()
+                    while chunk := file.read(_CHUNK):
+                        yield chunk
+            except OSError as error:
+                raise InvalidInputError(f"{path}: {error.strerror}") from error
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _in_folder(folder: Path) -> dict[str, Path]:
+    found = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
+    named = {path.relative_to(folder): path for path in sorted(found)}
+    return {
+        name.as_posix(): path
+        for name, path in named.items()
+        if not any(part.startswith((".", "__pycache__")) for part in name.parts)
+    }
+
+
+def _with_its_own(path: Path) -> dict[str, Path]:
+    """A file goes with what would be served with it: its weights, example, handler and task's files."""
+    from modelpool.runtime.engines import companions
+    from modelpool.runtime.handlers.source import own_modules, wraps_a_model
+    from modelpool.runtime.pretrained.folder import descriptions_of, folder_of
+    from modelpool.runtime.repository.layout import is_made_of_steps, lone_file
+
+    if not (path := path.absolute()).is_file():
+        raise InvalidInputError(f"{path} doesn't exist")
+    if is_made_of_steps(path):
+        return _in_folder(path.parent)
+    file, files = lone_file(path), {f"model{path.suffix.lower()}": path}
+    for weights in companions(path):
+        is_named_inside = path.suffix.lower() == ".onnx"
+        files[weights.relative_to(path.parent).as_posix() if is_named_inside else f"model{weights.suffix.lower()}"] = (
+            weights
+        )
+    if file.handler and wraps_a_model(file.handler):
+        files |= {"handler.py": file.handler} | {
+            one.relative_to(path.parent).as_posix(): one for one in own_modules(file.handler)[1:]
+        }
+    if described := folder_of(path):
+        files |= {one.relative_to(described).as_posix(): one for one in descriptions_of(path) if one.exists()}
+    files |= {"MLmodel": mlflow} if (mlflow := path.with_name("MLmodel")).exists() else {}
+    files |= {"model.toml": file.settings} if file.settings else {}
+    return files | ({"example.npz": file.example} if file.example else {})

@@ -1,0 +1,201 @@
+"""Push, shadow, canary, promote, roll back and discard, on a folder."""
+
+import io
+import pickle
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from modelpool.runtime import ConflictError
+from modelpool.service import Client, ForbiddenError
+from support import models
+from support.server import assert_error, eventually, run_cli, serving
+from support.traffic import traffic
+
+USERS_LINES = "# mine\r\ntimeout = 30 # seconds\r\n"
+LINEAR = """(float[N, 3] x) => (float[N, 3] scores, int64[N] label) {
+    scores = Mul(x, w)  label = ArgMax<axis = 1, keepdims = 0>(scores)
+}"""
+
+
+def linear(path, weights):
+    return models.save(models.build(LINEAR, w=np.float32(weights)), path)
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+
+def tar(name, content=b"x", **fields):
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w:gz") as archive:
+        (member := tarfile.TarInfo(name)).size = 0 if fields else len(content)
+        for field, value in fields.items():
+            setattr(member, field, value)
+        archive.addfile(member, io.BytesIO(content))
+    return stream.getvalue()
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("releases")
+
+
+@pytest.fixture(scope="module")
+def server(home, tmp_path_factory):
+    lone = models.save(models.scale(1), tmp_path_factory.mktemp("lone") / "lone.onnx")
+    with serving(home, lone, "--max-push", "1MB", "--poll-interval", "0.1", "--access-log", "--trust-models") as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url) as client:
+        yield client
+
+
+def test_the_whole_loop_fails_no_request_and_outlasts_restarts(tmp_path):
+    models.save(models.scale(1), (home := tmp_path / "models") / "m/1/model.onnx")
+    (home / "m/model.toml").write_bytes(USERS_LINES.encode())
+
+    def cli(*arguments):
+        done = run_cli(*arguments, "--url", server.url)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def factor():
+        reply = server.predict("m", [[1, 1]]).raise_for_status().json()
+        assert reply["outputs"]["y"][0][0] == int(reply["version"])
+        return int(reply["version"])
+
+    with serving(home) as server, traffic(factor, 1):
+        assert cli("push", "m", models.save(models.scale(2), tmp_path / "my modèl.ONNX")) == "2\n"
+        assert factor() == 1
+        assert "canary on 100%" in cli("canary", "m", 2, "--share", 1)
+    with serving(home) as server, Client(server.url) as client, traffic(factor, 1):
+        eventually(lambda: factor() == 2)
+        client.promote("m", 2)
+        assert (factor(), client.release("m").trial) == (2, None)
+        assert "version 1 is the default" in cli("rollback", "m")
+        assert factor() == 1
+    with serving(home) as server, Client(server.url) as client:
+        assert factor() == 1
+        client.promote("m", client.push("m", models.save(models.scale(3), tmp_path / "third.onnx")).version)
+        assert factor() == 3
+    assert (home / "m/withdrawn/2/model.onnx").exists()
+    assert (home / "m/model.toml").read_bytes() == USERS_LINES.encode()
+
+
+def test_the_shadows_figures_are_those_computed_offline(server, client, tmp_path):
+    weights, rows = np.float32([[1, 1, 1], [1, 1.5, 1]]), np.random.default_rng(0).random((30, 3), np.float32)
+    rows[:10, 1] = 0
+    assert [client.push("shade", linear(tmp_path / "m.onnx", one)).candidate for one in weights] == [False, True]
+    client.shadow("shade", 2)
+    old, new = rows * weights[0], rows * weights[1]
+    for number, row in enumerate(rows):
+        while client.release("shade").trial.compared == number:  # a busy moment skips it
+            skipped = client.release("shade").trial.skipped
+            reply = server.post(
+                "/models/shade/predict", json={"inputs": [row.tolist()]}, headers={"x-request-id": f"r{number}"}
+            )
+            assert reply.json()["version"] == "1"
+            eventually(lambda: (trial := client.release("shade").trial).compared + trial.skipped > number + skipped)  # noqa: B023
+    trial, gaps, changed = client.release("shade").trial, np.abs(old - new), (old.argmax(1) != new.argmax(1)).sum()
+    scores, cosines = (
+        trial.outputs["scores"],
+        (old * new).sum(1) / np.linalg.norm(old, axis=1) / np.linalg.norm(new, axis=1),
+    )
+    assert (trial.compared, trial.differed, trial.outputs["label"].labels_changed, scores.labels_changed) == (
+        30,
+        20,
+        changed,
+        changed,
+    )
+    assert (scores.largest_difference, scores.mean_difference, scores.least_cosine) == pytest.approx(
+        (gaps.max(), gaps.mean(), cosines.min())
+    )
+    assert (trial.worst, trial.latency_ms.keys()) == (
+        [f"r{at}" for at in np.argsort(-gaps.max(1))[:10]],
+        {"default", "candidate"},
+    )
+    gates = [("--max-differed", 0.7), ("--max-differed", 0.6), ("--min-compared", 31)]
+    assert [run_cli("status", "shade", *gate, "--url", server.url).returncode for gate in gates] == [0, 1, 1]
+
+
+def test_a_canary_answers_its_share_and_a_key_keeps_its_side(server, client, tmp_path):
+    for factor in (1, 2):
+        client.push("bird", models.save(models.scale(factor), tmp_path / "m.onnx"))
+    client.canary("bird", 2, share=0.25)
+
+    def sides(**options):
+        headers = [{"x-routing-key": f"user {number}"} for number in range(200)]
+        return [
+            server.post("/models/bird/predict", json={"inputs": [[1, 1]], **options}, headers=one).json()["version"]
+            for one in headers
+        ]
+
+    first = sides()
+    assert (first == sides(), 35 < first.count("2") < 65, set(sides(version=1))) == (True, True, {"1"})
+    assert server.metric("modelpool_version_requests_total", model="bird", version="2") == 2 * first.count("2")
+    assert (server.metric("modelpool_requests_total", model="bird"), "(version 2)" in server.log) == (600, True)
+    client.discard("bird", 2)
+    assert (set(sides()), client.release("bird").trial, client.candidates("bird")) == ({"1"}, None, [])
+
+
+def test_the_default_answers_for_a_canary_that_fails(server, client, home):
+    for place, body in (("1", "return {'y': x}"), ("candidates/2", "return {'y': -x if x < 5 else [][0]}")):
+        (home / "code" / place).mkdir(parents=True)
+        (home / "code" / place / "handler.py").write_text(f"def predict(x: int):\n    {body}")
+    eventually(lambda: server.states("code").get("1") == "ready")
+    client.canary("code", 2, share=1)
+    assert [server.outputs("code", x)["y"] for x in (1, 7)] == [-1, 7]
+    assert ((trial := client.release("code").trial).answered, trial.failed) == (1, 1)
+    (home / "code/candidates/3").mkdir()
+    (home / "code/candidates/3/handler.py").write_text("def predict(")
+    assert "SyntaxError" in client.canary("code", 3, share=1).trial.error
+    assert (server.outputs("code", 1)["y"], client.release("code").trial.failed) == (1, 1)
+
+
+def test_two_pushes_at_once_get_two_versions(client, tmp_path):
+    path = models.save(models.dense(), tmp_path / "m/model.onnx", save_as_external_data=True, location="weights")
+    with ThreadPoolExecutor() as threads:
+        assert sorted(one.version for one in threads.map(client.push, ["twins"] * 3, [path, path.parent, path])) == [
+            "1",
+            "2",
+            "3",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("query", "body", "headers", "status", "cause"),
+    [
+        ("", tar("../outside.onnx"), {}, 400, "not a name inside"),
+        ("", tar("model.onnx", type=tarfile.SYMTYPE, linkname="/etc/hostname"), {}, 400, "is a link"),
+        ("", tar("model.onnx", bytes(2_000_000)), {}, 413, "--max-push"),
+        ("", tar("notes.txt"), {}, 409, "no model.onnx"),
+        ("", b"junk", {}, 400, "tar archive"),
+        ("?filename=m.onnx", b"junk", {}, 409, "can't be served"),
+        ("?filename=m.onnx", b"junk", {"content-digest": "sha-256=:AAAA:"}, 400, "doesn't match"),
+        ("?filename=m.pkl", pickle.dumps(1), {}, 403, "--admin-key"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_push_leaves_nothing(server, home, query, body, headers, status, cause):
+    before = files_in(home)
+    assert_error(server.post(f"/models/fresh/versions{query}", content=body, headers=headers), status, cause)
+    assert files_in(home) == before
+
+
+def test_what_cannot_be_done_says_why(server, client, tmp_path):
+    with pytest.raises(ConflictError, match=r"lone file.*NAME/VERSION"):
+        client.push("lone", path := models.save(models.scale(2), tmp_path / "m.onnx"))
+    client.push("single", path)
+    with pytest.raises(ConflictError, match="no earlier version"):
+        client.rollback("single")
+    with pytest.raises(ConflictError, match="not a candidate"):
+        client.discard("single", 1)
+    (tmp_path / "m.handler.py").write_text("def after(y): return {'y': y}")
+    with pytest.raises(ForbiddenError, match=r"handler\.py"):
+        client.push("single", path)
+    assert_error(server.post("/models/.hidden/versions?filename=m.onnx", content=b"x"), 400, "can't be a model's name")
