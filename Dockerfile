@@ -1,7 +1,7 @@
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS install
-# Optional engines, such as "openvino,onert".
+# Optional engines, and other extras, such as "sklearn,grpc,otel".
 ARG EXTRAS=""
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source

@@ -132,7 +132,7 @@ def text_race(title: str, requests: list[list[str]], connections: int) -> Race:
     messages = [(json.dumps({"model": "minilm", "input": some}).encode(), JSON) for some in requests]
     with load(exported(MINILM)) as program:
         expected = program.predictor().run({"text": requests[0]})["embedding"]
-    sample = [text for some in requests for text in some][:256]
+    sample = [text for some in requests for text in some][:128]
 
     def alone(seconds: int) -> float:
         return len(sample) * calls_a_second(partial(engine_on, sample), seconds)
@@ -168,10 +168,8 @@ def image_race() -> Race:
 
 
 RACES = {
-    "W6": lambda: text_race("MiniLM, one text a request, 32 connections", [[text] for text in texts(512)], 32),
-    "W7": lambda: text_race(
-        "MiniLM, 64 texts a request, 32 connections", [texts(2048)[at::32] for at in range(32)], 32
-    ),
+    "W6": lambda: text_race("MiniLM, one text a request, 32 connections", [[text] for text in texts(256)], 32),
+    "W7": lambda: text_race("MiniLM, 64 texts a request, 8 connections", [texts(512)[at::8] for at in range(8)], 8),
     "W6-lone": lambda: text_race("MiniLM, one short text, one connection", [["A cat sat on the mat."]], 1),
     "W8": image_race,
 }

@@ -1,12 +1,15 @@
 # docker compose up                         the server alone
 # docker compose --profile monitoring up    with Prometheus on port 9090 and Grafana on port 3000
+# EXTRAS=grpc GRPC_PORT=8001 docker compose up --build    with gRPC
 name: modelpool
 
 services:
   modelpool:
-    build: ..
+    build: { context: .., args: { EXTRAS: "${EXTRAS:-}" } }
     image: modelpool
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
+    environment:
+      MODELPOOL_GRPC_PORT: ${GRPC_PORT:-}
     volumes:
       - ${MODELS:-../service/demo}:/models:ro
       - cache:/cache

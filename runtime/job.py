@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from modelpool.runtime.specs import Values
@@ -38,6 +38,8 @@ class Job(ABC):
     size = 0
     queued_at = started_at = ended_at = 0.0
     profile: Profile | None = None
+    steps: Sequence[tuple[str, float, float]] = ()
+    """For one that is made of steps, each one's name, start and end."""
     notes: Mapping[str, Any] = {}
     """What the reply should mention beside the outputs, such as which rows were truncated."""
 

@@ -47,6 +47,8 @@ class Servable(ABC):
     max_queue: int
     max_batch: int
     warning: str | None = None
+    handler: tuple[str, ...] = ()
+    """The functions of its handler."""
     members: Sequence[tuple[str, str | None]] = ()
     """The other models that it uses, each with the version that it asks for."""
     task: str | None = None

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
 
-from modelpool.runtime.pool.collator import Collator, count_rows
-from modelpool.runtime.repository.rollout import Answered, Rollout
+from modelpool.runtime.repository.rollout import Answered
 from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.specs import MethodSpec
 from modelpool.runtime.values import converted
 from modelpool.service.codecs.call import Call, Headers, count_values
 from modelpool.service.codecs.outlines import ReplyWriter, stack
 from modelpool.service.infer import MANY_VALUES
-from modelpool.service.record import Record
+from modelpool.service.record import Group, Record
 from modelpool.service.state import Service
 
 
@@ -22,6 +21,7 @@ class Alike:
 
     def __init__(self, service: Service, make_call: Callable[[], Call]) -> None:
         self._repository, self._scheduler, self._make_call = service.repository, service.scheduler, make_call
+        self._keeps_details = service.keeps_details
         call = self._read_options()  # which is not kept, since it holds the parser until its inputs are read
         self._asked = call.model, call.version, call.method, call.trace
         self._method: MethodSpec | None = None
@@ -50,31 +50,21 @@ class Alike:
                 return
             for record in records[start : start + most]:
                 record.model, record.version = model.name, servable.version
-            seconds = perf_counter() - started if rollout else 0
+            is_shadowed = rollout is not None and self._scheduler.has_spare_capacity()
+            if inputs and (is_shadowed or self._keeps_details):
+                group = Group(method.name, converted(inputs), outputs, count, started, perf_counter())
+                for index, record in enumerate(records[start : start + most]):
+                    record.place, record.arrived = (group, index), record.started
             yield self._writer.write(partial(call.write_reply, servable, method, trace_id=None), outputs, count)
-            if rollout and inputs:
-                self._shadow(rollout, method, records[start : start + most], inputs, outputs, seconds)
+            if rollout and not is_shadowed:
+                rollout.skipped += int(count * rollout.settings.share + random.random())
+            elif rollout:
+                for record in records[start : start + most]:
+                    rollout.shadow(self._scheduler, partial(self._answered, record, method))
 
-    def _shadow(
-        self,
-        rollout: Rollout,
-        method: MethodSpec,
-        records: Sequence[Record],
-        inputs: Values,
-        outputs: Values,
-        seconds: float,
-    ) -> None:
-        if not self._scheduler.has_spare_capacity():
-            rollout.skipped += int(len(records) * rollout.settings.share + random.random())
-            return
-        stacked, collator = converted(inputs), Collator(method)
-        rows = [count_rows(stacked) // len(records)] * len(records)
-        for record, own, answer in zip(
-            records, *(collator.split(one, rows, stacked) for one in (stacked, outputs)), strict=True
-        ):
-            rollout.shadow(
-                self._scheduler, partial(Answered, record.id.decode(), method, own, self._outputs, {}, answer, seconds)
-            )
+    def _answered(self, record: Record, method: MethodSpec) -> Answered:
+        values, seconds = record.values() or {}, dict(record.stages())["run"]
+        return Answered(record.id.decode(), method, values["inputs"], self._outputs, {}, values["outputs"], seconds)
 
     def _read_options(self) -> Call:
         call = self._make_call()

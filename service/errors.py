@@ -1,4 +1,4 @@
-"""How errors appear over HTTP."""
+"""Each error's status, over HTTP and gRPC."""
 
 from modelpool.runtime.errors import (
     ConflictError,
@@ -60,3 +60,8 @@ STATUSES: dict[type[ModelpoolError], tuple[int, str]] = {
 def status_of(error: BaseException) -> tuple[int, str] | None:
     """None for an error that nobody meant to raise, whose text is not for clients."""
     return next((STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES), None)
+
+
+GRPC_CODES = {200: "OK", 400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND"}
+GRPC_CODES |= {409: "FAILED_PRECONDITION", 413: "RESOURCE_EXHAUSTED", 429: "RESOURCE_EXHAUSTED", 499: "CANCELLED"}
+GRPC_CODES |= {500: "INTERNAL", 503: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}

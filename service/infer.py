@@ -143,7 +143,7 @@ class Inference(Job):
         self._answer = outcome
         call, record, servable = self._call, self._record, self._servable
         assert servable is not None
-        record.job, record.may_be_sampled = self, call.trace is None
+        record.job, record.outputs, record.may_be_sampled = self, outcome, call.trace is None
         try:
             if self.notes:
                 call.notes = self.notes

@@ -44,6 +44,7 @@ class Settings(BaseSettings, PoolOptions):
     port: Annotated[int, BeforeValidator(_not_a_service_link)] = Field(
         DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 picks a free one."
     )
+    grpc_port: int | None = Field(None, ge=0, le=65535, description="A port to serve gRPC on. Default: none.")
     default_source: str | None = Field(None, description="What to serve with no SOURCE. Default: the demo model.")
     default_model: str | None = Field(None, description="The model for requests that name none.")
     trust_models: bool = Field(False, description="Load formats that can run code, such as .pt2.")
@@ -85,6 +86,9 @@ class Settings(BaseSettings, PoolOptions):
         "info", description="debug, info, warning or error."
     )
     access_log: bool = Field(False, description="Log every request.")
+    payload_log: Path | None = Field(None, description="A folder to keep requests and replies in, as JSON Lines.")
+    payload_sample: float = Field(1, ge=0, le=1, description="The share of requests for the payload log.")
+    payload_log_size: Size = Field(ByteSize(2**30), description="The most that the payload log's files take.")
 
 
 def cache_of(settings: Settings) -> Cache | None:

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import os
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from modelpool.runtime.cgroup import cpu_budget
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.errors import NotReadyError
+from modelpool.runtime.errors import NotReadyError, missing_extra
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.repository.budget import MemoryBudget
 from modelpool.runtime.repository.loader import Loader
@@ -16,19 +19,25 @@ from modelpool.runtime.repository.releases import Releases
 from modelpool.runtime.repository.repository import Repository
 from modelpool.runtime.repository.shrinking import Shrinker
 from modelpool.runtime.repository.sources import resolve
-from modelpool.service.observers.logs import log_access
+from modelpool.service.errors import status_of
+from modelpool.service.observers.logs import ids_of, log_access
 from modelpool.service.observers.metrics import Metrics
+from modelpool.service.observers.payloads import PayloadLog
 from modelpool.service.observers.sampler import Sampler
 from modelpool.service.observers.traces import TraceStore
-from modelpool.service.record import Observer
+from modelpool.service.record import Observer, Record
 from modelpool.service.room import Room
-from modelpool.service.settings import Settings, cache_of
+from modelpool.service.settings import Settings, cache_of, worded
 from modelpool.service.training.jobs import Jobs
+
+if TYPE_CHECKING:
+    from modelpool.service.observers.spans import Spans
 
 logger = logging.getLogger(__name__)
 
 DEMO = Path(__file__).parent / "demo" / "digits.onnx"
 _SECONDS_BETWEEN_SHRINK_CHECKS = 0.5
+_LONGEST_FLUSH = 1
 _REST_FOR_EACH_SECOND_OF_WORK = 10  # so that polling thousands of models leaves the CPU to requests
 
 
@@ -53,9 +62,17 @@ class Service:
         self.releases = Releases(self.repository)
         self.jobs = Jobs(self.releases, self.scheduler.cpus, settings.max_training_data)
         self.shrinker = Shrinker(settings.idle_shrink)
-        self.metrics = Metrics(self.repository, self.shrinker, self.room)
+        self.before_closing: list[Callable[[], Awaitable[object]]] = []
+        self._spans, self._payloads = _open_spans(self.scheduler), None
+        if settings.payload_log:
+            self._payloads = PayloadLog(
+                settings.payload_log.expanduser(), settings.payload_sample, settings.payload_log_size
+            )
+        self.keeps_details = bool(self._spans or self._payloads)
+        self.metrics = Metrics(self.repository, self.shrinker, self.room, self._payloads)
         self.traces = TraceStore(self.scheduler, settings.max_traces, settings.max_trace_bytes)
         self.observers: list[Observer] = [self.metrics.observe, self.traces.observe]
+        self.observers += [one.observe for one in (self._spans, self._payloads) if one]
         if settings.trace_sample:
             self.observers.append(Sampler(settings.trace_sample, self.traces).observe)
         if settings.access_log:
@@ -77,6 +94,21 @@ class Service:
             self._tasks.append(asyncio.create_task(_repeat(self.repository.poll, self.settings.poll_interval)))
         return loading
 
+    def observe(self, records: Sequence[Record]) -> None:
+        for observe in self.observers:
+            observe(records)
+
+    def explain(self, record: Record, error: Exception) -> tuple[int, str, str]:
+        """The status, the code and the message for a caller. A fault of the server's goes to the log."""
+        (status, code), message = status_of(error) or (500, "internal"), worded(str(error))
+        if status == 500:
+            if self._spans:
+                self._spans.identify(record)
+            logger.error("a request failed", exc_info=error, extra=ids_of(record))
+        if status_of(error) is None:
+            message = f"an internal error; the server's log has it under the request id {record.id.decode()}"
+        return status, code, message
+
     def check_ready(self) -> None:
         if self.stopping:
             raise NotReadyError("the server is shutting down")
@@ -86,12 +118,34 @@ class Service:
         self.closed = True
         for task in self._tasks:
             task.cancel()
+        for finish in self.before_closing:
+            await finish()
+        if self._payloads:
+            self._payloads.close()
+        if self._spans:
+            (flushing := threading.Thread(target=self._spans.flush, daemon=True)).start()
+            await asyncio.to_thread(flushing.join, _LONGEST_FLUSH)  # a collector that is away would hold it up
         await self.jobs.stop()
         await self.repository.close()
         self.scheduler.close()
 
     async def _shrink(self) -> None:
         await self.shrinker.shrink_if_due(self.repository.servables)
+
+
+def _open_spans(scheduler: Scheduler) -> "Spans | None":
+    is_off = (
+        os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or os.environ.get("OTEL_TRACES_EXPORTER") == "none"
+    )
+    if is_off or not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_")):
+        return None
+    try:
+        from modelpool.service.observers.spans import Spans
+
+        return Spans(scheduler)
+    except ImportError:  # a platform may set the variable in every container
+        logger.warning("no spans are exported, since that %s", missing_extra("otel"))
+        return None
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:

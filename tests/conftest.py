@@ -28,8 +28,13 @@ def zoo(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(zoo):
+def server_flags():
+    return ()
+
+
+@pytest.fixture(scope="session")
+def server(zoo, server_flags):
     from support.server import serving
 
-    with serving(zoo, "--max-body", "2MB") as server:
+    with serving(zoo, "--max-body", "2MB", *server_flags) as server:
         yield server

@@ -45,6 +45,7 @@ resources:
 service:
   type: ClusterIP
   port: 8000
+  grpcPort: 0 # such as 8001, to serve gRPC too; the image needs the grpc extra
 
 autoscaling:
   enabled: false

@@ -1,6 +1,7 @@
 """A handler inside a worker."""
 
 import importlib.util
+import inspect
 import pickle
 import sys
 import traceback
@@ -37,7 +38,9 @@ class HostedHandler:
             self._functions = {name: UserFunction(name, module[name]) for name in wanted if name in module}
             if not self._functions or not (methods or "predict" in module):
                 raise LoadError(f"it defines no {'`before` or `after`' if methods else '`predict`'}")
-            if "load" in module and getattr(module["load"], "__module__", None) == module["__name__"]:
+            # It may also be a library's, as in `from joblib import load`.
+            owner = Path(getattr(inspect.getmodule(module.get("load")), "__file__", None) or "")
+            if owner.is_relative_to(home) and "site-packages" not in owner.relative_to(home).parts:
                 module["load"](home)
             self._outline = self._make_outline()
         except ModelpoolError as error:
@@ -66,7 +69,9 @@ class HostedHandler:
             if isinstance(error, ValueError):
                 return InvalidInputError(str(error)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode())
             is_for_any_input = isinstance(error, NameError | ImportError | SyntaxError | _MisfitError)
-            return HandlerFailedError(traceback.format_exc(), self._summary(error), is_for_any_input)
+            return HandlerFailedError(
+                traceback.format_exc(), self._summary(error), is_for_any_input, isinstance(error, LookupError)
+            )
 
     def _call(self, name: str, values: Values) -> Values:
         functions = self._functions

@@ -24,8 +24,12 @@ class Outline:
 class HandlerFailedError(Exception):
     """The user's code failed. Its text is for the log, and not for callers."""
 
-    def __init__(self, traceback: str, summary: str = "", is_for_any_input: bool = False) -> None:
-        super().__init__(traceback, summary, is_for_any_input)
+    def __init__(
+        self, traceback: str, summary: str = "", is_for_any_input: bool = False, is_a_lookup: bool = False
+    ) -> None:
+        """A failed look-up may be the fault of a made-up value."""
+        super().__init__(traceback, summary, is_for_any_input, is_a_lookup)
+        self.is_a_lookup = is_a_lookup
         self.traceback, self.summary, self.is_for_any_input = traceback, summary or traceback, is_for_any_input
 
     def __str__(self) -> str:

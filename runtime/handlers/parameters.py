@@ -1,17 +1,17 @@
 """A function's annotations as a model's inputs, and a request's values as its arguments."""
 
 import inspect
-import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from modelpool.runtime.errors import InvalidInputError, LoadError, quote
+from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.specs import DTYPES, TensorSpec, Values
 
 _SCALARS = {str: "string", bytes: "bytes", int: "int64", float: "float64", bool: "bool"}
@@ -28,6 +28,7 @@ class Parameter:
     convert: Callable[[Any], Any]
     is_any_array: bool = False
     example: Any = None
+    make_default: Callable[[], Any] | None = None
 
 
 class UserFunction:
@@ -35,10 +36,10 @@ class UserFunction:
         if inspect.iscoroutinefunction(function) or not callable(function):
             raise LoadError(f"`{name}` must be a plain function, and not async")
         self.name, self._function = name, function
-        hints, given = get_type_hints(function), inspect.signature(function).parameters.values()
+        hints, given = get_type_hints(function, include_extras=True), inspect.signature(function).parameters.values()
         self.takes_all = any(one.kind is one.VAR_KEYWORD for one in given)
         self.parameters = [
-            _parameter(one.name, hints.get(one.name), one.default is not one.empty)
+            _with_rules(one, hints.get(one.name))
             for one in given
             if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
         ]
@@ -54,16 +55,41 @@ class UserFunction:
 
     def __call__(self, values: Values) -> dict[str, Any]:
         arguments = {one.name: one.convert(values[one.name]) for one in self.parameters if one.name in values}
+        arguments = {one.name: one.make_default() for one in self.parameters if one.make_default} | arguments
         result = self._function(**(values | arguments if self.takes_all else arguments))
         if not isinstance(result, dict):
             raise TypeError(f"`{self.name}` must return a dict, not {type(result).__name__}")
         return result
 
 
+def _with_rules(given: inspect.Parameter, hint: Any) -> Parameter:
+    """Literal, and pydantic's constraints, are enforced as FastAPI would."""
+    field = given.default if type(given.default).__name__ == "FieldInfo" else None
+    is_optional = given.default is not given.empty if field is None else not field.is_required()
+    parameter = _parameter(given.name, hint, is_optional)
+    has_rules = field is not None or re.search(r"Annotated\[|Literal\[", repr(hint))
+    if not has_rules or (spec := parameter.spec) is None or spec.shape is None or (spec.kind == "json" and not field):
+        return parameter
+    from pydantic import TypeAdapter
+
+    adapter = TypeAdapter(hint if field is None else Annotated[hint, field])
+    return replace(
+        parameter,
+        convert=lambda value: _checked(spec, adapter.validate_python, parameter.convert(value)),
+        example=np.array(
+            _example_of(schema := adapter.json_schema(), schema.get("$defs", {}), _DEEPEST_EXAMPLE), spec.numpy_dtype
+        )
+        if "Literal[" in repr(hint) and spec.kind == "tensor"
+        else parameter.example,
+        make_default=partial(field.get_default, call_default_factory=True) if field and is_optional else None,
+    )
+
+
 def _parameter(name: str, hint: Any, is_optional: bool) -> Parameter:
     (element, _), rank, nullable = _without_none(hint), 0, False
     while get_origin(element) in (list, Sequence) and get_args(element):
         (element, nullable), rank = _without_none(get_args(element)[0]), rank + 1
+    element = type(get_args(element)[0]) if get_origin(element) is Literal else element
     if element in _SCALARS:
         spec = TensorSpec(name, _SCALARS[element], (-1,) * rank, optional=is_optional, nullable=nullable)
         return Parameter(name, is_optional, spec, _with_none if nullable else _as_python)
@@ -94,7 +120,7 @@ def _without_none(hint: Any) -> tuple[Any, bool]:
     if get_origin(hint) is Annotated:
         return _without_none(get_args(hint)[0])
     if get_origin(hint) in (Union, UnionType) and len(others := set(get_args(hint)) - {NoneType}) == 1:
-        return others.pop(), True
+        return _without_none(others.pop())[0], True
     return hint, False
 
 
@@ -118,18 +144,19 @@ def _as_array(value: Any) -> Any:
 
 def _validated(spec: TensorSpec, adapter: Any, value: Any) -> Any:
     """A protocol that has only tensors sends each object as its JSON text."""
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        value = f"[{','.join(value)}]" if spec.shape or len(value) > 1 else value[0]
+    return _checked(spec, adapter.validate_json if isinstance(value, str) else adapter.validate_python, value)
+
+
+def _checked(spec: TensorSpec, validate: Callable[[Any], Any], value: Any) -> Any:
     from pydantic import ValidationError
 
     try:
-        if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-            value = [*map(json.loads, value)]
-            value = value if spec.shape or len(value) > 1 else value[0]
-        return adapter.validate_json(value) if isinstance(value, str) else adapter.validate_python(value)
+        return validate(value)
     except ValidationError as error:
         problem = error.errors()[0]
         raise spec.invalid(f"{'.'.join(map(str, problem['loc'])) or 'it'}: {problem['msg']}") from None
-    except ValueError as error:
-        raise InvalidInputError(f"input {quote(spec.name)} is not valid JSON: {error}") from None
 
 
 def _example_of(schema: dict[str, Any], definitions: dict[str, Any], depth: int) -> Any:

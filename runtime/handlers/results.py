@@ -22,7 +22,12 @@ def as_outputs(result: dict[str, Any]) -> Values:
 
 def _output(value: Any) -> Any:
     """An array if it is regular and of one type."""
-    if type(value) is not list and hasattr(value, "__array__") and not hasattr(value, "columns"):
+    if (
+        type(value) is not list
+        and hasattr(value, "__array__")
+        and not hasattr(value, "columns")
+        and not np.ma.is_masked(value)
+    ):
         if (array := np.asarray(value)).dtype in _NUMBERS:
             return array
         value = array.astype(str) if array.dtype.kind == "M" else array

@@ -21,11 +21,11 @@ class _Outline(NamedTuple):
 
 def wraps_a_model(path: Path | None) -> bool:
     """Other servers' handlers are classes, or have other functions."""
-    return path is not None and not _outline(path).names.isdisjoint(("before", "after"))
+    return path is not None and not _names_in(path).isdisjoint(("before", "after"))
 
 
 def is_a_model(path: Path) -> bool:
-    return path.name.lower() == FILE and ("predict" in (outline := _outline(path)).names or not outline.parses)
+    return path.name.lower() == FILE and ("predict" in _names_in(path) or not _outline(path).parses)
 
 
 def own_modules(handler: Path) -> list[Path]:
@@ -42,6 +42,11 @@ def own_modules(handler: Path) -> list[Path]:
     return found
 
 
+def _names_in(handler: Path) -> frozenset[str]:
+    names = _outline(handler).names
+    return names.union(*(_outline(one).names for one in own_modules(handler))) if "*" in names else names
+
+
 def _outline(path: Path) -> _Outline:
     with suppress(OSError):
         status = path.stat()
@@ -55,12 +60,17 @@ def _read_outline(path: Path, _stamp_as_key: object) -> _Outline:
     try:
         tree = ast.parse(content)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return _Outline(frozenset(name.decode() for name in _DEFINITION.findall(content)), (), False)
+        return _Outline(frozenset(name.decode() for name in _DEFINITION.findall(_as_ascii(content))), (), False)
     imports = [(0, one.name) for node in ast.walk(tree) if isinstance(node, ast.Import) for one in node.names]
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             imports += [(node.level, f"{node.module or ''}.{one.name}") for one in node.names]
     return _Outline(frozenset(_names_bound(tree)), tuple(imports), True)
+
+
+def _as_ascii(content: bytes) -> bytes:
+    """So that a file in UTF-16 is refused, and not passed over."""
+    return content.translate(None, b"\0\xff\xfe")
 
 
 def _names_bound(parent: ast.AST) -> Iterator[str]:

@@ -74,6 +74,7 @@ class Composite(Servable):
     def _end(self, job: Job, part: Part, outcome: Outcome) -> None:
         del self._in_hand[job]
         job.started_at, job.ended_at, job.profile, job.notes = part.started_at, part.ended_at, part.profile, part.notes
+        job.steps = part.steps
         if not isinstance(outcome, Exception):
             outcome = self._answer(job, outcome)
             if job.outputs and (lost := [name for name in job.outputs if name not in outcome]):

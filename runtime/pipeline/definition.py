@@ -35,7 +35,7 @@ class Definition(BaseModel):
 def is_a_pipeline(path: Path) -> bool:
     """A model named pipeline has a settings file of this name too."""
     try:
-        return path.name.lower() == FILE and b"step" in path.read_bytes().lower()
+        return path.name.lower() == FILE and b"step" in path.read_bytes().replace(b"\0", b"").lower()
     except OSError:
         return False
 

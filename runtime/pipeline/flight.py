@@ -113,7 +113,12 @@ class Flight:
         if isinstance(outcome, Exception):
             self._fail(step, outcome)
             return
-        self._values.update(step.give(outcome))
+        try:
+            self._values.update(step.give(outcome))
+        except Exception as error:  # noqa: BLE001 - handed to the caller
+            self._fail(step, error)
+            return
+        job.steps = (*job.steps, (step.name, part.queued_at, part.ended_at))
         self._ended[index] = span_of(step.name, part, step.needs) if job.traced else None
         if part.notes:
             job.notes = {**job.notes, **part.notes}

@@ -39,8 +39,8 @@ class Handled(Wrapped):
         if "after" in outline.functions:
             steps.append(Step("after", workers, (len(steps) - 1,), "after", read=self._for_after))
         method = MethodSpec(METHOD, outline.inputs, (), is_open_ended=True)
-        super().__init__(core, method, Steps(*steps), True, {"handler": outline.functions})
-        self.task = self.task_method = None
+        super().__init__(core, method, Steps(*steps), True, {})
+        self.task, self.task_method, self.handler = None, None, outline.functions
 
     def shrinker(self) -> Callable[[], None]:
         steps = super().shrinker(), self._workers.shrinker()
@@ -80,7 +80,7 @@ class HandlerAlone(Composite):
 
     def __init__(self, workers: HandlerWorkers, size: int) -> None:
         super().__init__(Steps(Step("predict", workers, method="predict")))
-        self._workers, self._size = workers, size
+        self._workers, self._size, self.handler = workers, size, workers.outline.functions
         self.own_method = MethodSpec(METHOD, workers.outline.inputs, (), is_open_ended=True)
         self.methods, self.trial = {METHOD: self.own_method}, Trial(self.own_method, None)
 
@@ -88,10 +88,7 @@ class HandlerAlone(Composite):
         return [Operator("Python", name, preferred_compute_unit="cpu") for name in self._workers.outline.functions]
 
     def describe(self) -> dict[str, Any]:
-        described = self._describe_alone(
-            self._workers.clones, self._workers.threads, "a handler sees one request at a time"
-        )
-        return described | {"handler": self._workers.outline.functions}
+        return self._describe_alone(self._workers.clones, self._workers.threads, "a handler sees one request at a time")
 
     def memory(self) -> dict[str, int | None]:
         return {"weights_bytes": self._size, "scratch_bytes": None}
@@ -129,7 +126,8 @@ async def try_out(handled: Handled | HandlerAlone, example: Values | None, befor
             is_a_fault = isinstance(error, HandlerFailedError) and (
                 error.is_for_any_input or inputs is inherited.get(kind)
             )
-            if is_a_fault or inputs is example:
+            is_excused = not earlier or inherited or not isinstance(error, HandlerFailedError) or error.is_a_lookup
+            if is_a_fault or inputs is example or (not is_excused and inputs is made_up[-1]):
                 raise LoadError(f"the trial run failed: {why}") from error
     if not passed and _LIVE in refusals:
         raise LoadError(f"the trial run failed on a request that the version before answered: {refusals[_LIVE]}")
@@ -172,6 +170,7 @@ def _describe_outputs(handled: Composite, answer: Values) -> None:
 
 
 def _spec_of(name: str, value: Any) -> TensorSpec:
-    if isinstance(value, np.ndarray):
+    """An empty list shows no type."""
+    if isinstance(value, np.ndarray) and value.size:
         return TensorSpec(name, "string" if value.dtype.hasobject else value.dtype.name, (-1,) * value.ndim)
-    return TensorSpec(name, "string", (-1,) if isinstance(value, list) else (), kind="json")
+    return TensorSpec(name, "string", (-1,) if isinstance(value, list | np.ndarray) else (), kind="json")

@@ -30,8 +30,9 @@ class Lender(Protocol):
 class Members:
     """Only the event loop's thread calls it. Whoever gets leases releases them."""
 
-    def __init__(self, find: Callable[[str], Lender], memory_limit: int | None) -> None:
-        self._find, self._memory_limit = find, memory_limit
+    def __init__(self, find: Callable[[str], Lender], room_for: Callable[[set[Lender]], float]) -> None:
+        """`room_for` gives the most bytes that some models could ever have together."""
+        self._find, self._room_for = find, room_for
         # Two pipelines that each held a part of what they need could wait for each other's room for ever.
         self._turn = asyncio.Lock()
 
@@ -51,10 +52,8 @@ class Members:
         sizes: dict[Wanted, int | None] = {}
         self._survey([name], definition, sizes)
         total = sum(filter(None, sizes.values()))
-        if self._memory_limit is not None and total > self._memory_limit:
-            raise LoadError(
-                f"its members take {total} bytes together, over the budget of {self._memory_limit} (`memory_budget`)"
-            )
+        if total > (room := self._room_for({self._find(member) for member, _ in sizes})):
+            raise LoadError(f"its members take {total} bytes together, over the budget's {room:.0f} (`memory_budget`)")
         leases: dict[Wanted, Servable] = {}
         try:
             # A pipeline takes no room, and needs the turn itself in order to load.

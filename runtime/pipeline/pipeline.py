@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.errors import LoadError, ModelpoolError, NotFoundError, NotReadyError, quote
+from modelpool.runtime.errors import EngineError, LoadError, ModelpoolError, NotFoundError, NotReadyError, quote
 from modelpool.runtime.job import Job, Outcome
 from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.definition import Definition
@@ -53,9 +53,11 @@ class Pipeline(Composite):
             self._wired, self._misfit = serials, None
             try:
                 wiring = wire(self.definition, members)
-                if new := [spec.name for spec in wiring.method.required_inputs if spec.name not in self._inputs]:
+                given = {spec.name for one in self._wiring.wires for spec in one.gives.values()}
+                wanted = (spec for spec in wiring.method.inputs if spec.name not in self._inputs)
+                if new := [spec.name for spec in wanted if not spec.optional or spec.name in given]:
                     step = next(one.step.name for one in wiring.wires if new[0] in one.reads.values())
-                    raise LoadError(f"step {quote(step)}: it now needs {quote(new[0])}, which no step gives")
+                    raise LoadError(f"step {quote(step)}: it takes {quote(new[0])}, which no step gives")
                 self._take(wiring)
             except LoadError as error:
                 self._misfit = f"a member has changed, and no longer fits: {error}"
@@ -142,7 +144,7 @@ class _Flights:
             job.finish(error if isinstance(error, ModelpoolError) else NotReadyError("a member has just changed"))
             return
         job.leases = leases
-        steps = [_step(one, leases[one.step.model, one.step.version]) for one in wiring.wires]
+        steps = [_step(one, leases[one.step.model, one.step.version], wiring) for one in wiring.wires]
         self._flying[job] = (flight := Flight(job, steps, partial(self._end, job, wiring))), leases
         flight.start()
 
@@ -157,13 +159,16 @@ class _Flights:
         job.finish(outcome)
 
 
-def _step(wire: Wire, member: Servable) -> Step:
+def _step(wire: Wire, member: Servable, wiring: Wiring) -> Step:
     method = member.methods[wire.method.name]
 
     def call(values: Values) -> tuple[MethodSpec, Values]:
         return method, conform_all(method, {own: values[name] for own, name in wire.reads.items() if name in values})
 
     def give(outputs: Values) -> Values:
+        for name in outputs.keys() - wire.gives.keys() - {*wire.reads.values()} if method.is_open_ended else ():
+            if name in wiring.method.inputs_by_name:  # another step would take a default in its place
+                raise EngineError(f"it gave {quote(name)}, which its trial run didn't; list that in the step's outputs")
         return {
             spec.name: spec.as_tensor(outputs[own]) if spec.kind == "records" and spec.classes else outputs[own]
             for own, spec in wire.gives.items()

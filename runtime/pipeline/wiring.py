@@ -63,14 +63,13 @@ def _ends(step: StepDefinition, member: Servable) -> Wire:
         method = member.method(step.method) if step.method else max(usual, key=named)
     except NotFoundError as error:
         raise _fault(step, str(error)) from None
-    for kind, names, known in (
-        ("input", step.inputs, method.inputs_by_name),
-        ("output", step.outputs, method.output_names),
-    ):
-        # A handler that no made-up input could run has outputs that nobody knows.
-        if (known or kind == "input") and (strange := [name for name in names if name not in known]):
-            raise _fault(step, unknown(kind, strange[0], known))
-    specs = method.outputs or [method.output(name) for name in step.outputs]
+    if strange := [name for name in step.inputs if name not in method.inputs_by_name]:
+        raise _fault(step, unknown("input", strange[0], method.inputs_by_name))
+    # A handler may give more than its trial run showed.
+    for name in (unlisted := [name for name in step.outputs if name not in method.output_names]):
+        if not method.is_open_ended or difflib.get_close_matches(name, method.output_names, 1, _A_TYPO):
+            raise _fault(step, unknown("output", name, method.output_names))
+    specs = [*method.outputs, *map(method.output, unlisted)]
     gives = {spec.name: replace(spec, name=step.outputs.get(spec.name, spec.name)) for spec in specs}
     return Wire(step, method, {spec.name: step.inputs.get(spec.name, spec.name) for spec in method.inputs}, gives)
 

@@ -1,7 +1,8 @@
 """Every served model, by name."""
 
 import asyncio
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -42,7 +43,7 @@ class Repository:
         self.budget, self.sources, self.defaults = budget, sources, defaults
         self.models: dict[str, ServedModel] = {}
         self.started = False
-        self._loader, loader.members = loader, Members(self.model, budget.limit)
+        self._loader, loader.members = loader, Members(self.model, self._room_for)
         self._members_seen: object = None
         self._scanner = Scanner(sources, defaults)
         self.scanning = asyncio.Lock()
@@ -152,6 +153,13 @@ class Repository:
                 model.failures = {number: one for number, one in model.failures.items() if number not in failed}
                 model.reconcile()
         self._members_seen = seen
+
+    def _room_for(self, members: Collection[object]) -> float:
+        """A model whose files have been broken since it loaded can't be evicted."""
+        others = (model for model in self.models.values() if model not in members)
+        return (self.budget.limit or math.inf) - sum(
+            one.size for one in others if not one.can_be_reloaded() and one.failures
+        )
 
     def _loads(self) -> list[tuple[str, int]]:
         return [(name, model.events["loaded"]) for name, model in self.models.items()]

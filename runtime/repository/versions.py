@@ -40,6 +40,7 @@ class Versions:
         self.resting = False
         self.waits_for_room = False
         self.rollout: Rollout | None = None
+        self._handler: tuple[str, ...] = ()
         self.task: str | None = None
         """That of the version that last served."""
         self._loader, self._budget = loader, budget
@@ -98,7 +99,7 @@ class Versions:
         default = self.ready.get(-1 if self._default_number is None else self._default_number)
         self.default = default.servable if default else None
         if self.default:
-            self.last_trial, self.task = self.default.trial, self.default.task
+            self.last_trial, self.task, self._handler = self.default.trial, self.default.task, self.default.handler
         self._follow_the_trial()
         for waiter, (_, is_over) in self._waiting.items():
             if not waiter.done() and is_over():
@@ -123,10 +124,11 @@ class Versions:
         while tasks := [task for task in (self.loading, *self.unloading) if task and not task.done()]:
             await asyncio.wait(tasks)
 
+    def can_be_reloaded(self) -> bool:
+        return all(self.listing.versions.get(number) == one.snapshot for number, one in self.ready.items())
+
     def idle_since(self) -> float | None:
-        # What is no longer on disk could not be loaded again.
-        on_disk = all(self.listing.versions.get(number) == one.snapshot for number, one in self.ready.items())
-        if self.is_busy() or not on_disk or any(one.servable.leases for one in self.ready.values()):
+        if self.is_busy() or not self.can_be_reloaded() or any(one.servable.leases for one in self.ready.values()):
             return None
         return max((one.servable.last_used for one in self.ready.values()), default=None)
 
@@ -192,8 +194,8 @@ class Versions:
         if self.last_trial and (changes := changed_inputs(servable.trial.method, self.last_trial.method)):
             servable.warning = changes
             logger.warning("%s version %d has other inputs: %s", quote(self.name), number, changes)
-        if self.task and servable.task != self.task:
-            servable.warning = f"the version before had the task {quote(self.task)}, and this one doesn't"
+        if lost := {*self._handler, self.task} - {*servable.handler, servable.task, None}:
+            servable.warning = f"it answers without {quote(sorted(map(str, lost)))}, which the version before had"
             logger.warning("%s version %d: %s", quote(self.name), number, servable.warning)
         if replaced := self.ready.get(number):
             self._retire(replaced)

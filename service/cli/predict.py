@@ -26,7 +26,7 @@ def predict(
             metavar="FILE",
             exists=True,
             dir_okay=False,
-            help="A JSON body, a .npy, a .npz, a table, an image, or a .txt of texts.",
+            help="A JSON body, a .npy, a .npz, a table, an image, a .txt or a payload log.",
         ),
     ],
     url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
@@ -41,6 +41,7 @@ def predict(
     decimal: Annotated[str | None, typer.Option(help="For a CSV file: its decimal mark, if that is a comma.")] = None,
 ) -> None:
     """Send a file to a running server, and print the answer: as CSV for a table, and otherwise as JSON."""
+    from modelpool.service.cli.replay import replay
     from modelpool.service.cli.scoring import TABLE_SUFFIXES, score
     from modelpool.service.client import Client
 
@@ -48,6 +49,10 @@ def predict(
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no half-written file is left
         with Client(url, api_key=api_key, timeout=_LONGEST_PART) as client:
             score(client, name, file, out, {"version": version, "method": method, "keep": keep, "decimal": decimal})
+        return
+    if file.suffix.lower() == ".jsonl":
+        with Client(url, api_key=api_key, timeout=_LONGEST_PART) as client:
+            replay(client, name, file, version)
         return
     if out or keep or decimal:
         raise InvalidInputError("--out, --keep and --decimal are for a CSV or Parquet file, without --trace")

@@ -71,8 +71,8 @@ def _rows(document: JsonDocument, instances: Any, method: MethodSpec) -> Values:
 
 
 def _column(document: JsonDocument, column: list[Any], spec: TensorSpec) -> Any:
-    if spec.shape == () and spec.kind == "json" and len(column) == 1:
-        return column[0]
+    if spec.shape == () and len(column) == 1:
+        return document.tensor(column[0], spec)
     # A data frame's column is exported as [rows, 1], and its records hold single values.
     if spec.shape is not None and spec.shape[1:] == (1,) and not isinstance(column[0], list):
         column = [[value] for value in column]

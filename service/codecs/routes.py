@@ -50,6 +50,10 @@ def unsupported_feature(path: str) -> str | None:
     return found[found.lastindex or 0] if found else None
 
 
+def route_of(path: str) -> str:
+    return next(route.path for route, (pattern, _) in zip(ROUTES, _PATTERNS, strict=True) if pattern.fullmatch(path))
+
+
 @lru_cache(maxsize=256)
 def match_route(path: str) -> Match | None:
     for pattern, dialect in _PATTERNS:

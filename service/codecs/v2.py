@@ -1,11 +1,13 @@
 """The Open Inference Protocol, as Triton, KServe and MLServer speak it."""
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
+from urllib.parse import urlencode
 
 from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.specs import Array, MethodSpec, Values
 from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply, Target, TensorCall
 from modelpool.service.codecs.classification import top_classes
 from modelpool.service.codecs.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
@@ -13,7 +15,7 @@ from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.codecs.native import is_image
 from modelpool.service.codecs.options import set_from_query, set_option
 from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
-from modelpool.service.codecs.v2_inputs import read_bare, read_listed, tensor_parameters
+from modelpool.service.codecs.v2_inputs import read_bare, read_listed, refuse_shared_memory, tensor_parameters
 
 JSON_LENGTH = b"inference-header-content-length"
 _SHORT_JSON = 16 * 1024
@@ -59,14 +61,18 @@ class V2Call(TensorCall):
         if (node := fields.get("parameters")) is not None:
             self._read_parameters({key: plain(value) for key, value in document.fields(node, '"parameters"').items()})
         if (node := fields.get("outputs")) is not None:
-            self._forms = {}
-            for output in document.items(node, '"outputs"'):
-                asked = document.fields(output, "an output", _OUTPUT_FIELDS)
-                if type(name := asked.get("name")) is not str or name in self._forms:
-                    raise InvalidInputError(f'each output needs a "name" of its own, got {quote(plain(name))}')
-                given = tensor_parameters(document, asked)
-                self._forms[name] = _flag(given, "binary_data", self._binary), _count(given, "classification")
-            set_option(self, "outputs", list(self._forms) or None)
+            asked = (document.fields(one, "an output", _OUTPUT_FIELDS) for one in document.items(node, '"outputs"'))
+            self._read_outputs((one.get("name"), tensor_parameters(document, one)) for one in asked)
+
+    def _read_outputs(self, asked: Iterable[tuple[Any, dict[str, Any]]]) -> None:
+        """Each one's name and parameters."""
+        self._forms = {}
+        for name, given in asked:
+            if type(name) is not str or name in self._forms:
+                raise InvalidInputError(f'each output needs a "name" of its own, got {quote(plain(name))}')
+            refuse_shared_memory(given)
+            self._forms[name] = _flag(given, "binary_data", self._binary), _count(given, "classification")
+        set_option(self, "outputs", list(self._forms) or None)
 
     def _read_parameters(self, parameters: dict[str, Any]) -> None:
         """The protocol lets clients add keys of their own."""
@@ -97,13 +103,8 @@ class V2Call(TensorCall):
         tensors: list[dict[str, Any]] = []
         raw = []
         for name, value in outputs.items():
-            array, datatype = (spec := method.output(name)).as_tensor(value), DATATYPES[spec.dtype]
-            if method.is_open_ended:
-                datatype = DATATYPES.get(array.dtype.name, "BYTES")
-            binary, classes = self._forms[name] if self._forms else (self._binary, 0)
-            if classes:
-                array, datatype = top_classes(spec, array, classes, method.takes_rows), "BYTES"
-            if binary:
+            array, datatype = self._tensor(method, name, value)
+            if self._forms[name][0] if self._forms else self._binary:
                 raw.append(write_raw(array))
                 size = {"binary_data_size": len(raw[-1])}
                 tensors.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": size})
@@ -112,15 +113,27 @@ class V2Call(TensorCall):
         reply: dict[str, Any] = {"model_name": answerer.name, "model_version": answerer.version, "outputs": tensors}
         if self._id is not None:
             reply["id"] = self._id
-        if trace_id:
-            reply["parameters"] = {"trace_id": trace_id}
-        if self.notes and (rows := self.remarks().get("truncated")):  # a parameter can't be a list
-            reply.setdefault("parameters", {})["truncated"] = ",".join(map(str, rows))
+        if parameters := self._reply_parameters(trace_id):
+            reply["parameters"] = parameters
         text = dumps(reply)
         if not raw:
             return [JSON_TYPE], text
         headers = [(b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(text))]
         return headers, b"".join([text, *raw])
+
+    def _tensor(self, method: MethodSpec, name: str, value: Any) -> tuple[Array, str]:
+        """An output as an array, with its datatype."""
+        array = (spec := method.output(name)).as_tensor(value)
+        if self._forms and (classes := self._forms[name][1]):
+            return top_classes(spec, array, classes, method.takes_rows), "BYTES"
+        return array, DATATYPES.get(array.dtype.name, "BYTES") if method.is_open_ended else DATATYPES[spec.dtype]
+
+    def _reply_parameters(self, trace_id: str | None) -> dict[str, str]:
+        """A parameter can't be a list or an object."""
+        parameters = {"trace_id": trace_id} if trace_id else {}
+        for name, remark in self.remarks().items() if self.notes else ():
+            parameters[name] = urlencode(remark) if name == "members" else ",".join(map(str, remark))
+        return parameters
 
 
 def _json_length(given: bytes, body: bytes) -> int:

@@ -1,6 +1,7 @@
 """The input tensors of an Open Inference Protocol request."""
 
 import math
+from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 
@@ -24,7 +25,8 @@ def read_listed(document: JsonDocument, listed: Any, raw: memoryview, method: Me
         spec = method.input(name)
         if name in values:
             raise spec.invalid("given twice")
-        declared, shape = _declared(spec, fields.get("datatype")), _shape(document, spec, fields.get("shape"))
+        declared = declared_spec(spec, fields.get("datatype"))
+        shape = checked_shape(spec, tuple(document.items(fields.get("shape"), 'an input\'s "shape"')))
         size = tensor_parameters(document, fields).get("binary_data_size") if "parameters" in fields else None
         if (size is None) == ((data := fields.get("data")) is None):
             raise spec.invalid('expected either "data" or the parameter "binary_data_size"')
@@ -34,14 +36,11 @@ def read_listed(document: JsonDocument, listed: Any, raw: memoryview, method: Me
             array, raw = read_raw(raw[:size], declared, shape), raw[size:]
         else:
             raise spec.invalid(f"binary_data_size is {quote(plain(size))}, but the body has {len(raw)} bytes left")
-        if declared.dtype != spec.dtype and not spec.unused:
-            array = convert(spec, array.array() if isinstance(array, Unconverted) else array)
-        values[name] = conform(spec, array) if spec.kind == "json" else array
+        values[name] = as_input(spec, declared, array)
     if raw:
         raise InvalidInputError(f"{len(raw)} bytes are left after the binary inputs")
     document.finish()
-    method.check_complete(values)
-    return {name: value for name, value in values.items() if not method.input(name).unused}
+    return whole(method, values)
 
 
 def read_bare(raw: memoryview, method: MethodSpec) -> Values:
@@ -58,16 +57,32 @@ def read_bare(raw: memoryview, method: MethodSpec) -> Values:
     return {spec.name: read_raw(raw, spec, shape)}
 
 
+def as_input(spec: TensorSpec, declared: TensorSpec, array: Array | Unconverted) -> Any:
+    if declared.dtype != spec.dtype and not spec.unused:
+        array = convert(spec, array.array() if isinstance(array, Unconverted) else array)
+    return conform(spec, array) if spec.kind == "json" else array
+
+
+def whole(method: MethodSpec, values: Values) -> Values:
+    method.check_complete(values)
+    return {name: value for name, value in values.items() if not method.input(name).unused}
+
+
 def tensor_parameters(document: JsonDocument, fields: dict[str, Any]) -> dict[str, Any]:
-    parameters = {} if (node := fields.get("parameters")) is None else document.fields(node, '"parameters"')
+    refuse_shared_memory(
+        parameters := {} if (node := fields.get("parameters")) is None else document.fields(node, '"parameters"')
+    )
+    return parameters
+
+
+def refuse_shared_memory(parameters: Container[str]) -> None:
     if "shared_memory_region" in parameters:
         raise InvalidInputError(
             'the parameter "shared_memory_region" needs the shared memory extension, which is not supported'
         )
-    return parameters
 
 
-def _declared(spec: TensorSpec, datatype: Any) -> TensorSpec:
+def declared_spec(spec: TensorSpec, datatype: Any) -> TensorSpec:
     if spec.kind not in ("tensor", "json"):
         raise spec.invalid(f"it is a {spec.kind}, and this protocol has only tensors; use /predict")
     if type(datatype) is not str:
@@ -82,11 +97,12 @@ def _of_any_shape(name: str, dtype: str, nullable: bool) -> TensorSpec:
     return TensorSpec(name, dtype, None, nullable=nullable)
 
 
-def _shape(document: JsonDocument, spec: TensorSpec, node: Any) -> tuple[int, ...]:
-    shape = tuple(document.items(node, 'an input\'s "shape"'))
+def checked_shape(spec: TensorSpec, shape: tuple[Any, ...]) -> tuple[int, ...]:
     for size in shape:
         if type(size) is not int or size < 0 or len(shape) > MAX_RANK:
-            raise spec.invalid(f"expected a shape of up to {MAX_RANK} sizes, 0 or more, got {quote(plain(node))}")
+            raise spec.invalid(
+                f"expected a shape of up to {MAX_RANK} sizes, 0 or more, got {quote([*map(plain, shape)])}"
+            )
     if shape == (1,) and spec.shape == ():  # as Triton's clients spell a single value
         return ()
     spec.check_shape(shape)

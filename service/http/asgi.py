@@ -8,9 +8,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelpool.service.codecs.call import Headers
 from modelpool.service.codecs.routes import Match, match_route
 from modelpool.service.errors import CallerLeftError
-from modelpool.service.http.exchange import Exchange, Head
+from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.gateway import Gateway
-from modelpool.service.record import CALLER_LEFT
+from modelpool.service.record import CALLER_LEFT, Head
 
 EXCHANGE = "modelpool.exchange"
 """Where FastAPI's routes find the Exchange in their scope."""

@@ -9,9 +9,10 @@ from modelpool.service.codecs.compression import is_worth_compressing
 from modelpool.service.codecs.routes import Match
 from modelpool.service.codecs.v2 import JSON_LENGTH
 from modelpool.service.errors import CallerLeftError
-from modelpool.service.http.exchange import Exchange, Head
+from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.link import Link
 from modelpool.service.infer import Inference
+from modelpool.service.record import Head
 
 _EACH_REQUESTS_OWN = (b"content-length", b"x-request-id", b"traceparent")
 

@@ -1,7 +1,7 @@
 """HTTP's rules for every request: who may call, how a reply is sent, and who is told of it."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import urlencode
@@ -11,10 +11,10 @@ from modelpool.service.codecs.compression import compress, is_worth_compressing
 from modelpool.service.codecs.routes import Match
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.http.exchange import Exchange
-from modelpool.service.http.keys import Keys, is_loopback
 from modelpool.service.http.origins import Origins
 from modelpool.service.http.uploads import Uploads
 from modelpool.service.infer import Inference, infer
+from modelpool.service.keys import Keys, is_loopback
 from modelpool.service.state import Service
 
 _QUICK_TO_COMPRESS = 16 * 1024
@@ -25,7 +25,7 @@ class Gateway:
 
     def __init__(self, service: Service) -> None:
         self.service, settings = service, service.settings
-        self.keys = Keys(settings)
+        self.keys, self.observe = Keys(settings), service.observe
         self.uploads = Uploads(service.room, service.scheduler, settings.upload_timeout)
         self._origins = Origins(settings.allow_origin, is_loopback(settings.host) and not self.keys.required)
 
@@ -46,7 +46,7 @@ class Gateway:
     def respond(self, exchange: Exchange, result: Reply | Exception) -> None:
         if isinstance(result, Exception):
             if not isinstance(result, CallerLeftError):
-                self._send(exchange, *exchange.describe_error(result))
+                self._send(exchange, *exchange.describe_error(result, *self.service.explain(exchange, result)))
             self.close(exchange)
             return
         if exchange.trace_id:
@@ -65,10 +65,6 @@ class Gateway:
         if exchange.held_bytes:
             self.service.room.set_share(exchange, 0)
         self.observe([exchange])
-
-    def observe(self, exchanges: Sequence[Exchange]) -> None:
-        for observe in self.service.observers:
-            observe(exchanges)
 
     def _send(self, exchange: Exchange, status: int, reply: Reply) -> None:
         exchange.status = status

@@ -16,7 +16,7 @@ from typing import Any, cast
 import uvicorn
 import uvloop
 
-from modelpool.runtime.errors import LoadError
+from modelpool.runtime.errors import LoadError, missing_extra
 from modelpool.runtime.memory import keep_freed_pages, use_one_heap
 from modelpool.service.http.app import App
 from modelpool.service.http.banner import banner
@@ -76,6 +76,8 @@ class _Server(uvicorn.Server):
         super().__init__(config)
 
     async def run_on(self, listener: socket.socket) -> None:
+        if self._service.settings.grpc_port is not None:
+            logger.info("gRPC is served on port %d", await _start_grpc(self._service))
         loading = self._service.start(strict=True)
         assert loading is not None
         loading.add_done_callback(lambda _: self._announce(loading, _url(listener, self.config.is_ssl)))
@@ -116,6 +118,14 @@ class _Server(uvicorn.Server):
             logger.info("modelpool is serving at %s", url)
         else:
             print(banner(self._gateway, url), flush=True)
+
+
+async def _start_grpc(service: Service) -> int:
+    try:
+        from modelpool.service.grpc.server import start
+    except ImportError as error:
+        raise LoadError(f"--grpc-port {missing_extra('grpc')}") from error
+    return await start(service)
 
 
 def _exit_in(seconds: float) -> None:

@@ -12,7 +12,7 @@ from modelpool.service.settings import worded
 from modelpool.service.text import printable
 
 _access = logging.getLogger("modelpool.access")
-_FIELDS = ("request_id", "client", "method", "path", "status", "model", "version", "duration_ms")
+_FIELDS = ("request_id", "trace_id", "client", "method", "path", "status", "model", "version", "duration_ms")
 
 
 def configure(log_format: str, level: str) -> None:
@@ -24,11 +24,17 @@ def configure(log_format: str, level: str) -> None:
     _access.setLevel(logging.INFO)
 
 
+def ids_of(record: Record) -> dict[str, str]:
+    return {"request_id": record.id.decode()} | (
+        {"trace_id": f"{record.span_trace_id:032x}"} if record.span_trace_id else {}
+    )
+
+
 def log_access(records: Sequence[Record]) -> None:
     """The query is left out, in case a client has put a key in it."""
     for record in records:
         fields = {
-            "request_id": record.id.decode(),
+            **ids_of(record),
             "client": record.client,
             "method": record.head.verb,
             "path": record.head.path,

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from modelpool.runtime.repository.repository import Repository
 from modelpool.runtime.repository.shrinking import Shrinker
 from modelpool.runtime.stats import SECONDS, Histogram
+from modelpool.service.observers.payloads import PayloadLog
 from modelpool.service.record import Record
 from modelpool.service.room import Room
 
@@ -20,7 +21,8 @@ Labels = dict[str, str]
 
 
 class Metrics(Collector):
-    def __init__(self, repository: Repository, shrinker: Shrinker, room: Room) -> None:
+    def __init__(self, repository: Repository, shrinker: Shrinker, room: Room, payloads: PayloadLog | None) -> None:
+        self._payloads = payloads
         self._repository, self._shrinker, self._room = repository, shrinker, room
         self._requests: defaultdict[tuple[str, str], tuple[dict[int, int], Histogram]]
         self._requests = defaultdict(lambda: (defaultdict(int, {200: 0}), Histogram(SECONDS)))
@@ -66,6 +68,9 @@ class Metrics(Collector):
         yield _histogram("batch_size", "Requests in each run.", [(at, pool.stats.batch_size) for at, pool in pools])
         yield _gauge("queue_depth", "Requests that are waiting.", [(at, pool.depth) for at, pool in pools])
         yield _gauge("held_body_bytes", "Large bodies and replies in hand.", [({}, self._room.held_bytes)])
+        if log := self._payloads:
+            lines = [({"outcome": "written"}, log.written), ({"outcome": "dropped"}, log.dropped)]
+            yield _counter("payload_log_lines", "Lines for the payload log.", lines)
 
     def _models(self) -> Iterator[Metric]:
         repository = self._repository

@@ -1,10 +1,10 @@
-"""KServe's own REST client."""
+"""KServe's own clients."""
 
 import asyncio
 
 import numpy as np
 import pytest
-from kserve import InferenceRESTClient, InferInput, InferRequest, RESTConfig
+from kserve import InferenceGRPCClient, InferenceRESTClient, InferInput, InferRequest, RESTConfig
 
 from support import models
 
@@ -38,3 +38,16 @@ def test_v2(server, binary):
     answer = ask(server, "v2", InferRequest("forest", [pixels], parameters={"binary_data_output": binary}))
     got = {output.name: output.as_numpy() for output in answer.outputs}
     np.testing.assert_equal(got, models.direct(models.forest(), {"X": PIXELS}))
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_grpc(server, binary):
+    async def run():
+        client = InferenceGRPCClient(server.grpc)
+        assert (await client.is_server_ready(), await client.is_model_ready("forest")) == (True, True)
+        (pixels := InferInput("X", [3, 64], "FP32")).set_data_from_numpy(PIXELS, binary_data=binary)
+        answer = await client.infer(InferRequest("forest", [pixels]))
+        await client.close()
+        return {output.name: output.as_numpy() for output in answer.outputs}
+
+    np.testing.assert_equal(asyncio.run(run()), models.direct(models.forest(), {"X": PIXELS}))

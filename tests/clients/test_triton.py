@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,6 +59,35 @@ def test_every_type_comes_back_whole(client, dtype, form, data):
     assert_same_bits(got, array)
 
 
+@pytest.mark.parametrize("dtype", models.ELEMENT_TYPES)
+@settings(max_examples=5)
+@given(data=st.data())
+def test_every_type_comes_back_whole_over_grpc(server, dtype, data):
+    array = data.draw(matrices(dtype))
+    sent = triton_grpc.InferInput("x", list(array.shape), tensor("x", array).datatype()).set_data_from_numpy(array)
+    with triton_grpc.InferenceServerClient(server.grpc) as client:
+        got = client.infer(dtype, [sent]).as_numpy("y")
+    assert_same_bits(np.frompyfunc(bytes.decode, 1, 1)(got) if dtype == "string" else got, array)
+
+
+def test_grpc_describes_what_http_does(server, client):
+    with triton_grpc.InferenceServerClient(server.grpc) as over_grpc:
+        assert (over_grpc.is_server_live(), over_grpc.is_server_ready(), over_grpc.is_model_ready("iris", "1")) == (
+            True,
+        ) * 3
+        assert list(over_grpc.get_server_metadata().extensions) == client.get_server_metadata()["extensions"]
+        assert list(over_grpc.get_model_metadata("iris").outputs[1].shape) == [-1, 3]
+        config = over_grpc.get_model_config("café au lait", as_json=True)["config"]
+        assert (config["max_batch_size"], config["output"]) == (
+            64,
+            [{"name": "y", "data_type": "TYPE_FP32", "dims": ["2"]}],
+        )
+        over_grpc.unload_model("iris")
+        assert {row.name: row.state for row in over_grpc.get_model_repository_index().models}["iris"] == "UNAVAILABLE"
+        over_grpc.load_model("iris")
+        assert over_grpc.get_inference_statistics("iris").model_stats[0].version == "1"
+
+
 def test_binary_and_json_tensors_mix(client):
     a, b = np.float32([[3, 4]]), np.float32([[1, 2]])
     outputs = [triton.InferRequestedOutput("diff", binary_data=False), triton.InferRequestedOutput("sum")]
@@ -94,13 +124,15 @@ def test_the_repository_and_statistics(client):
         client.load_model("lookup", config="{}")
 
 
-@pytest.mark.parametrize("flags", [(), ("-b", 4), ("--async", "--input-tensor-format", "json")], ids=str)
+@pytest.mark.parametrize(
+    "flags", [(), ("-b", 4), ("--async", "--input-tensor-format", "json"), ("-i", "grpc")], ids=str
+)
 def test_perf_analyzer_completes(server, tmp_path, flags):
     home = ROOT / "build/perf-analyzer"
     # It is built for a newer C library than Debian's.
     libc = home / "libraries/x86_64-conda-linux-gnu/sysroot/lib64"
     loader = libc / "ld-linux-x86-64.so.2", "--library-path", f"{libc}:{home}/libraries/lib:/usr/lib/x86_64-linux-gnu"
-    target = "-i", "http", "-u", f"127.0.0.1:{server.port}", "-m", "forest"
+    target = "-u", server.grpc if "grpc" in flags else f"127.0.0.1:{server.port}", "-m", "forest"
     brief = "--measurement-interval", 300, "--stability-percentage", 999, "-f", tmp_path / "report.csv"
     output = call(*loader, home / "perf_analyzer/bin/perf_analyzer", *target, *brief, *flags, timeout=120)
     assert "Execution count" in output

@@ -7,7 +7,7 @@ models:
 settings: { memory-budget: 4000000000, max-body: 8MiB, strict-readiness: true, access-log: false, trace-sample: 0.01 }
 keys: { secretName: keys }
 env: [{ name: HF_TOKEN, valueFrom: { secretKeyRef: { name: hub, key: token } } }]
-service: { type: LoadBalancer, port: 80 }
+service: { type: LoadBalancer, port: 80, grpcPort: 8001 }
 autoscaling: { enabled: true }
 serviceMonitor: { enabled: true, labels: { release: prometheus } }
 ingress: { enabled: true, className: haproxy, host: models.example.com, tlsSecretName: tls, annotations: { a: b } }

@@ -74,10 +74,21 @@ def test_a_broken_value_fails(kubectl, value, complaint):
         submit(kubectl, "--set", value)
 
 
+def test_kserves_runtime_is_a_pod_that_the_api_server_accepts(kubectl):
+    """KServe makes a pod of its containers. Its own schema is not at hand, so the other fields go unchecked."""
+    runtime = yaml.safe_load((ROOT / "deploy/kserve-runtime.yaml").read_text())["spec"]
+    spec = {"containers": runtime["containers"], "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}}}
+    template = {"metadata": {"annotations": runtime["annotations"]}, "spec": spec}
+    text = yaml.safe_dump({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "m"}, "template": template})
+    strictly = ("--namespace=test", "--dry-run=server", "--validate=strict", "--warnings-as-errors")
+    assert "created" in call(*kubectl, "apply", *strictly, "--filename=-", input=text)
+
+
 def test_the_server_takes_the_charts_flags(tmp_path):
     deployment = next(one for one in yaml.safe_load_all(render(*EVERY_OPTION)) if one["kind"] == "Deployment")
     arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
     assert arguments[-2:] == ["/models", "/fetched"]
+    arguments.remove("--grpc-port=8001")  # which needs an extra
     flags = [word for word in arguments if word.startswith("--")]
     with serving(models.save(models.scale(2), tmp_path / "m.onnx"), *flags) as server:
         assert server.metric("modelpool_memory_budget_bytes") == 4e9

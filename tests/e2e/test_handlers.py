@@ -55,6 +55,14 @@ class Order(BaseModel):
 def predict(orders: list[Order]) -> dict:
     return {"lines": [[{"item": order.item}] * order.count for order in orders], "total": sum(o.count for o in orders)}
 """
+RULES = """
+from typing import Literal
+from pydantic import Field
+from helpers import load, state
+
+def predict(size: Literal["s", "m"], share: float = Field(0.5, gt=0)) -> dict:
+    return {"share": share * state["factor"]}
+"""
 ON_A_TASK = (
     'def after(label: list[str], prefix: str = "is ") -> dict:\n    return {"verdict": [prefix + one for one in label]}'
 )
@@ -80,6 +88,8 @@ def server(tmp_path_factory):
     around(home / "one", 1)
     write(around(home / "ten", 10) / "handler.py", "\ufeff" + AROUND.replace("\n", "\r\n"))
     write(home / "mischief/handler.py", MISCHIEF)
+    write(home / "rules/handler.py", RULES)
+    write(home / "rules/helpers.py", "state = {}\ndef load(folder): state['factor'] = 2")
     write(home / "objects/1/handler.py", OBJECTS)
     write(tasks.image_classifier(home / "see") / "handler.py", ON_A_TASK)
     models.save(models.build(DOUBLE), home / "lone.onnx")
@@ -125,6 +135,12 @@ def test_every_dialect_reaches_a_handler(server):
     assert server.post("/models/see/predict", content=images()["jpeg"]).json()["outputs"] == {
         "verdict": [f"is {label}"]
     }
+
+
+def test_constraints_are_enforced(server):
+    assert server.outputs("rules", {"size": "m"}) == {"share": 1}
+    assert_error(server.predict("rules", {"size": "xl"}), 400, "'s' or 'm'")
+    assert_error(server.predict("rules", {"size": "s", "share": -1}), 400, "greater than 0")
 
 
 def test_objects_go_in_and_out(server):
@@ -192,8 +208,12 @@ def test_code_runs_only_by_consent(tmp_path):
         around(tmp_path / "theirs", 1) / "handler.py",
         "class EndpointHandler:\n    def before(self): ...\ndef predict(x): ...",
     )
+    write(around(tmp_path / "star", 1) / "handler.py", "from utils import *")
+    write(tmp_path / "star/utils.py", AROUND)
+    (around(tmp_path / "wide", 1) / "handler.py").write_text(AROUND, "utf-16")
     with serving(tmp_path) as server:
-        assert_error(server.predict("ours", {"x": [[1]]}), 503, "--trust-models")
+        for name in ("ours", "star", "wide"):
+            assert_error(server.predict(name, {"x": [[1]]}), 503, "--trust-models")
         assert server.outputs("theirs", [[1]]) == {"y": [[2]]}
     assert not (tmp_path / "ran").exists()
 

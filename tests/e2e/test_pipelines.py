@@ -138,6 +138,22 @@ def test_a_request_sees_one_version_of_each_member_and_a_misfit_is_reported(tmp_
         assert server.outputs("chain", [[1]]) == {"y": [[10]]}
 
 
+def test_a_value_that_a_member_stops_giving_is_not_replaced_by_a_default(tmp_path):
+    handlers = {
+        "rates": "def predict(x: float): return {'rate': 10.0}",
+        "pay": "def predict(rate: float = 1): return {'y': rate}",
+    }
+    for name, text in handlers.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "handler.py").write_text(text)
+    pipeline(tmp_path / "both", '[[step]]\nmodel = "rates"\n[[step]]\nmodel = "pay"')
+    with serving(tmp_path, "--trust-models", "--poll-interval", "0.05") as server:
+        assert server.outputs("both", {"x": 1}) == {"y": 10}
+        (tmp_path / "rates/handler.py").write_text(handlers["rates"].replace("'rate'", "'fx'"))
+        eventually(lambda: server.states("both") == {"1": "failed"})
+        assert_error(server.predict("both", {"x": 1}), 503, '"rate", which no step gives')
+
+
 def test_a_caller_who_leaves_or_is_late_frees_the_members(tmp_path):
     models.save(models.slow(), tmp_path / "slow.onnx")
     pipeline(tmp_path / "outer", '[[step]]\nmodel = "slow"')

@@ -50,7 +50,7 @@ def play(scene):
 
 class FakeServable(SimpleNamespace):
     lease, release, set_limits = Servable.lease, Servable.release, Servable.set_limits
-    task, warning, problem = None, None, Servable.problem
+    task, warning, handler, problem = None, None, (), Servable.problem
 
 
 class World:

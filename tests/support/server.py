@@ -4,6 +4,7 @@ import http.client
 import io
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -62,6 +63,10 @@ class Server(httpx.Client):
     @property
     def log(self):
         return self._log.read_text()
+
+    @property
+    def grpc(self):
+        return "127.0.0.1:" + re.search(r"gRPC is served on port (\d+)", self.log)[1]
 
     def predict(self, model, inputs, **options):
         return self.post("/predict", json={"model": model, "inputs": inputs, **options})

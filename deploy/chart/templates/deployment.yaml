@@ -56,6 +56,9 @@ spec:
             - serve
             - --shutdown-grace={{ int .Values.shutdownGraceSeconds }}
             - --timeout={{ int .Values.timeoutSeconds }}
+            {{- if .Values.service.grpcPort }}
+            - --grpc-port=8001
+            {{- end }}
             {{- if .Values.tls.secretName }}
             - --ssl-certfile=/tls/tls.crt
             - --ssl-keyfile=/tls/tls.key
@@ -98,6 +101,9 @@ spec:
             {{- end }}
           ports:
             - { name: http, containerPort: 8000 }
+            {{- if .Values.service.grpcPort }}
+            - { name: grpc, containerPort: 8001 }
+            {{- end }}
           startupProbe:
             httpGet: { path: /healthz, port: http, scheme: {{ include "modelpool.scheme" . }} }
             periodSeconds: 2

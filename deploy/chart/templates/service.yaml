@@ -8,3 +8,6 @@ spec:
     {{- include "modelpool.selector" . | nindent 4 }}
   ports:
     - { name: http, port: {{ .Values.service.port }}, targetPort: http }
+    {{- with .Values.service.grpcPort }}
+    - { name: grpc, port: {{ . }}, targetPort: grpc, appProtocol: {{ $.Values.tls.secretName | empty | ternary "kubernetes.io/h2c" "https" }} }
+    {{- end }}

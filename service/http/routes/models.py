@@ -40,7 +40,12 @@ async def metadata(service: TheService, servable: Leased, method: str | None = N
     memory = await asyncio.to_thread(lambda: servable.memory() | {"resident_bytes": resident_bytes()})
     names = {"name": servable.name, "version": servable.version, "state": "ready", "engine": servable.engine}
     methods: dict[str, Any] = {"inputs": main.inputs, "outputs": main.outputs, "methods": servable.methods}
-    methods |= {"task": servable.task, "task_refusal": servable.refusal, "warning": servable.warning}
+    methods |= {
+        "task": servable.task,
+        "task_refusal": servable.refusal,
+        "warning": servable.warning,
+        "handler": servable.handler or None,
+    }
     versions = service.repository.model(servable.name).released_versions()
     return Metadata.model_validate({**names, **methods, **servable.describe(), "versions": versions, "memory": memory})
 

@@ -8,7 +8,7 @@ from pydantic import SecretStr
 
 from modelpool.runtime.errors import LoadError
 from modelpool.service.errors import ForbiddenError, UnauthorizedError
-from modelpool.service.http.exchange import Exchange
+from modelpool.service.record import Record
 from modelpool.service.settings import Settings
 
 _OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/ping", "/", "/docs", "/openapi.json"}
@@ -25,19 +25,19 @@ class Keys:
         self.has_admin = bool(self._admin)
         self.in_use = bool(self._api or self._admin)
 
-    def check(self, exchange: Exchange) -> None:
+    def check(self, record: Record) -> None:
         """The admin key opens every route."""
-        path = exchange.head.path
-        if _digest_given(exchange) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
+        path = record.head.path
+        if _digest_given(record) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
-    def check_admin(self, exchange: Exchange, local_address: str) -> None:
+    def check_admin(self, record: Record, local_address: str) -> None:
         if not self._admin:
             # An app that is mounted in another doesn't choose its address, so ask the socket too.
             if not (self._listens_on_loopback and is_loopback(local_address)):
                 raise ForbiddenError("admin routes need --admin-key, unless the server listens on loopback")
-        elif _digest_given(exchange) not in self._admin:
-            if _digest_given(exchange) in self._api:
+        elif _digest_given(record) not in self._admin:
+            if _digest_given(record) in self._api:
                 raise ForbiddenError("this route needs the admin key, not the API key")
             raise UnauthorizedError("the admin key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
@@ -49,9 +49,9 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _digest_given(exchange: Exchange) -> bytes:
+def _digest_given(record: Record) -> bytes:
     """Keys are compared by their digests, so the time that it takes tells nothing of them."""
-    scheme, _, key = exchange.head.headers.get(b"authorization", b"").partition(b" ")
+    scheme, _, key = record.head.headers.get(b"authorization", b"").partition(b" ")
     return hashlib.sha256(key.strip()).digest() if scheme.lower() == b"bearer" else b""
 
 

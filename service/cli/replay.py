@@ -1,0 +1,61 @@
+"""Sends a payload log's requests to a version, and compares its answers with the logged ones."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from modelpool.runtime.comparison import Comparison, differences
+from modelpool.runtime.errors import EngineError, InvalidInputError, NotFoundError, TooLargeError, quote
+from modelpool.runtime.specs import TensorSpec, Values
+from modelpool.runtime.values import conform
+from modelpool.service.cli.releases import print_comparison
+from modelpool.service.client import Client
+from modelpool.service.schemas import Compared, Metadata
+
+
+def replay(client: Client, name: str, log: Path, version: str | None) -> None:
+    meta, comparison, failed, passed_over, last_error = client.metadata(name, version=version), Comparison(), 0, 0, None
+    for line in _lines(log):
+        # Another dialect's options, such as `dimensions`, changed its answer.
+        if line["model"] != meta.name or line["options"].keys() - {"truncate"}:
+            passed_over += 1
+            continue
+        method = line["method"] if line["method"] in meta.methods and not meta.handler else None
+        body = {"model": name, "version": meta.version, "method": method, "inputs": line["inputs"], **line["options"]}
+        try:
+            answer = client.request("POST", "/predict", body=json.dumps(body).encode()).json()["outputs"]
+        except (InvalidInputError, TooLargeError, NotFoundError, EngineError) as error:
+            failed, last_error = failed + 1, str(error)
+        else:
+            comparison.add(
+                line["request_id"], differences(*(_typed(meta, method, one) for one in (line["outputs"], answer)))
+            )
+    if not comparison.compared + failed:
+        raise InvalidInputError(f"{log.name} has no request to {quote(meta.name)} that can be sent again")
+    print(
+        f"Version {meta.version} against the log."
+        + f" {passed_over} lines were for other models or dialects." * bool(passed_over)
+    )
+    print_comparison(Compared.model_validate(comparison.report() | {"failed": failed, "error": last_error}))
+
+
+def _lines(log: Path) -> Iterator[dict[str, Any]]:
+    with log.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                if text.strip():
+                    line = json.loads(text)
+                    yield {key: line[key] for key in ("request_id", "model", "method", "options", "inputs", "outputs")}
+            except (ValueError, KeyError, TypeError) as error:
+                raise InvalidInputError(f"{log.name}, line {number}: not a line of a payload log") from error
+
+
+def _typed(meta: Metadata, method: str | None, outputs: Values) -> Values:
+    """JSON doesn't say what type its numbers had."""
+    typed = dict(outputs)
+    for spec in meta.methods[method].outputs if method else meta.outputs:
+        with suppress(InvalidInputError, KeyError):
+            typed[spec.name] = conform(TensorSpec(spec.name, spec.dtype, None), outputs[spec.name])
+    return typed

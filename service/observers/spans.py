@@ -1,0 +1,127 @@
+"""OpenTelemetry spans. They are made once a request has ended, from the times in its Record."""
+
+import os
+import random
+import time
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from modelpool.runtime.errors import LoadError, unknown
+from modelpool.runtime.pool.scheduler import Scheduler
+from modelpool.runtime.tracing import Profile
+from modelpool.service.codecs.routes import route_of
+from modelpool.service.errors import GRPC_CODES
+from modelpool.service.record import Record
+
+_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+_LONGEST_FLUSH = 1000
+
+
+class _Ids(RandomIdGenerator):  # type: ignore[misc]
+    """A root span gets the trace id that was drawn for its request."""
+
+    drawn = 0
+
+    def generate_trace_id(self) -> int:
+        return self.drawn
+
+
+class Spans:
+    """The SDK's standard variables set it up. It leaves the process's global provider to whoever embeds the app."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        if (kind := _PROTOCOLS.get(protocol or "http/protobuf")) is None:
+            raise LoadError(f"OTEL_EXPORTER_OTLP_PROTOCOL: {unknown('protocol', protocol or '', _PROTOCOLS)}")
+        exporter = import_module(f"opentelemetry.exporter.otlp.proto.{kind}.trace_exporter").OTLPSpanExporter()
+        if (resource := Resource.create()).attributes["service.name"].startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "modelpool"}))
+        self._ids, self._scheduler, self._propagator = _Ids(), scheduler, TraceContextTextMapPropagator()
+        self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("modelpool")
+        # Asking the SDK about a request costs a third of a small one, so a ratio's verdict is worked out here first.
+        self._bound = getattr(getattr(sampler := self._provider.sampler, "_root", sampler), "bound", 2**64)
+
+    def identify(self, record: Record) -> Any:
+        """Sets the record's trace id, and returns the context of its caller's span."""
+        given = {
+            name: record.head.headers.get(name.encode(), b"").decode("latin-1")
+            for name in ("traceparent", "tracestate")
+        }
+        parent = self._propagator.extract(given, Context()) if given["traceparent"] else Context()
+        record.span_trace_id = (
+            trace.get_current_span(parent).get_span_context().trace_id
+            or record.span_trace_id
+            or random.getrandbits(128)
+        )
+        return parent
+
+    def observe(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.is_inference:
+                record.span_trace_id = drawn = record.span_trace_id or random.getrandbits(128)
+                if drawn & 0xFFFF_FFFF_FFFF_FFFF < self._bound or b"traceparent" in record.head.headers:
+                    self._export(record)
+
+    def flush(self) -> None:
+        self._provider.force_flush(_LONGEST_FLUSH)
+
+    def _export(self, record: Record) -> None:
+        parent, now, offset = self.identify(record), time.perf_counter(), time.time_ns() - time.perf_counter_ns()
+        self._ids.drawn, (name, attributes) = record.span_trace_id, _described(record)
+        span = self._tracer.start_span(
+            name, parent, trace.SpanKind.SERVER, attributes, start_time=offset + int(record.started * 1e9)
+        )
+        if not span.is_recording():
+            return
+        if record.status >= 500:
+            span.set_status(trace.StatusCode.ERROR)
+        start = record.arrived
+        for stage, seconds in record.stages() if record.status == 200 else ():
+            child = self._add(span, offset, stage, start, start := min(start + seconds, now))
+            if stage == "run" and (job := record.job):
+                for step in job.steps:
+                    self._add(child, offset, *step)
+                if job.profile:
+                    self._scheduler.compute(partial(self._add_operators, child, offset, job.profile, start))
+        span.end(offset + int(now * 1e9))
+
+    def _add(self, parent: Any, offset: int, name: str, start: float, end: float, attributes: Any = None) -> Any:
+        span = self._tracer.start_span(
+            name, trace.set_span_in_context(parent), attributes=attributes, start_time=offset + int(start * 1e9)
+        )
+        span.end(offset + int(end * 1e9))
+        return span
+
+    def _add_operators(self, run: Any, offset: int, profile: Profile, end: float) -> None:
+        """The timed run is the last thing that a traced request's run does."""
+        start = end - profile.duration_us / 1e6
+        for one in profile.operators:
+            times = (start + (microseconds or 0) / 1e6 for microseconds in (one.start_us, one.end_us))
+            self._add(run, offset, one.operator_name, next(times), next(times), {"modelpool.node": one.node_name or ""})
+
+
+def _described(record: Record) -> tuple[str, dict[str, Any]]:
+    path = record.head.path
+    attributes: dict[str, Any] = {"modelpool.model": record.model, "modelpool.version": record.version}
+    attributes |= {"modelpool.request_id": record.id.decode(), "client.address": record.client}
+    if record.head.verb == "gRPC":
+        name, status = path[1:], GRPC_CODES.get(record.status, "INTERNAL")
+        attributes |= {"rpc.system.name": "grpc", "rpc.method": name, "rpc.response.status_code": status}
+    else:
+        name, status = f"POST {route_of(path)}", str(record.status)
+        attributes |= {"http.request.method": "POST", "http.route": route_of(path), "url.path": path}
+        attributes["http.response.status_code"] = record.status
+    attributes["error.type"] = status if record.status >= 500 else None
+    return name, {key: value for key, value in attributes.items() if value}
