@@ -143,6 +143,14 @@ class MethodSpec:
         shapes = [spec.tensor_shape for spec in (*self.inputs, *self.outputs)]
         return all(shape and shape[0] == -1 for shape in shapes)
 
+    @cached_property
+    def table_columns(self) -> dict[str, TensorSpec]:
+        """The columns of a table that it takes. Empty if it takes none."""
+        if self.inputs and (first := self.inputs[0]).columns:
+            return {name: TensorSpec(name, first.dtype, (-1,), nullable=first.nullable) for name in first.columns}
+        specs = {spec.name: spec for spec in self.inputs if spec.shape != () or not spec.optional}
+        return specs if all(one.kind == "tensor" and one.shape in ((-1,), (-1, 1)) for one in specs.values()) else {}
+
     def input(self, name: str) -> TensorSpec:
         if spec := self.inputs_by_name.get(name):
             return spec

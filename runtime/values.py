@@ -90,6 +90,9 @@ def _map_key(spec: TensorSpec, key: Any) -> str | int:
 def _tensor(spec: TensorSpec, value: Any) -> Array:
     if spec.shape == (-1,) and spec.dtype in ("string", "bytes") and isinstance(value, str | bytes | dict):
         value = [value]
+    if type(value) is np.ndarray and value.dtype is spec.numpy_dtype and not value.dtype.hasobject:
+        spec.check_shape(value.shape)
+        return np.asarray(value, order="C")
     if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):
         value = np.asarray(value)
     if isinstance(value, np.ndarray | np.generic):

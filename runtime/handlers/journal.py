@@ -3,24 +3,31 @@
 One message then takes many requests to a worker, and yet a crash or a hang in one of them loses no other's answer.
 """
 
+import mmap
 import os
 import pickle
 import struct
 from typing import Any
 
+from modelpool.runtime.workers.channel import dumps
+
 _LENGTH = struct.Struct("<Q")
-_START = 1  # after the byte that asks the worker to stop
+_END, _STOP, _START = 0, 8, 16  # the places of how far it is written, of the parent's plea, and of the first outcome
+_USUAL_SIZE = 256 * 1024
 
 
 class Journal:
-    """Each side has its own, over one file. The parent's owns the descriptor."""
+    """Each side has its own, over one file. Only what lies beyond the usual size costs a system call."""
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self._position = _START
+        self.descriptor, self._position = descriptor, _START
+        os.ftruncate(descriptor, _USUAL_SIZE)
+        self._memory = mmap.mmap(descriptor, _USUAL_SIZE)
 
     def clear(self) -> None:
-        os.ftruncate(self.descriptor, 0)
+        if self._position > _USUAL_SIZE:
+            os.ftruncate(self.descriptor, _USUAL_SIZE)
+        self._memory[:_START] = bytes(_START)
         self.rewind()
 
     def rewind(self) -> None:
@@ -28,23 +35,29 @@ class Journal:
 
     def ask_to_stop(self) -> None:
         """Once this returns, at most the first request that `read` doesn't give will still run."""
-        os.pwrite(self.descriptor, b"\1", 0)
+        self._memory[_STOP] = 1
 
     def is_asked_to_stop(self) -> bool:
-        return os.pread(self.descriptor, 1, 0) == b"\1"
+        return bool(self._memory[_STOP])
 
     def write(self, outcome: object) -> None:
-        content = pickle.dumps(outcome, 5)
+        content = dumps(outcome)
         rest = memoryview(_LENGTH.pack(len(content)) + content)
-        while rest:
-            written = os.pwrite(self.descriptor, rest, self._position)
-            self._position, rest = self._position + written, rest[written:]
+        if (end := self._position + len(rest)) <= _USUAL_SIZE:
+            self._memory[self._position : end] = rest
+        else:
+            while rest:
+                rest = rest[os.pwrite(self.descriptor, rest, end - len(rest)) :]
+        self._position = end
+        self._memory[_END : _END + _LENGTH.size] = _LENGTH.pack(end)
 
     def read(self) -> list[Any]:
-        """The outcomes that have been written whole since the last call."""
-        outcomes, size = [], os.fstat(self.descriptor).st_size - self._position
-        rest = memoryview(os.pread(self.descriptor, size, self._position) if size > 0 else b"")
-        while len(rest) >= _LENGTH.size and len(rest) >= (end := _LENGTH.size + _LENGTH.unpack_from(rest)[0]):
-            outcomes.append(pickle.loads(rest[_LENGTH.size : end]))
-            self._position, rest = self._position + end, rest[end:]
+        """The outcomes that have been written since the last call."""
+        start, end, outcomes = self._position, max(self._position, _LENGTH.unpack_from(self._memory, _END)[0]), []
+        rest = memoryview(self._memory[start:end] if end <= _USUAL_SIZE else os.pread(self.descriptor, end - start, start))
+        while rest:
+            size = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
+            outcomes.append(pickle.loads(rest[_LENGTH.size : size]))
+            rest = rest[size:]
+        self._position = end
         return outcomes

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_START, _LONGEST_SHRINK = 600, 30
 _GRACE = 1  # for a call that nobody wants any more, since a worker takes longer than that to replace
-_SECONDS_IN_A_MESSAGE, _MOST_IN_A_MESSAGE = 0.004, 64
+_SECONDS_IN_A_MESSAGE, _MOST_IN_A_MESSAGE = 0.01, 64
 
 
 class _HandlerWorker(Worker):
@@ -61,12 +61,14 @@ class HandlerWorkers:
         self._waiting: dict[Job, None] = {}  # an ordered set
         self._running: dict[Job, _Message] = {}
         self._busy = 0
+        self._slow: set[_Message] = set()
         self._usual_seconds = _SECONDS_IN_A_MESSAGE
 
     def submit(self, job: Job) -> None:
         job.queued_at = perf_counter()
+        if not self._waiting:  # at the turn's end, so that its other calls go in the same message
+            asyncio.get_running_loop().call_soon(self._scheduler.wake, self)
         self._waiting[job] = None
-        self._scheduler.wake(self)
 
     def withdraw(self, job: Job) -> None:
         self._waiting.pop(job, None)
@@ -77,12 +79,16 @@ class HandlerWorkers:
         return all(job.spare for job in self._waiting)
 
     def cpus_wanted(self) -> int:
-        return self.threads if self._waiting and self._busy < self.clones else 0
+        """Another worker is worth its cost only once a whole message is waiting, or a call has turned out slow."""
+        is_worth_it = not self._busy or len(self._waiting) >= self._fill() or len(self._slow) == self._busy
+        return self.threads if self._waiting and is_worth_it and self._busy < self.clones else 0
+
+    def _fill(self) -> int:
+        return min(math.ceil(_SECONDS_IN_A_MESSAGE / self._usual_seconds), _MOST_IN_A_MESSAGE)
 
     def start(self) -> Work:
         """Quick calls go to a worker together, since the way there costs more than they do."""
-        count = min(math.ceil(_SECONDS_IN_A_MESSAGE / self._usual_seconds), _MOST_IN_A_MESSAGE)
-        message = _Message([*islice(self._waiting, count)])
+        message = _Message([*islice(self._waiting, self._fill())])
         for job in message.jobs:
             del self._waiting[job]
             self._running[job] = message
@@ -133,7 +139,7 @@ class HandlerWorkers:
             journal.ask_to_stop()
             message.outcomes += journal.read()
             message.most_run = min(message.most_run, len(message.outcomes) + 1)
-            loop.call_soon_threadsafe(self._hand_out, message)
+            loop.call_soon_threadsafe(self._note_slow, message)
             return message.is_unwanted(message.jobs[len(message.outcomes) : message.most_run], _GRACE)
 
         try:
@@ -150,7 +156,12 @@ class HandlerWorkers:
             message.outcomes.append((perf_counter(), failure, perf_counter()))
         message.most_run = len(message.outcomes)
 
+    def _note_slow(self, message: "_Message") -> None:
+        self._slow.add(message)
+        self._hand_out(message)
+
     def _end(self, message: "_Message") -> None:
+        self._slow.discard(message)
         self._busy, self.last_run = self._busy - 1, perf_counter()
         seconds = sum(ended - started for started, _, ended in message.outcomes) / len(message.outcomes)
         self._usual_seconds += (max(seconds, 1e-6) - self._usual_seconds) / 4
@@ -162,15 +173,11 @@ class HandlerWorkers:
             del self._running[job]
         if own:
             self._waiting = dict.fromkeys(own) | self._waiting
-        self._busy += self.clones  # so that the calls that these answers lead to go in one message
-        try:
-            for job, (started, outcome, ended) in zip(message.jobs, message.outcomes[:], strict=False):
-                if self._running.get(job) is message:
-                    del self._running[job]
-                    job.started_at, job.ended_at = started, ended
-                    job.finish(outcome)
-        finally:
-            self._busy -= self.clones
+        for job, (started, outcome, ended) in zip(message.jobs, message.outcomes[:], strict=False):
+            if self._running.get(job) is message:
+                del self._running[job]
+                job.started_at, job.ended_at = started, ended
+                job.finish(outcome)
         self._scheduler.wake(self)
 
     def _log_output(self, worker: Worker) -> None:

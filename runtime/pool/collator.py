@@ -131,6 +131,8 @@ def _size(value: Any) -> int:
     if isinstance(value, np.ndarray):
         if value.dtype != _TEXT:
             return value.nbytes
+        if value.size == 1:
+            return sys.getsizeof(value.item())
         stride = value.size // _MOST_TEXTS_MEASURED + 1
         return stride * sum(map(sys.getsizeof, value.flat if stride == 1 else value.flat[::stride]))
     return sum(map(_size, value)) if isinstance(value, list) else sys.getsizeof(value)

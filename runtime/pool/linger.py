@@ -5,6 +5,7 @@ import math
 _SHARE_OF_A_RUN = 0.2
 _SHORTEST, _LONGEST = 1e-3, 5e-3  # the loop's timers count in milliseconds
 _MOST_SKIPPED = 64
+_PATIENCE_FOR_A_FIXED_COST = 4
 
 
 class Linger:
@@ -13,8 +14,10 @@ class Linger:
     It expects no more requests than it has answered, so a lone caller never waits.
     """
 
-    def __init__(self, clones: int) -> None:
-        self._clones = clones
+    def __init__(self, clones: int, cost_is_per_call: bool = False) -> None:
+        """If a run costs much the same for any number of rows, a fuller batch is worth a longer wait."""
+        self._clones = 1 if cost_is_per_call else clones
+        self._patience = _PATIENCE_FOR_A_FIXED_COST if cost_is_per_call else 1
         self._expected = 0
         self._until = 0.0
         self._misses = self._skipped = 0
@@ -22,7 +25,7 @@ class Linger:
 
     def after_run(self, answered: int, seconds: float, now: float) -> None:
         self._skipped += 1
-        window = min(_SHARE_OF_A_RUN * seconds, _LONGEST)
+        window = self._patience * min(_SHARE_OF_A_RUN * seconds, _LONGEST)
         if window >= _SHORTEST and self._skipped > min(2 ** (self._misses - 2), _MOST_SKIPPED):
             self._expected = answered + self._still_expected(now)
             self._until = now + window

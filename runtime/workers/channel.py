@@ -1,7 +1,9 @@
 """Messages between two processes that take turns. Large arrays cross through shared memory."""
 
+import io
 import os
 import pickle
+import select
 import tempfile
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -20,6 +22,23 @@ def shared_memory() -> int:
         return os.dup(file.fileno())
 
 
+def dumps(message: object, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    pickler = pickle.Pickler(stream := io.BytesIO(), 5, buffer_callback=buffer_callback)
+    pickler.dispatch_table = _REDUCERS
+    pickler.dump(message)
+    return stream.getvalue()
+
+
+def _reduce_array(array: Any) -> Any:
+    """numpy's own way pickles each array's dtype as an object, which takes longer than a small model's run."""
+    if array.nbytes < _LARGE and array.dtype.kind in "fiub":
+        return np.ndarray, (array.shape, array.dtype.str, bytearray(array.tobytes()))
+    return array.__reduce_ex__(5)
+
+
+_REDUCERS: dict[type, Any] = {np.ndarray: _reduce_array}
+
+
 class Channel:
     """It owns both descriptors."""
 
@@ -35,9 +54,14 @@ class Channel:
                 large.append(content)
             return content.nbytes < _LARGE
 
-        pickled = pickle.dumps(message, 5, buffer_callback=keep_inline)
+        pickled = dumps(message, keep_inline)
         self._transfer(os.pwritev, large)
-        self.connection.send(([content.nbytes for content in large], pickled))
+        self.connection.send_bytes(pickle.dumps(([content.nbytes for content in large], pickled), 5))
+
+    def has_a_message(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self.connection, select.POLLIN)
+        return bool(poll.poll(seconds * 1e3))
 
     def receive(self) -> Any:
         """Its arrays are the receiver's own. Raises EOFError or OSError if the other end has gone."""

@@ -57,10 +57,11 @@ class Worker:
 
     def call(self, what: str | type, *arguments: Any, give_up: Callable[[], bool] = lambda: False) -> Any:
         """The first call gives a class to make, or its `module:Name`; later ones name methods. Giving up kills it."""
-        os.ftruncate(self._output, 0)
+        if os.lseek(self._output, 0, os.SEEK_END):
+            os.ftruncate(self._output, 0)
         try:
             self.channel.send((what, arguments))
-            while not self.channel.connection.poll(_SECONDS_BETWEEN_LOOKS):
+            while not self.channel.has_a_message(_SECONDS_BETWEEN_LOOKS):
                 if give_up():
                     raise DeadlineExceededError("the engine's worker process took too long, and was stopped")
             answer = self.channel.receive()
@@ -78,8 +79,8 @@ class Worker:
 
     def output(self) -> str:
         """The end of what it printed during the last call."""
-        start = max(0, os.fstat(self._output).st_size - _MOST_OUTPUT)
-        return os.pread(self._output, _MOST_OUTPUT, start).decode(errors="replace")
+        size = os.lseek(self._output, 0, os.SEEK_END)
+        return os.pread(self._output, _MOST_OUTPUT, max(0, size - _MOST_OUTPUT)).decode(errors="replace") if size else ""
 
     def is_alive(self) -> bool:
         return self._process.returncode is None

@@ -8,7 +8,6 @@ from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
 from modelpool.service.codecs.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
-from modelpool.service.codecs.tables.columns import table_columns
 
 
 def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: MethodSpec) -> Values:
@@ -41,15 +40,15 @@ def are_records(instances: Any, method: MethodSpec) -> bool:
     """Whether they are a table's rows, and not the rows of a matrix under its own name."""
     if not isinstance(instances, ARRAYS) or not len(instances) or not _is_by_name(instances[0], method):
         return False
-    return bool(table_columns(method)) and not (method.inputs[0].columns and method.inputs[0].name in instances[0])
+    return bool(method.table_columns) and not (method.inputs[0].columns and method.inputs[0].name in instances[0])
 
 
 def _is_by_name(node: Any, method: MethodSpec) -> bool:
     if not isinstance(node, OBJECTS):
         return False
     if len(specs := method.required_inputs) == 1 and specs[0].kind == "json":  # it may be that input's own object
-        return specs[0].name in node
-    return "b64" not in node or "b64" in method.inputs_by_name
+        return specs[0].name in node.keys()  # noqa: SIM118 - the parser's own look-up is slow to fail
+    return len(node) != 1 or next(iter(node)) != "b64" or "b64" in method.inputs_by_name
 
 
 def _rows(document: JsonDocument, instances: Any, method: MethodSpec) -> Values:

@@ -16,7 +16,7 @@ from modelpool.service.codecs.json_reader import ARRAYS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.codecs.options import set_from_query, set_option
 from modelpool.service.codecs.tables.cells import Cells
-from modelpool.service.codecs.tables.columns import Table, read_table, table_columns
+from modelpool.service.codecs.tables.columns import Table, read_table
 from modelpool.service.codecs.tables.forms import (
     CSV,
     as_array,
@@ -97,7 +97,7 @@ class NativeCall(TensorCall):
         if self.method is None and (self._file_type or self._frame):
             if servable.method().is_open_ended:
                 return servable.method()
-            return next(filter(table_columns, (servable.method(), *servable.methods.values())), servable.method())
+            return next((one for one in (servable.method(), *servable.methods.values()) if one.table_columns), servable.method())
         return super().choose(servable)
 
     def given(self) -> Given:

@@ -30,53 +30,40 @@ def folded(name: str) -> str:
     return "_".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def table_columns(method: MethodSpec) -> dict[str, TensorSpec]:
-    """Empty for a method that takes no table."""
-    first = method.inputs[0] if method.inputs else None
-    if first and first.columns:
-        return {name: TensorSpec(name, first.dtype, (-1,), nullable=first.nullable) for name in first.columns}
-    specs = {spec.name: spec for spec in method.inputs if spec.shape != () or not spec.optional}
-    return specs if all(spec.kind == "tensor" and spec.shape in ((-1,), (-1, 1)) for spec in specs.values()) else {}
-
-
-def read_table(
-    table: Table, method: MethodSpec, keep: Sequence[str], skip_unknown: bool = False
-) -> tuple[Values, Values]:
+def read_table(table: Table, method: MethodSpec, keep: Sequence[str], skip_unknown: bool = False) -> tuple[Values, Values]:
     """The model's inputs, and the columns to keep."""
-    if not (specs := table_columns(method)):
+    if not (specs := method.table_columns):
         raise InvalidInputError(
             "the model's inputs are not columns, so it takes no table; if it has one input of shape [rows, features], "
             "name its `columns` in its settings file"
         )
-    if clashes := set(keep) & method.outputs_by_name.keys():
+    if keep and (clashes := set(keep) & method.outputs_by_name.keys()):
         raise InvalidInputError(f"the column {quote(min(clashes))} can't be kept, since an output has that name")
-    find = _finder(table.names)
-    places, kept = {name: find(name, specs) for name in specs}, {name: find(name, keep) for name in keep}
-    if lost := [name for name, place in kept.items() if place is None]:
+    places = {name: place for place, name in enumerate(table.names)}
+    if keep or len(places) < len(table.names) or places.keys() != specs.keys():
+        places = _match(table, specs, keep, skip_unknown)
+    columns = {name: table.read(places[name], spec) for name, spec in specs.items() if name in places and not spec.unused}
+    if (first := method.inputs[0]).columns:
+        inputs = {first.name: np.stack([*columns.values()], 1)}
+    else:
+        inputs = {name: one[:, None] if one.ndim < len(specs[name].shape or ()) else one for name, one in columns.items()}
+    return inputs, {name: table.kept(places[name]) for name in keep}
+
+
+def _match(table: Table, specs: dict[str, TensorSpec], keep: Sequence[str], skip_unknown: bool) -> dict[str, int]:
+    """The place of each column that is wanted and there."""
+    find, wanted = _finder(table.names), dict.fromkeys((*specs, *keep))
+    places = {name: place for name in wanted if (place := find(name, wanted)) is not None}
+    if lost := [name for name in keep if name not in places]:
         raise InvalidInputError(f'"keep": {unknown("column", lost[0], table.names)}')
-    taken = {*places.values(), *kept.values()}
-    absent = [name for name, place in places.items() if place is None and not specs[name].optional]
+    taken, absent = set(places.values()), [name for name, spec in specs.items() if name not in places and not spec.optional]
     for place, name in enumerate(table.names):
-        if (
-            place not in taken
-            and not skip_unknown
-            and name not in table.indexes
-            and not _AN_INDEX.fullmatch(folded(name))
-        ):
+        if place not in taken and not skip_unknown and name not in table.indexes and not _AN_INDEX.fullmatch(folded(name)):
             sentence = unknown("column", name, absent) if absent else f"unknown column {quote(name)}"
             raise InvalidInputError(f'{sentence} (to get a column such as an id back, name it in "keep")')
     if absent:
         raise InvalidInputError(f"the table has no column {quote(absent[0])}; the model takes {quote([*specs])}")
-    columns = {
-        name: table.read(at, specs[name]) for name, at in places.items() if at is not None and not specs[name].unused
-    }
-    if (first := method.inputs[0]).columns:
-        inputs = {first.name: np.stack([*columns.values()], 1)}
-    else:
-        inputs = {
-            name: one[:, None] if one.ndim < len(specs[name].shape or ()) else one for name, one in columns.items()
-        }
-    return inputs, {name: table.kept(place) for name, place in kept.items() if place is not None}
+    return places
 
 
 def cell_error(row: int, spec: TensorSpec, problem: str) -> InvalidInputError:

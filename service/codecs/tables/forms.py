@@ -9,7 +9,7 @@ from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.tables.cells import Cells
-from modelpool.service.codecs.tables.columns import Table, table_columns
+from modelpool.service.codecs.tables.columns import Table
 from modelpool.service.codecs.tables.csv_files import CsvTable, write_csv
 
 CSV, PARQUET, ARROW = b"text/csv", b"application/vnd.apache.parquet", b"application/vnd.apache.arrow.stream"
@@ -22,7 +22,7 @@ def file_type_in(header: bytes) -> bytes | None:
 
 def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None) -> Table:
     if kind == CSV:
-        return CsvTable(body, specs, decimal) if (specs := table_columns(method)) else Cells([], [])
+        return CsvTable(body, specs, decimal) if (specs := method.table_columns) else Cells([], [])
     from modelpool.service.codecs.tables.arrow_files import ArrowTable
 
     return ArrowTable(body, kind == PARQUET)
