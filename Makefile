@@ -24,7 +24,7 @@ test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
 test-engines: build/engines/installed
 	build/engines/bin/pytest tests/engines $(ARGS)
 
-test-tasks: build/engines/installed  ## Three hub models, or all ten with ARGS=--every-model
+test-tasks: build/engines/installed  ## Three hub models, or all nine with ARGS=--every-model
 	build/engines/bin/pytest tests/tasks $(ARGS)
 
 test-tables: build/engines/installed

@@ -14,8 +14,8 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks import HERE
-from benchmarks.process import Server, free_port, running
+from benchmarks import HERE, http2
+from benchmarks.process import HOST, Server, free_port, running
 from benchmarks.wire import Message
 
 ENGINE_ALONE = "engine-alone"
@@ -61,6 +61,7 @@ def started(entrant: Entrant):
     } | entrant.env
     command = [word.format(**fields) for word in shlex.split(entrant.command)]
     with running(command, fields["port"], {name: value.format(**fields) for name, value in env.items()}) as server:
+        server.second_port = fields["port2"]
         yield server
 
 
@@ -80,14 +81,23 @@ def send_each(server: Server, path: str, messages: Sequence[Message], connection
 def measure(race: Race, entrant: Entrant, seconds: int) -> dict[str, float]:
     messages = entrant.messages or race.messages
     with started(entrant) as server:
-        answer = entrant.read(server.first_answer(entrant.path, messages[0]))
+        grpc_url = f"http://{HOST}:{server.second_port}{entrant.path}" if "GRPC" in entrant.path else None
+        reply = (
+            http2.first_answer(server, grpc_url, messages[0][0])
+            if grpc_url
+            else server.first_answer(entrant.path, messages[0])
+        )
+        answer = entrant.read(reply)
         np.testing.assert_allclose(np.ravel(answer), np.ravel(race.expected), atol=entrant.tolerance, rtol=0)
         server.settle()
-        if len(messages) > 1:
+        if grpc_url:
+            result = http2.load(server, grpc_url, messages[0][0], race.connections, seconds)
+        elif len(messages) > 1:
             send_each(server, entrant.path, messages[: max(2, len(messages) // 16)], race.connections)
             result = send_each(server, entrant.path, messages, race.connections)
         else:
             server.wrk(entrant.path, messages[0], race.connections, 1)
+            server.settle()
             result = server.wrk(entrant.path, messages[0], race.connections, seconds)
         if result.get("non_2xx") or result.get("socket_errors"):
             raise RuntimeError(f"requests failed under load: {result}")

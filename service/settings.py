@@ -47,7 +47,7 @@ class Settings(BaseSettings, PoolOptions):
     grpc_port: int | None = Field(None, ge=0, le=65535, description="A port to serve gRPC on. Default: none.")
     default_source: str | None = Field(None, description="What to serve with no SOURCE. Default: the demo model.")
     default_model: str | None = Field(None, description="The model for requests that name none.")
-    trust_models: bool = Field(False, description="Load formats that can run code, such as .pt2.")
+    trust_models: bool = Field(False, description="Load what can run code: pickles, handlers and .pt2.")
     strict_readiness: bool = Field(False, description="Be unready while any model has failed.")
     cpus: Count | None = Field(None, description="Threads that may run at once, over all models. Default: all allowed.")
     max_body: Size = Field(ByteSize(64 * 2**20), description="The largest request body, such as 64MiB.")

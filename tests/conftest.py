@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-model", action="store_true", help="compare all the hub models, not three")
+    parser.addoption("--every-model", action="store_true", help="also try the hub models that are slow to export")
 
 
 @pytest.fixture(autouse=True, scope="session")

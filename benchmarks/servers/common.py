@@ -8,6 +8,7 @@ import onnxruntime as ort
 
 HOST = "127.0.0.1"
 PORT = int(os.environ["PORT"])
+GRPC_PORT = int(os.environ.get("GRPC_PORT", 0))
 WORKERS = int(os.environ["WORKERS"])
 BATCH = int(os.environ["BATCH"])  # largest dynamic batch; 1 switches batching off
 DTYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64}

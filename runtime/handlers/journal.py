@@ -54,7 +54,9 @@ class Journal:
     def read(self) -> list[Any]:
         """The outcomes that have been written since the last call."""
         start, end, outcomes = self._position, max(self._position, _LENGTH.unpack_from(self._memory, _END)[0]), []
-        rest = memoryview(self._memory[start:end] if end <= _USUAL_SIZE else os.pread(self.descriptor, end - start, start))
+        rest = memoryview(
+            self._memory[start:end] if end <= _USUAL_SIZE else os.pread(self.descriptor, end - start, start)
+        )
         while rest:
             size = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
             outcomes.append(pickle.loads(rest[_LENGTH.size : size]))

@@ -56,7 +56,9 @@ class Pool(Servable):
         self._idle = [program.predictor() for _ in range(self.clones)]
         self._queue, self._spare = JobQueue(), JobQueue()
         self._batches: set[Batch] = set()
-        self._linger = Linger(min(self.clones, max(1, scheduler.cpus // program.threads)), program._batching is not None)
+        self._linger = Linger(
+            min(self.clones, max(1, scheduler.cpus // program.threads)), program._batching is not None
+        )
         self._linger_timer: asyncio.TimerHandle | None = None
         self._usual_run = cost or 0.0
         self._plans: dict[str, list[Operator]] = {}

@@ -80,7 +80,9 @@ class Worker:
     def output(self) -> str:
         """The end of what it printed during the last call."""
         size = os.lseek(self._output, 0, os.SEEK_END)
-        return os.pread(self._output, _MOST_OUTPUT, max(0, size - _MOST_OUTPUT)).decode(errors="replace") if size else ""
+        return (
+            os.pread(self._output, _MOST_OUTPUT, max(0, size - _MOST_OUTPUT)).decode(errors="replace") if size else ""
+        )
 
     def is_alive(self) -> bool:
         return self._process.returncode is None

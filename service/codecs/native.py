@@ -97,7 +97,9 @@ class NativeCall(TensorCall):
         if self.method is None and (self._file_type or self._frame):
             if servable.method().is_open_ended:
                 return servable.method()
-            return next((one for one in (servable.method(), *servable.methods.values()) if one.table_columns), servable.method())
+            return next(
+                (one for one in (servable.method(), *servable.methods.values()) if one.table_columns), servable.method()
+            )
         return super().choose(servable)
 
     def given(self) -> Given:

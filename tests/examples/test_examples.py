@@ -56,7 +56,9 @@ def test_topics(tmp_path):
     assert outputs["label"] == ["sport", "money"]
 
 
-def test_detection(tmp_path):
+def test_detection(tmp_path, request):
+    if not request.config.getoption("--every-model"):
+        pytest.skip("its export takes minutes; pass --every-model")
     content = Path(get_sample_data("grace_hopper.jpg", asfileobj=False)).read_bytes()
     with example("detection", tmp_path) as (server, home):
         objects = server.post("/predict", content=content).json()["outputs"]["objects"]

@@ -59,3 +59,12 @@ def test_the_gpu_recipe_and_the_clash_that_it_avoids(tmp_path):
         assert server.outputs("digits", [[0] * 64])["label"]
     subprocess.run([python, "-m", "pip", "install", *pinned, "onnxruntime"], check=True)
     assert "are both installed" in with_cuda()
+
+
+def test_the_readmes_text_example_works_on_the_base_install():
+    with serving("hf://Xenova/all-MiniLM-L6-v2") as server:
+        (vector,) = server.post("/predict", content='{"inputs": {"text": ["A cat sat."]}}').json()["outputs"][
+            "embedding"
+        ]
+    assert len(vector) == 384
+    assert f'"embedding":[[{str(vector[0])[:5]}' in (ROOT / "README.md").read_text()

@@ -47,7 +47,12 @@ class Cells:
 
 def column_of(cells: list[Any], spec: TensorSpec) -> Array:
     # One-row requests are the usual ones, and the general conversion costs ten times this.
-    if len(cells) == 1 and (spec.dtype, kind := type(cells[0])) in _AS_THEY_ARE and (kind is not str or cells[0].isascii()) and (kind is not int or abs(cells[0]) < 2**53):
+    if (
+        len(cells) == 1
+        and (spec.dtype, kind := type(cells[0])) in _AS_THEY_ARE
+        and (kind is not str or cells[0].isascii())
+        and (kind is not int or abs(cells[0]) < 2**53)
+    ):
         return np.array(cells, spec.numpy_dtype)
     cells = fill_missing(cells, spec)
     flat = spec if spec.shape == (-1,) or (cells and type(cells[0]) is list) else replace(spec, shape=(-1,))

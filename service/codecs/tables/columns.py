@@ -30,7 +30,9 @@ def folded(name: str) -> str:
     return "_".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def read_table(table: Table, method: MethodSpec, keep: Sequence[str], skip_unknown: bool = False) -> tuple[Values, Values]:
+def read_table(
+    table: Table, method: MethodSpec, keep: Sequence[str], skip_unknown: bool = False
+) -> tuple[Values, Values]:
     """The model's inputs, and the columns to keep."""
     if not (specs := method.table_columns):
         raise InvalidInputError(
@@ -42,11 +44,15 @@ def read_table(table: Table, method: MethodSpec, keep: Sequence[str], skip_unkno
     places = {name: place for place, name in enumerate(table.names)}
     if keep or len(places) < len(table.names) or places.keys() != specs.keys():
         places = _match(table, specs, keep, skip_unknown)
-    columns = {name: table.read(places[name], spec) for name, spec in specs.items() if name in places and not spec.unused}
+    columns = {
+        name: table.read(places[name], spec) for name, spec in specs.items() if name in places and not spec.unused
+    }
     if (first := method.inputs[0]).columns:
         inputs = {first.name: np.stack([*columns.values()], 1)}
     else:
-        inputs = {name: one[:, None] if one.ndim < len(specs[name].shape or ()) else one for name, one in columns.items()}
+        inputs = {
+            name: one[:, None] if one.ndim < len(specs[name].shape or ()) else one for name, one in columns.items()
+        }
     return inputs, {name: table.kept(places[name]) for name in keep}
 
 
@@ -56,9 +62,17 @@ def _match(table: Table, specs: dict[str, TensorSpec], keep: Sequence[str], skip
     places = {name: place for name in wanted if (place := find(name, wanted)) is not None}
     if lost := [name for name in keep if name not in places]:
         raise InvalidInputError(f'"keep": {unknown("column", lost[0], table.names)}')
-    taken, absent = set(places.values()), [name for name, spec in specs.items() if name not in places and not spec.optional]
+    taken, absent = (
+        set(places.values()),
+        [name for name, spec in specs.items() if name not in places and not spec.optional],
+    )
     for place, name in enumerate(table.names):
-        if place not in taken and not skip_unknown and name not in table.indexes and not _AN_INDEX.fullmatch(folded(name)):
+        if (
+            place not in taken
+            and not skip_unknown
+            and name not in table.indexes
+            and not _AN_INDEX.fullmatch(folded(name))
+        ):
             sentence = unknown("column", name, absent) if absent else f"unknown column {quote(name)}"
             raise InvalidInputError(f'{sentence} (to get a column such as an id back, name it in "keep")')
     if absent:
