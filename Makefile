@@ -92,9 +92,11 @@ $(BIN)/python:
 	touch $@ .venv/base
 
 # An environment of their own, so that `make test` proves that the base install needs none of them.
-build/engines/installed: pyproject.toml constraints.txt
+# torch comes by pip, whose settings may lead to a build without CUDA's gigabytes. uv is far quicker for the rest.
+build/engines/installed: pyproject.toml constraints.txt | .venv/dev
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable '$(EVERYTHING)' $(REFERENCES)
+	$(@D)/bin/python $(INSTALL) --no-compile torch
+	$(BIN)/uv pip install --quiet --python $(@D) --constraint constraints.txt --editable '$(EVERYTHING)' $(REFERENCES)
 	touch $@
 
 build/clients/installed: tests/clients/requirements.txt | .venv/dev

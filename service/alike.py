@@ -52,7 +52,7 @@ class Alike:
                 record.model, record.version = model.name, servable.version
             is_shadowed = rollout is not None and self._scheduler.has_spare_capacity()
             if inputs and (is_shadowed or self._keeps_details):
-                group = Group(method.name, converted(inputs), outputs, count, started, perf_counter())
+                group = Group(method, converted(inputs), outputs, count, started, perf_counter())
                 for index, record in enumerate(records[start : start + most]):
                     record.place, record.arrived = (group, index), record.started
             yield self._writer.write(partial(call.write_reply, servable, method, trace_id=None), outputs, count)

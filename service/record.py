@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from modelpool.runtime.job import Job
 from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import Values
+from modelpool.runtime.specs import MethodSpec, Values
 
 CALLER_LEFT = 499
 _IDS = map((os.urandom(6).hex().encode() + b"-%x").__mod__, count(1))
@@ -28,7 +28,7 @@ class Head:
 class Group(NamedTuple):
     """Requests that were answered as one, with their stacked values."""
 
-    method: str
+    method: MethodSpec
     inputs: Values
     outputs: Values
     size: int
@@ -80,8 +80,8 @@ class Record:
 
     def values(self) -> dict[str, Any] | None:
         """What an answered request asked, and what it got."""
-        if job := self.job:
-            return {"method": job.method, "options": dict(job.options), "inputs": job.inputs, "outputs": self.outputs}
+        if (job := self.job) and self.servable:
+            return _values(self.servable.methods[job.method], job.options, job.inputs, self.outputs)
         if self.place is None:
             return None
         group, index = self.place
@@ -89,7 +89,12 @@ class Record:
             {name: one[(rows := len(one) // group.size) * index :][:rows] for name, one in stacked.items()}
             for stacked in (group.inputs, group.outputs)
         )
-        return {"method": group.method, "options": {}, "inputs": inputs, "outputs": outputs}
+        return _values(group.method, {}, inputs, outputs)
+
+
+def _values(method: MethodSpec, options: Mapping[str, Any], inputs: Values, outputs: Values | None) -> dict[str, Any]:
+    columns = {"columns": method.inputs[0].columns} if method.inputs and method.inputs[0].columns else {}
+    return {"method": method.name, "options": dict(options), **columns, "inputs": inputs, "outputs": outputs}
 
 
 Observer: TypeAlias = Callable[[Sequence[Record]], None]

@@ -22,7 +22,7 @@ from modelpool.runtime.errors import ConflictError, LoadError, NotReadyError, mi
 from modelpool.runtime.fingerprint import digest
 from modelpool.runtime.repository.places import CANDIDATES, PUSHED, WITHDRAWN, highest_version, is_version
 from modelpool.runtime.repository.settings_file import with_line
-from modelpool.runtime.repository.stores import Store
+from modelpool.runtime.repository.stores import Store, beside_if_withdrawn
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +108,7 @@ class Bucket(Store):
         with self._reaching():
             if not (keys := self._list(old)) or f"{old}/{_HIDDEN}" in keys:
                 raise ConflictError("another server has just moved this version")
+            new = self._key(beside_if_withdrawn(target)) if self._list(new) else new
             self._store.put(f"{new}/{_HIDDEN}", b"")
             for key in keys:
                 self._store.copy(key, new + key.removeprefix(old))

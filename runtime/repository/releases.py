@@ -98,6 +98,7 @@ class Releases:
             listing = model.listing
             _check_is_candidate(model, file)
             _check_unpinned(model)
+            _check_can_move(_folder_of(file))
             if (highest := max(listing.released, default=0)) > file.version:
                 raise ConflictError(
                     f"model {quote(model.name)} has a higher version, {highest}, which would stay the default"
@@ -113,14 +114,19 @@ class Releases:
             await self._repository.rescan()
             model = self._repository.model(name)
             _check_unpinned(model)
-            usable = sorted(model.listing.released - model.failures.keys() - model.wishes.withheld)
-            if len(usable) < 2:
+            released = model.listing.released - model.failures.keys()
+            current = int(model.default.version) if model.default else max(released, default=0)
+            if later := [number for number in released if number > current]:
+                raise ConflictError(
+                    f"version {max(later)} would answer again after a restart; load it first, or delete it"
+                )
+            earlier = max(released - {current} - model.wishes.withheld, default=None)
+            if earlier is None or current not in model.listing.versions:
                 raise ConflictError(f"model {quote(model.name)} has no earlier version to go back to")
-            file = model.listing.versions[usable[-1]].file
-            self._writable(file)
-            await self._repository.load(name, str(usable[-2]))
-            await self._move(model, file, file.home / WITHDRAWN / str(file.version))
-            await self._repository.adopt(model.name, usable[-2])
+            self._writable(file := model.listing.versions[current].file)
+            await self._repository.load(name, str(earlier))
+            await self._move(model, file, file.home / WITHDRAWN / str(current))
+            await self._repository.adopt(model.name, earlier)
         return model
 
     async def discard(self, name: str, version: str) -> ServedModel:
@@ -205,6 +211,15 @@ def _own_lines(path: Path) -> dict[str, object]:
 def _check_is_candidate(model: ServedModel, file: ModelFile) -> None:
     if not file.is_candidate:
         raise ConflictError(f"version {file.version} of model {quote(model.name)} is not a candidate")
+
+
+def _check_can_move(folder: Path) -> None:
+    for link in filter(Path.is_symlink, (folder, *folder.rglob("*"))):
+        target = link.readlink()
+        if not target.is_absolute() and not Path(os.path.normpath(link.parent / target)).is_relative_to(folder):
+            raise ConflictError(
+                f"{quote(link.name)} is a relative link that moving its folder would break; make it absolute"
+            )
 
 
 def _check_unpinned(model: ServedModel) -> None:

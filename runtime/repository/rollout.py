@@ -18,7 +18,7 @@ from modelpool.runtime.options import TrialSettings
 from modelpool.runtime.pool.collator import size_of
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.values import conform_all, converted
 
 _LATENCIES_KEPT = 1024
@@ -80,12 +80,14 @@ class Rollout:
             own = self.candidate.methods.get(method.name) or self.candidate.method()
             if self.candidate.method().is_open_ended and not method.is_open_ended:  # it has gained a handler
                 own = self.candidate.method()
-            for spec in (own.input(name) for name in inputs if method.input(name).numpy_dtype.kind in "fV"):
-                if spec.numpy_dtype.itemsize > method.input(spec.name).numpy_dtype.itemsize:
-                    raise spec.invalid(f"it takes {spec.dtype}, and the default has already rounded the request")
-            return Fitted(
-                self.candidate, own, inputs if own.inputs == method.inputs else conform_all(own, converted(inputs))
-            )
+            if self.is_canary and not own.is_open_ended and (lost := {*method.output_names} - {*own.output_names}):
+                raise InvalidInputError(f"it doesn't give the output {quote(min(lost))}")
+            if own.inputs != method.inputs:
+                given = converted(inputs).items()
+                inputs = conform_all(
+                    own, {name: _carried(one, method.input(name), own.input(name)) for name, one in given}
+                )
+            return Fitted(self.candidate, own, inputs)
         except ModelpoolError as error:
             self.count_failure(error, str(error).partition(", got ")[0])
             return None
@@ -147,6 +149,17 @@ class Rollout:
     def _add(self, request_id: str, work: asyncio.Future[dict[str, Difference]]) -> None:
         if not work.cancelled():
             self._comparison.add(request_id, work.result())
+
+
+def _carried(value: Any, old: TensorSpec, new: TensorSpec) -> Any:
+    """An input that was read for the default, as it would have been read for the candidate."""
+    if old.numpy_dtype.kind in "fV" and new.numpy_dtype.itemsize > old.numpy_dtype.itemsize:
+        raise new.invalid(f"it takes {new.dtype}, and the default has already rounded the request")
+    if not old.columns or not new.columns:
+        return value
+    if lost := [name for name in new.columns if name not in old.columns]:
+        raise new.invalid(f"it takes the column {quote(lost[0])}, and the default doesn't")
+    return value[:, [*map(old.columns.index, new.columns)]]
 
 
 class _Shadow(Job):

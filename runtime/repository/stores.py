@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.errors import ConflictError
-from modelpool.runtime.repository.places import CANDIDATES, PUSHED, highest_version
+from modelpool.runtime.repository.places import CANDIDATES, PUSHED, WITHDRAWN, highest_version
 from modelpool.runtime.repository.settings_file import set_line
 
 _DRAFT = ".draft-"
@@ -46,7 +46,7 @@ class Store:
 
     def move(self, folder: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        folder.rename(target)
+        folder.rename(beside_if_withdrawn(target) if target.exists() else target)
 
     def delete(self, folder: Path) -> None:
         with draft(folder.parents[1]) as hidden:
@@ -58,6 +58,11 @@ class Store:
     def put(self, path: Path, content: bytes) -> None:
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
+
+
+def beside_if_withdrawn(taken: Path) -> Path:
+    """A number may be withdrawn twice, if someone has put it back by hand. Both are kept."""
+    return taken.with_name(f"{taken.name}.{uuid.uuid4().hex[:8]}") if taken.parent.name == WITHDRAWN else taken
 
 
 @contextmanager

@@ -42,6 +42,9 @@ def unpack(upload: Path, filename: str | None, folder: Path, limit: int) -> None
         ) as error:
             why = getattr(error, "strerror", None) or " ".join(str(error).split())[:100]
             raise InvalidInputError(f"the body must be a tar archive, or one file with ?filename=: {why}") from error
+    if len(entries := [*folder.iterdir()]) == 1 and entries[0].is_dir():  # as `tar c FOLDER` makes it
+        inner = entries[0].rename(upload.with_name("inner"))
+        inner.replace(folder)
     models = [path for path in folder.iterdir() if is_graph(path) or is_table_model(path)]
     if len(models) == 1 and not (folder / "handler.py").exists() and not _companions(folder, models[0]):
         models[0].rename(folder / f"model{models[0].suffix.lower()}")

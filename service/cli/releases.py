@@ -130,4 +130,4 @@ def print_comparison(result: "Compared") -> None:
     if rows:
         print_table("Outputs", ["Name", "Differed", "Largest", "Mean", "Labels changed", "Least cosine"], rows)
     if result.worst:
-        print(printable(f"\nThe requests that differed most: {', '.join(result.worst)}"))
+        print(printable(f"The requests that differed most: {', '.join(result.worst)}"))

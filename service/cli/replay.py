@@ -24,6 +24,8 @@ def replay(client: Client, name: str, log: Path, version: str | None) -> None:
             continue
         method = line["method"] if line["method"] in meta.methods and not meta.handler else None
         body = {"model": name, "version": meta.version, "method": method, "inputs": line["inputs"], **line["options"]}
+        if line["columns"]:  # which another version may take in another order
+            body["dataframe_split"] = {"columns": line["columns"], "data": [*body.pop("inputs").values()][0]}  # noqa: RUF015
         try:
             answer = client.request("POST", "/predict", body=json.dumps(body).encode()).json()["outputs"]
         except (InvalidInputError, TooLargeError, NotFoundError, EngineError) as error:
@@ -46,8 +48,11 @@ def _lines(log: Path) -> Iterator[dict[str, Any]]:
         for number, text in enumerate(file, 1):
             try:
                 if text.strip():
-                    line = json.loads(text)
-                    yield {key: line[key] for key in ("request_id", "model", "method", "options", "inputs", "outputs")}
+                    line = {"columns": None} | json.loads(text)
+                    yield {
+                        key: line[key]
+                        for key in ("request_id", "model", "method", "options", "columns", "inputs", "outputs")
+                    }
             except (ValueError, KeyError, TypeError) as error:
                 raise InvalidInputError(f"{log.name}, line {number}: not a line of a payload log") from error
 
@@ -56,6 +61,7 @@ def _typed(meta: Metadata, method: str | None, outputs: Values) -> Values:
     """JSON doesn't say what type its numbers had."""
     typed = dict(outputs)
     for spec in meta.methods[method].outputs if method else meta.outputs:
-        with suppress(InvalidInputError, KeyError):
-            typed[spec.name] = conform(TensorSpec(spec.name, spec.dtype, None), outputs[spec.name])
+        for dtype in ("float32", spec.dtype):  # the logged version may have given fractions where this one doesn't
+            with suppress(InvalidInputError, KeyError):
+                typed[spec.name] = conform(TensorSpec(spec.name, dtype, None), outputs[spec.name])
     return typed

@@ -12,7 +12,9 @@ from modelpool.service import Settings, create_app
 from support.server import assert_error, eventually, run_cli, serving
 
 OPEN = {"/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"}
-ADMIN = re.compile(r".*/(load|unload|train|candidates|promote)|/jobs.*")
+ADMIN = re.compile(
+    r"/models/[^/]+/(versions.*|rollback|candidates/.*)|.*/(load|unload|train|candidates|promote)|/jobs.*"
+)
 
 
 def bearer(key):

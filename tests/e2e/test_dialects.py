@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelpool.runtime import InvalidInputError, MethodSpec, TensorSpec, TooLargeError
+from modelpool.runtime.specs import DTYPES
 from modelpool.service import Client
 from modelpool.service.codecs.call import Target
 from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
@@ -112,7 +113,7 @@ def test_bad_v2_requests(server, inputs, more, status, fragment):
     assert_error(infer(server, "float32", inputs, **more), status, fragment)
 
 
-@pytest.mark.parametrize("dtype", DATATYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 @given(st.data())
 def test_binary_tensors_are_read_exactly_and_in_place(dtype, data):
     array, method = data.draw(matrices(dtype)), MethodSpec("m", (TensorSpec("x", dtype, (-1, -1)),), ())
@@ -130,7 +131,7 @@ SIZES = st.integers(-1, 4) | st.sampled_from([2**31, 2**63, 2**70, 1.5, None, "2
 
 
 @settings(max_examples=500)
-@given(st.lists(SIZES, max_size=3), st.sampled_from(sorted(DATATYPES)), st.binary(max_size=16), st.none() | SIZES)
+@given(st.lists(SIZES, max_size=3), st.sampled_from(DTYPES), st.binary(max_size=16), st.none() | SIZES)
 def test_any_binary_body_is_read_whole_or_refused(shape, dtype, raw, size):
     head = json.dumps({"inputs": [tensor("x", shape, DATATYPES[dtype], len(raw) if size is None else size)]}).encode()
     try:

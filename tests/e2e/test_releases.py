@@ -1,6 +1,7 @@
 """Push, shadow, canary, promote, roll back and discard, on a folder."""
 
 import io
+import json
 import pickle
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -155,6 +156,34 @@ def test_the_default_answers_for_a_canary_that_fails(server, client, home):
     (home / "code/candidates/3/handler.py").write_text("def predict(")
     assert "SyntaxError" in client.canary("code", 3, share=1).trial.error
     assert (server.outputs("code", 1)["y"], client.release("code").trial.failed) == (1, 1)
+
+
+def test_a_canary_gets_columns_in_its_own_order_and_must_give_the_same_outputs(server, client, tmp_path):
+    for number, (names, weights, output) in enumerate(
+        [("ab", [100, 1], "y"), ("ba", [1, 100], "y"), ("ab", [1, 1], "z")]
+    ):
+        graph = f"(float[N, 2] x) => (float[N] {output}) {{ {output} = MatMul(x, w) }}"
+        models.save(models.build(graph, w=np.float32(weights)), tmp_path / f"{number}/model.onnx")
+        signature = {"inputs": json.dumps([{"name": name, "type": "float"} for name in names])}
+        (tmp_path / f"{number}/MLmodel").write_text(
+            json.dumps({"flavors": {"onnx": {"data": "model.onnx"}}, "signature": signature})
+        )
+        client.push("order", tmp_path / str(number))
+    for version, answerer in ((2, "2"), (3, "1")):
+        client.canary("order", version, share=1)
+        reply = server.post("/models/order/predict", json={"instances": [{"a": 1, "b": 2}]}).json()
+        assert (reply["version"], reply["outputs"]) == (answerer, {"y": [102]})
+
+
+def test_a_rollback_withdraws_the_version_that_answers_and_overwrites_nothing(server, client, home):
+    for place in ("1", "2", "3", "withdrawn/3"):
+        models.save(models.scale(2), home / ".back" / place / "model.onnx")
+    (home / ".back").rename(home / "back")
+    eventually(lambda: server.states("back") == {"3": "ready"})
+    (home / "back/3/model.onnx").write_text("junk")
+    eventually(lambda: server.states("back") == {"3": "failed"})
+    client.rollback("back")
+    assert (server.states("back"), len([*(home / "back/withdrawn").iterdir()])) == ({"2": "ready"}, 2)
 
 
 def test_two_pushes_at_once_get_two_versions(client, tmp_path):

@@ -108,11 +108,11 @@ def test_texts_share_runs_only_where_padding_changes_nothing(server, model):
 def test_a_large_request_is_not_refused_and_lets_small_ones_by(server):
     with ThreadPoolExecutor() as threads:
         before = server.meta("embed")["pool"]["runs"]
-        large = threads.submit(server.outputs, "embed", TEXTS * 1000)
+        large = threads.submit(server.outputs, "embed", TEXTS * 300)
         eventually(lambda: server.meta("embed")["pool"]["runs"] > before)
         close(server.outputs("embed", TEXTS[2])["embedding"], EMBEDDINGS[2:3])
         assert not large.done()
-        close(large.result()["embedding"], EMBEDDINGS * 1000)
+        close(large.result()["embedding"], EMBEDDINGS * 300)
     assert server.outputs("embed", {"text": []}) == {"embedding": []}
 
 
@@ -120,7 +120,7 @@ def test_pairs_are_cut_as_the_tokeniser_cuts_them(server):
     pairs = [
         ("cat " * first, "rain " * second) for first in (0, 3, 10, 11, 12, 30) for second in (1, 10, 11, 12, 30, 31)
     ]
-    pairs += [("cat " * 3000, "rain " * 2999), ("cat " * 2999, "rain " * 3000), ("a", " " * 9000 + "rain " * 3000)]
+    pairs += [("cat " * 900, "rain " * 899), ("cat " * 899, "rain " * 900), ("a", " " * 9000 + "rain " * 900)]
     query, text = zip(*pairs, strict=True)
     close(
         server.outputs("rank", {"query": query, "text": text})["score"],

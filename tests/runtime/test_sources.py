@@ -38,7 +38,7 @@ def test_two_models_with_one_name(tmp_path):
         scan(tmp_path, ["a.onnx", "a/model.onnx"])
 
 
-@pytest.mark.parametrize(("source", "cause"), [("nowhere.onnx", "doesn't exist"), ("hf://just/repo", "expected hf://")])
+@pytest.mark.parametrize(("source", "cause"), [("nowhere.onnx", "doesn't exist"), ("hf://just", "expected hf://")])
 def test_a_wrong_source(source, cause):
     with pytest.raises(LoadError, match=cause):
         resolve(source)
