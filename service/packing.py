@@ -55,7 +55,8 @@ def _with_its_own(path: Path) -> dict[str, Path]:
     from modelpool.runtime.engines import companions
     from modelpool.runtime.handlers.source import own_modules, wraps_a_model
     from modelpool.runtime.pretrained.folder import descriptions_of, folder_of
-    from modelpool.runtime.repository.layout import is_made_of_steps, lone_file
+    from modelpool.runtime.repository.layout import lone_file
+    from modelpool.runtime.repository.precedence import is_made_of_steps
 
     if not (path := path.absolute()).is_file():
         raise InvalidInputError(f"{path} doesn't exist")

@@ -73,16 +73,12 @@ def _with_rules(given: inspect.Parameter, hint: Any) -> Parameter:
     from pydantic import TypeAdapter
 
     adapter = TypeAdapter(hint if field is None else Annotated[hint, field])
-    return replace(
-        parameter,
-        convert=lambda value: _checked(spec, adapter.validate_python, parameter.convert(value)),
-        example=np.array(
-            _example_of(schema := adapter.json_schema(), schema.get("$defs", {}), _DEEPEST_EXAMPLE), spec.numpy_dtype
-        )
-        if "Literal[" in repr(hint) and spec.kind == "tensor"
-        else parameter.example,
-        make_default=partial(field.get_default, call_default_factory=True) if field and is_optional else None,
-    )
+    if "Literal[" in repr(hint) and spec.kind == "tensor":
+        parameter = replace(parameter, example=np.array(_example_for(adapter), spec.numpy_dtype))
+    if field and is_optional:
+        parameter = replace(parameter, make_default=partial(field.get_default, call_default_factory=True))
+    convert = parameter.convert
+    return replace(parameter, convert=lambda value: _checked(spec, adapter.validate_python, convert(value)))
 
 
 def _parameter(name: str, hint: Any, is_optional: bool) -> Parameter:
@@ -103,9 +99,7 @@ def _parameter(name: str, hint: Any, is_optional: bool) -> Parameter:
 
         adapter = TypeAdapter(hint)
         spec = TensorSpec(name, "string", (-1,) if rank else (), kind="json", optional=is_optional)
-        schema = adapter.json_schema()
-        example = _example_of(schema, schema.get("$defs", {}), _DEEPEST_EXAMPLE)
-        return Parameter(name, is_optional, spec, partial(_validated, spec, adapter), example=example)
+        return Parameter(name, is_optional, spec, partial(_validated, spec, adapter), example=_example_for(adapter))
     return Parameter(name, is_optional, None, _as_python if hint is list else _as_it_is)
 
 
@@ -157,6 +151,10 @@ def _checked(spec: TensorSpec, validate: Callable[[Any], Any], value: Any) -> An
     except ValidationError as error:
         problem = error.errors()[0]
         raise spec.invalid(f"{'.'.join(map(str, problem['loc'])) or 'it'}: {problem['msg']}") from None
+
+
+def _example_for(adapter: Any) -> Any:
+    return _example_of(schema := adapter.json_schema(), schema.get("$defs", {}), _DEEPEST_EXAMPLE)
 
 
 def _example_of(schema: dict[str, Any], definitions: dict[str, Any], depth: int) -> Any:

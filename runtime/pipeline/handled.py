@@ -122,18 +122,21 @@ async def try_out(handled: Handled | HandlerAlone, example: Values | None, befor
                 passed[kind] = inputs
         except (ModelpoolError, HandlerFailedError) as error:
             refusals[kind] = why = getattr(error, "summary", error)
-            # A ValueError may be a new rule of the owner's, and made-up values may break a sound handler.
-            is_a_fault = isinstance(error, HandlerFailedError) and (
-                error.is_for_any_input or inputs is inherited.get(kind)
-            )
-            is_excused = not earlier or inherited or not isinstance(error, HandlerFailedError) or error.is_a_lookup
-            if is_a_fault or inputs is example or (not is_excused and inputs is made_up[-1]):
+            ran_before, is_the_last_chance = inputs is inherited.get(kind), not inherited and inputs is made_up[-1]
+            if inputs is example or _shows_a_fault(error, ran_before, bool(earlier) and is_the_last_chance):
                 raise LoadError(f"the trial run failed: {why}") from error
     if not passed and _LIVE in refusals:
         raise LoadError(f"the trial run failed on a request that the version before answered: {refusals[_LIVE]}")
     if not passed:
         handled.warning = f"its handler is untried, since made-up inputs didn't run: {refusals[_MADE_UP]}"
     handled.own_example, handled.trial = passed.get(_MADE_UP), replace(handled.trial, proof=passed)
+
+
+def _shows_a_fault(error: Exception, ran_before: bool, would_replace_a_tried_version: bool) -> bool:
+    """A ValueError may be a new rule of the owner's, and made-up values may break a sound handler."""
+    if not isinstance(error, HandlerFailedError):
+        return False
+    return error.is_for_any_input or ran_before or (would_replace_a_tried_version and not error.is_a_lookup)
 
 
 def _keep_as_proof(trial: Trial, job: Job) -> None:

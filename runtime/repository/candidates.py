@@ -7,7 +7,7 @@ from pathlib import Path
 from modelpool.runtime.errors import ConflictError, quote
 from modelpool.runtime.handlers.source import own_modules
 from modelpool.runtime.pretrained.folder import descriptions_of
-from modelpool.runtime.repository.layout import ModelFile
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.training_records import TrainingRecord
 
 RECORD = "training.json"

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -34,6 +35,8 @@ def download(address: str, prefer_graph: bool = True) -> Download:
     if parts is None:
         raise LoadError(f"expected hf://ORG/REPO[@REVISION][/PATH], got {quote(address)}")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():  # a bar would break a log's lines
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     repository = _Repository(f"{parts['org']}/{parts['repo']}", parts["kind"], parts["revision"])
     try:
         path = repository.file(PurePosixPath(parts["path"])) if parts["path"] else repository.model(prefer_graph)

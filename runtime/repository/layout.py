@@ -1,72 +1,33 @@
 """Which models and versions a source holds, going by the names of its files."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from modelpool.runtime.engines import is_graph
 from modelpool.runtime.engines.tabular import mlflow
 from modelpool.runtime.engines.tabular.files import is_pickle, is_table_model
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.handlers.source import FILE as HANDLER
-from modelpool.runtime.handlers.source import is_a_model, wraps_a_model
-from modelpool.runtime.pipeline.definition import is_a_pipeline
+from modelpool.runtime.handlers.source import wraps_a_model
 from modelpool.runtime.pretrained.folder import needs_export, was_exported, weights_in
 from modelpool.runtime.repository.hub import SCHEME
-from modelpool.runtime.repository.places import CANDIDATES, PUSHED, WITHDRAWN, is_version
+from modelpool.runtime.repository.model_file import ModelFile, fold
+from modelpool.runtime.repository.places import CANDIDATES, WITHDRAWN, is_version
+from modelpool.runtime.repository.precedence import is_made_of_steps, merged
 from modelpool.runtime.repository.sources import Source, normal_name, resolve
-
-logger = logging.getLogger(__name__)
 
 IsModel: TypeAlias = Callable[[Path], bool]
 _NEARLY_A_VERSION = re.compile(r"(?:v|version)?[-_ ]?(\d+)((?:[._-]\d+)*)", re.IGNORECASE | re.ASCII)
 
 
-@dataclass(frozen=True)
-class ModelFile:
-    name: str
-    version: int
-    path: Path
-    home: Path
-    """The model's folder, or the file itself if it is a lone one."""
-    settings: Path | None
-    example: Path | None
-    folder: Path | None = None
-    """The version's own folder, in the versioned layout."""
-    is_exact: bool = True
-    """False for a file that is only nearly in its place. It never changes how the others are served."""
-    hint: str | None = None
-    """Why such a file is not served, if it is not."""
-    alias: str | None = None
-    """Another name that requests may call it by."""
-    task_leads: bool = False
-    """Whether its task is the default method. A file that is served as a file keeps `forward`."""
-    handler: Path | None = None
-    """The file in a handler's place, which may be another server's."""
-
-    @property
-    def kind(self) -> Literal["model", "python", "pipeline"]:
-        return "python" if self.path == self.handler else "pipeline" if self.path.suffix.lower() == ".toml" else "model"
-
-    @property
-    def settings_path(self) -> Path:
-        """Whether or not the file exists."""
-        return self.settings or (self.path.with_suffix(".toml") if self.home == self.path else self.home / "model.toml")
-
-    @property
-    def is_candidate(self) -> bool:
-        return self.folder is not None and self.folder.parent != self.home
-
-
 def model_files(source: Source) -> list[ModelFile]:
     """Raises OSError if the source can't be read."""
     if source.is_folder:
-        found = _merged(
+        found = merged(
             *(list(_in_source_folder(source.path, kind)) for kind in (is_graph, is_made_of_steps, is_table_model))
         )
     else:
@@ -81,19 +42,15 @@ def model_files(source: Source) -> list[ModelFile]:
 
 def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
     siblings = siblings or _by_folded_name(_entries(path.parent))
-    stem = _fold(path.stem)
+    stem = fold(path.stem)
     example = siblings.get(f"{stem}.example.npz") or (siblings.get("example.npz") if stem == "model" else None)
     handler = siblings.get(f"{stem}.{HANDLER}") or (siblings.get(HANDLER) if stem == "model" else None)
     return ModelFile(normal_name(path.stem), 1, path, path, siblings.get(f"{stem}.toml"), example, handler=handler)
 
 
-def is_made_of_steps(path: Path) -> bool:
-    return is_a_model(path) or is_a_pipeline(path)
-
-
 def named_file(path: Path) -> ModelFile:
     """A file with the settings and example that it has when its folder is served."""
-    in_a_version = _is_version(path.parent) and _fold(path.stem) == "model"
+    in_a_version = _is_version(path.parent) and fold(path.stem) == "model"
     homes = path.parents[2:0:-1] if in_a_version else ()  # a candidate lies one folder deeper
     versions = (file for home in homes for file in _in_model_folder(home, lambda one: one == path))
     return next((file for file in versions if file.path == path), None) or lone_file(path)
@@ -119,7 +76,7 @@ def one_model(text: str) -> ModelFile:
 def drafted(folder: Path, home: Path, name: str) -> ModelFile:
     """The version that a hidden folder will be, once it is in the model's."""
     files, siblings = _by_folded_name(_entries(folder)), _by_folded_name(_entries_if_readable(home))
-    named_model = [path for path in files.values() if _fold(path.stem) == "model"]
+    named_model = [path for path in files.values() if fold(path.stem) == "model"]
     tables = sorted(filter(is_table_model, named_model), key=is_pickle)
     paths = [*filter(is_graph, named_model)] or [*filter(is_made_of_steps, files.values())] or tables[:1]
     if len(paths) != 1:
@@ -134,54 +91,6 @@ def could_name_a_model(name: str) -> bool:
     is_plain = name.isprintable() and name == name.strip() and not name.startswith(".") and not {*name} & {"/", "\\"}
     is_taken = name in (CANDIDATES, WITHDRAWN) or _NEARLY_A_VERSION.fullmatch(name)
     return is_plain and not is_taken and 0 < len(name.encode()) <= 200
-
-
-def _merged(graphs: list[ModelFile], steps: list[ModelFile], tables: list[ModelFile]) -> list[ModelFile]:
-    """Scalers, labels and other servers' handlers often lie beside graphs, and never change how those are served."""
-    steps = [file for file in steps if is_made_of_steps(file.path)]
-    # A handler that is a whole model opens the files beside it itself.
-    own = {file.path.parent for file in steps if file.kind == "python"}
-    tables = [file for file in tables if is_table_model(file.path) and file.path.parent not in own]
-    ranked = [*sorted(tables, key=lambda one: not is_pickle(one.path)), *steps]
-    others = [*{(_fold(file.name), file.version): file for file in ranked}.values()]
-    if not graphs:
-        return others
-    names, versions, served = {_fold(one.name) for one in graphs}, {(one.home, one.version) for one in graphs}, []
-    beside = {file.path.parent for file in graphs}
-    placed_by_hand = {file.home for file in graphs if not _was_pushed(file)}
-    for file in (replace(file, is_exact=False) for file in others if not file.hint):
-        if _fold(file.name) in names:
-            if not file.folder or (file.home, file.version) in versions:
-                served += [replace(file, is_exact=True)] if _goes_before_pushes(file, graphs) else []
-            elif _was_pushed(file) or file.home not in placed_by_hand:
-                served.append(replace(file, is_exact=True))
-            else:
-                here = quote(str(file.path.relative_to(file.home.parent)))
-                served.append(replace(file, hint=f"{here} is not served while the model has versions that are graphs"))
-        elif file.kind != "model":
-            served += [file] if file.path.parent not in beside else []
-        elif file.home != file.path or file.settings or not is_pickle(file.path):
-            served.append(file)
-        else:
-            _mention_stray(file.path)
-    return graphs + served
-
-
-def _was_pushed(file: ModelFile) -> bool:
-    return file.folder is not None and (file.folder / PUSHED).exists()
-
-
-def _goes_before_pushes(file: ModelFile, graphs: list[ModelFile]) -> bool:
-    """Whether it lies in a model's own folder, as version 1, and graphs came only by later pushes."""
-    same_name = [one for one in graphs if _fold(one.name) == _fold(file.name)]
-    return not file.folder and all(one.home == file.home and one.version > 1 and _was_pushed(one) for one in same_name)
-
-
-@lru_cache(maxsize=1024)
-def _mention_stray(path: Path) -> None:
-    logger.info(
-        "%s is not served, since it lies among graphs; add %s to serve it", quote(path.name), quote(f"{path.stem}.toml")
-    )
 
 
 def _in_source_folder(folder: Path, is_model: IsModel) -> Iterator[ModelFile]:
@@ -240,13 +149,13 @@ def _in_model_folder(home: Path, is_model: IsModel) -> Iterator[ModelFile]:
         found += [
             model_file(path, version, folder, files)
             for path in files
-            if (_fold(path.stem) == "model" or is_model is is_made_of_steps) and is_model(path)
+            if (fold(path.stem) == "model" or is_model is is_made_of_steps) and is_model(path)
         ]
     near = [model_file(weights, 1, None, entries)] if not found and (weights := weights_in(home)) else []
     for folder in sorted(set(entries) - {file.folder for file in found}):
         if number := _NEARLY_A_VERSION.fullmatch(folder.name):
             paths = [*filter(is_model, files := _entries_if_readable(folder))]
-            paths = [path for path in paths if _fold(path.stem) == "model"] or paths
+            paths = [path for path in paths if fold(path.stem) == "model"] or paths
             paths = paths or [*filter(None, [weights_in(folder)])]
             near += [model_file(path, -1 if number[2] else int(number[1]), folder, files) for path in paths]
     return iter([*found, *_judged(near, {file.version for file in found if not file.is_candidate})])
@@ -290,9 +199,5 @@ def _entries_if_readable(folder: Path) -> list[Path]:
         return []
 
 
-def _fold(name: str) -> str:
-    return normal_name(name).casefold()
-
-
 def _by_folded_name(entries: list[Path]) -> dict[str, Path]:
-    return {_fold(entry.name): entry for entry in entries}
+    return {fold(entry.name): entry for entry in entries}

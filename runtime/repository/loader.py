@@ -20,7 +20,7 @@ from modelpool.runtime.pipeline.task import with_task
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import warm_up
-from modelpool.runtime.repository.layout import ModelFile
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.scanner import Snapshot
 from modelpool.runtime.repository.succession import check_successor
 from modelpool.runtime.repository.tuned import apply_tuning

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from modelpool.runtime.errors import ConflictError, InvalidInputError, LoadError, quote
 from modelpool.runtime.options import TrialSettings, read_settings
-from modelpool.runtime.repository.layout import ModelFile, could_name_a_model, drafted
+from modelpool.runtime.repository.layout import could_name_a_model, drafted
 from modelpool.runtime.repository.model import ServedModel
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.places import CANDIDATES, WITHDRAWN
 from modelpool.runtime.repository.repository import Repository
 from modelpool.runtime.repository.scanner import snapshot_of

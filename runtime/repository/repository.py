@@ -18,9 +18,9 @@ from modelpool.runtime.errors import (
 from modelpool.runtime.options import PoolOptions
 from modelpool.runtime.pipeline.members import Members
 from modelpool.runtime.repository.budget import MemoryBudget
-from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.model import ServedModel, VersionStatus
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.policy import Wishes
 from modelpool.runtime.repository.scanner import Listing, Scanner, Snapshot
 from modelpool.runtime.repository.sources import Source, normal_name

@@ -14,7 +14,8 @@ from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.handlers.source import own_modules
 from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
 from modelpool.runtime.pretrained.folder import descriptions_of
-from modelpool.runtime.repository.layout import ModelFile, model_files
+from modelpool.runtime.repository.layout import model_files
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.sources import Source
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,5 @@
 """Where a source's versions are kept. Each change is one step, so a crash leaves the old state or the new."""
 
-import errno
 import os
 import shutil
 import time
@@ -36,9 +35,9 @@ class Store:
         version = highest_version(home) + 1 if as_candidate else highest_version(home, 0) + 1
         while True:
             try:
-                self.move(folder, home / (CANDIDATES if as_candidate else "") / str(version))
-            except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                self.move(folder, target := home / (CANDIDATES if as_candidate else "") / str(version))
+            except OSError:
+                if not target.exists():
                     raise
                 version, as_candidate = version + 1, True  # another server took the number
             else:

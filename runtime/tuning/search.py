@@ -13,7 +13,7 @@ from modelpool.runtime.options import ModelSettings
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import warm_up
-from modelpool.runtime.repository.layout import ModelFile
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tasks.reading import find_task
 from modelpool.runtime.tuning.task_samples import disagreement, read_samples

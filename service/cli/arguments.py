@@ -7,7 +7,8 @@ import typer
 from modelpool.runtime.cache import Cache
 from modelpool.runtime.errors import LoadError
 from modelpool.runtime.pretrained.folder import needs_export, weights_in
-from modelpool.runtime.repository.layout import ModelFile, named_file, one_model
+from modelpool.runtime.repository.layout import named_file, one_model
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.sources import resolve
 from modelpool.service.settings import cache_of, read_settings
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError, NotFoundError, quote
 from modelpool.runtime.repository import candidates
-from modelpool.runtime.repository.layout import ModelFile
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.releases import Releases
 from modelpool.runtime.repository.stores import draft
 from modelpool.runtime.training_records import Progress, TrainingOptions, TrainingRecord

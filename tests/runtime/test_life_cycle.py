@@ -15,8 +15,8 @@ from modelpool.runtime import ConflictError, DeadlineExceededError, LoadError, M
 from modelpool.runtime.options import ModelSettings
 from modelpool.runtime.repository import budget
 from modelpool.runtime.repository.budget import MemoryBudget
-from modelpool.runtime.repository.layout import ModelFile
 from modelpool.runtime.repository.model import ServedModel
+from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.policy import Wishes
 from modelpool.runtime.repository.scanner import Listing, Snapshot
 from modelpool.runtime.servable import Servable, Trial
