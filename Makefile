@@ -95,8 +95,8 @@ $(BIN)/python:
 # torch comes by pip, whose settings may lead to a build without CUDA's gigabytes. uv is far quicker for the rest.
 build/engines/installed: pyproject.toml constraints.txt | .venv/dev
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --no-compile torch
-	$(BIN)/uv pip install --quiet --python $(@D) --constraint constraints.txt --editable '$(EVERYTHING)' $(REFERENCES)
+	$(@D)/bin/python $(INSTALL) torch
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --constraint constraints.txt --editable '$(EVERYTHING)' $(REFERENCES)
 	touch $@
 
 build/clients/installed: tests/clients/requirements.txt | .venv/dev

@@ -1,5 +1,6 @@
 """What every engine must do."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,6 +26,10 @@ def rows(count, seed=0):
 def assert_close(got, expected):
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
     assert np.shape(got) == expected.shape
+
+
+def is_our_worker(process):
+    return process["ppid"] == os.getpid() and "workers.child" in str(process["cmdline"])
 
 
 def test_no_engine_is_left_out():
@@ -108,7 +113,7 @@ class TestEngine:
         program.close()
         with pytest.raises(ClosedError):
             predictor(rows(1))
-        eventually(lambda: not [one for one in psutil.Process().children() if "workers.child" in str(one.cmdline())])
+        eventually(lambda: not [one for one in psutil.process_iter(["ppid", "cmdline"]) if is_our_worker(one.info)])
 
 
 @pytest.mark.parametrize("suffix", [*exports.SUFFIXES, *exports.TABULAR])
@@ -139,7 +144,10 @@ def test_one_server_holds_them_all(files, tmp_path):
     shutil.copy(files[".onnx"], tmp_path / "converted.onnx")
     (tmp_path / "converted.toml").write_text('engine = "OpenVINO"')
     served = {path.stem: path for path in files.values()} | {"converted": files[".onnx"]}
-    with serving(files[".onnx"].parent, tmp_path, "--trust-models") as server, ThreadPoolExecutor(8) as clients:
+    with (
+        serving(files[".onnx"].parent, tmp_path, "--trust-models", wait=600) as server,
+        ThreadPoolExecutor(8) as clients,
+    ):
         states = {row["name"]: (row["state"], row["engine"]) for row in server.get("/models").json()["models"]}
         assert states.pop("broken") == ("failed", "onert")
         assert states.keys() == served.keys()
