@@ -1,11 +1,11 @@
 """Takes a request apart into rows that are answered one by one, and puts the answers together again."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from modelpool.runtime.errors import InvalidInputError, TooLargeError, quote
-from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.specs import Array, MethodSpec, Values
 
 MAX_ROWS = 16_384
 _SHARED = "query"
@@ -33,3 +33,18 @@ def join_rows(method: MethodSpec, answers: Sequence[Values], outputs: Sequence[s
 def naming_the_row(error: Exception, index: int, count: int) -> Exception:
     is_the_rows_fault = count > 1 and isinstance(error, InvalidInputError | TooLargeError)
     return type(error)(f"row {index}: {error}") if is_the_rows_fault else error
+
+
+def spread(name: str, array: Array, classes: Sequence[object] | None, beside: Collection[str]) -> dict[str, Array]:
+    """An output as a table's columns. Several values a row get one each, named by its class or else by its number."""
+    if array.ndim not in (1, 2):
+        raise InvalidInputError(
+            f"output {quote(name)} has the shape {list(array.shape)}, which a table can't hold; leave it out of outputs"
+        )
+    if array.ndim == 1 or (array.shape[1] == 1 and not classes):
+        columns = {name: array.ravel()}
+    else:
+        columns = {f"{name}_{label}": array[:, at] for at, label in enumerate(classes or range(array.shape[1]))}
+    if clashes := [column for column in columns if column in beside]:
+        raise InvalidInputError(f"the reply would have the column {quote(clashes[0])} twice; keep or ask for only one")
+    return columns

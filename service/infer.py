@@ -55,7 +55,6 @@ class Inference(Job):
     _fallback: Fitted | None = None
     """The default version, leased, while a canary has the request."""
     _canarys_error: Exception | None = None
-    _answer: Values | None = None
 
     def __init__(self, service: Service, call: Call, record: Record, respond: Respond) -> None:
         self._service = service
@@ -140,7 +139,6 @@ class Inference(Job):
             else:
                 self.end(outcome)
             return
-        self._answer = outcome
         call, record, servable = self._call, self._record, self._servable
         assert servable is not None
         record.job, record.outputs, record.may_be_sampled = self, outcome, call.trace is None
@@ -176,14 +174,14 @@ class Inference(Job):
             servable.release()
         if self._fallback is not None:
             self._fallback.servable.release()
-        request_id = self._record.id
+        record = self._record
         del self._record  # which refers back to us
         respond(result)
         if self._rollout is not None:
-            self._tell_the_rollout(self._rollout, request_id, result)
+            self._tell_the_rollout(self._rollout, record, result)
 
-    def _tell_the_rollout(self, rollout: Rollout, request_id: bytes, result: Reply | Exception) -> None:
-        if (answer := self._answer) is None:
+    def _tell_the_rollout(self, rollout: Rollout, record: Record, result: Reply | Exception) -> None:
+        if (answer := record.outputs) is None:
             if self._fallback and isinstance(result, DeadlineExceededError):
                 rollout.count_failure(result)
             elif isinstance(result, Exception) and not isinstance(result, CallerLeftError):
@@ -195,7 +193,7 @@ class Inference(Job):
             rollout.latencies["candidate" if self._fallback else "default"].append(self.ended_at - self.started_at)
         elif not self.traced:
             facts = self._method, self.inputs, self.outputs, self.options, answer, self.ended_at - self.started_at
-            rollout.shadow(self._service.scheduler, lambda: Answered(request_id.decode(), *facts))
+            rollout.shadow(self._service.scheduler, lambda: Answered(record.id.decode(), *facts))
 
     def after(
         self, future: asyncio.Future[Any], then: Callable[[Any], None], unwanted: Callable[[Any], None] | None = None

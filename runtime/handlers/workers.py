@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,13 +19,12 @@ from modelpool.runtime.job import Job
 from modelpool.runtime.pool.scheduler import Scheduler, Work
 from modelpool.runtime.specs import MethodSpec
 from modelpool.runtime.workers.channel import shared_memory
-from modelpool.runtime.workers.crew import Crew
+from modelpool.runtime.workers.crew import LONGEST_START, Crew
 from modelpool.runtime.workers.private_copy import PrivateCopy
 from modelpool.runtime.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_START, _LONGEST_SHRINK = 600, 30
 _GRACE = 1  # for a call that nobody wants any more, since a worker takes longer than that to replace
 _SECONDS_IN_A_MESSAGE, _MOST_IN_A_MESSAGE = 0.01, 64
 
@@ -103,11 +101,7 @@ class HandlerWorkers:
 
         def release() -> None:
             self._crew.resize(self._size)
-            deadline = monotonic() + _LONGEST_SHRINK
-            for worker in self._crew.each_idle():
-                with suppress(EngineError, DeadlineExceededError):
-                    worker.call("shrink", give_up=lambda: monotonic() > deadline)
-                    worker.channel.shrink()
+            self._crew.free_memory("shrink")
 
         return release
 
@@ -116,7 +110,7 @@ class HandlerWorkers:
         self._copy.close()
 
     def _start_worker(self, home: Path, methods: Sequence[MethodSpec], unwanted: Callable[[], bool]) -> Worker:
-        worker, deadline = _HandlerWorker(self.threads), monotonic() + _LONGEST_START
+        worker, deadline = _HandlerWorker(self.threads), monotonic() + LONGEST_START
         try:
             arguments = self._copy.path, home, methods, worker.journal.descriptor
             worker.call(

@@ -3,14 +3,16 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from time import monotonic
 
-from modelpool.runtime.errors import ClosedError, DeadlineExceededError, ModelpoolError, NotReadyError
+from modelpool.runtime.errors import ClosedError, DeadlineExceededError, EngineError, ModelpoolError, NotReadyError
 from modelpool.runtime.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10
+LONGEST_START, _LONGEST_SHRINK = 600, 30
 
 
 class Crew:
@@ -54,7 +56,15 @@ class Crew:
         finally:
             self._take_back(worker)
 
-    def each_idle(self) -> Iterator[Worker]:
+    def free_memory(self, how: str) -> None:
+        """Calls that method in each idle worker."""
+        deadline = monotonic() + _LONGEST_SHRINK
+        for worker in self._each_idle():
+            with suppress(EngineError, DeadlineExceededError):  # a dead worker holds no memory
+                worker.call(how, give_up=lambda: monotonic() > deadline)
+                worker.channel.shrink()
+
+    def _each_idle(self) -> Iterator[Worker]:
         for worker in list(self._idle):
             with self._change:
                 if worker not in self._idle:

@@ -4,7 +4,6 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -16,14 +15,12 @@ from modelpool.runtime.errors import ConflictError, DeadlineExceededError, Engin
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tracing import Operator, Profile
-from modelpool.runtime.workers.crew import Crew
+from modelpool.runtime.workers.crew import LONGEST_START, Crew
 from modelpool.runtime.workers.hosted import HostedModel
 from modelpool.runtime.workers.private_copy import PrivateCopy
 from modelpool.runtime.workers.state_check import remembers
 from modelpool.runtime.workers.worker import Worker
 
-_LONGEST_START = 600
-_LONGEST_SHRINK = 30
 # A worker takes seconds to replace, so a run that nobody wants any more gets this long to end by itself.
 _GRACE = 2
 
@@ -69,14 +66,7 @@ class RemoteModel(Model):
             worker.call("prepare", method)
 
     def shrink(self) -> None:
-        self.tell_idle_workers("shrink")
-
-    def tell_idle_workers(self, what: str) -> None:
-        deadline = monotonic() + _LONGEST_SHRINK
-        for worker in self.crew.each_idle():
-            with suppress(EngineError, DeadlineExceededError):  # a dead worker holds no memory
-                worker.call(what, give_up=lambda: monotonic() > deadline)
-                worker.channel.shrink()
+        self.crew.free_memory("shrink")
 
     def close(self) -> None:
         self._stop_crew()
@@ -84,7 +74,7 @@ class RemoteModel(Model):
 
 
 def _start(engine: Engine, path: Path, options: LoadOptions, unwanted: Callable[[], bool]) -> Worker:
-    worker, deadline = Worker(options.threads), monotonic() + _LONGEST_START
+    worker, deadline = Worker(options.threads), monotonic() + LONGEST_START
     try:
         worker.call(HostedModel, engine, path, options, give_up=lambda: unwanted() or monotonic() > deadline)
     except BaseException as error:
@@ -107,7 +97,7 @@ class RemoteRunner(Runner):
         return cast(tuple[Values, Profile], self._call("trace", method, inputs, outputs))
 
     def clear_intermediates(self) -> None:
-        self._model.tell_idle_workers("clear_intermediates")
+        self._model.crew.free_memory("clear_intermediates")
 
     def interrupt(self) -> None:
         self._abandoned_at = min(self._abandoned_at, monotonic())

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.errors import InvalidInputError
+from modelpool.runtime.rows import spread
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.tables.cells import Cells
@@ -45,18 +46,9 @@ def open_split(document: JsonDocument, node: Any) -> tuple[list[str] | None, lis
 
 
 def flat_columns(method: MethodSpec, outputs: Values, kept: Mapping[str, Any]) -> dict[str, Any]:
-    """An output of several values a row becomes a column for each, named by its class or else by its number."""
     columns = dict(kept)
     for name, value in outputs.items():
-        if (array := (spec := method.output(name)).as_tensor(value)).ndim not in (1, 2):
-            raise InvalidInputError(f"output {quote(name)} has the shape {list(array.shape)}, which a table can't hold")
-        if array.ndim == 1 or (array.shape[1] == 1 and not spec.classes):
-            parts = {name: array.ravel()}
-        else:
-            parts = {f"{name}_{label}": array[:, at] for at, label in enumerate(spec.classes or range(array.shape[1]))}
-        if clashes := parts.keys() & columns.keys():
-            raise InvalidInputError(f"the reply would have the column {quote(min(clashes))} twice")
-        columns |= parts
+        columns |= spread(name, (spec := method.output(name)).as_tensor(value), spec.classes, columns)
     if len({len(column) for column in columns.values()}) > 1:
         raise InvalidInputError("the outputs have different numbers of rows, which a table can't hold")
     return columns

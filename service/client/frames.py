@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelpool.runtime.errors import InvalidInputError, unknown
+from modelpool.runtime.rows import spread
 from modelpool.runtime.specs import Array
 
 
@@ -27,16 +28,11 @@ def as_split(frame: Any, keep: Sequence[str], taken: Sequence[str]) -> dict[str,
 def as_frame(outputs: Mapping[str, Array], classes: Mapping[str, Any], like: Any, keep: Sequence[str]) -> Any:
     columns: dict[str, Any] = {name: like[name] for name in keep}
     for name, array in outputs.items():
-        if name in columns or array.ndim not in (1, 2) or len(array) != len(like):
+        if array.shape[:1] != (len(like),):
             raise InvalidInputError(
                 f"the output {name!r} can't be a column of this DataFrame; leave it out of `outputs`"
             )
-        if array.ndim == 1 or array.shape[1] == 1:
-            columns[name] = array.ravel()
-        else:
-            columns |= {
-                f"{name}_{label}": array[:, at] for at, label in enumerate(classes.get(name) or range(array.shape[1]))
-            }
+        columns |= spread(name, array, classes.get(name), columns)
     if _is_pandas(like):
         return sys.modules["pandas"].DataFrame(
             {name: getattr(one, "array", one) for name, one in columns.items()}, like.index

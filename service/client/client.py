@@ -1,4 +1,4 @@
-"""A client for a modelpool server. It loads no engine."""
+"""The server's routes as methods."""
 
 import math
 import random
@@ -15,13 +15,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
 from modelpool.runtime.memory import Shrinkage
-from modelpool.runtime.npy import read_npz, write_npy, write_npz
+from modelpool.runtime.npy import read_npz, write_npz
 from modelpool.runtime.specs import Array
 from modelpool.runtime.tracing import Operator, Trace
-from modelpool.service.codecs.json_writer import dumps
+from modelpool.service.client.bodies import Split, encode
+from modelpool.service.client.frames import as_frame, as_split, is_frame
+from modelpool.service.client.packing import Package
 from modelpool.service.errors import STATUSES, UnreachableError
-from modelpool.service.frames import as_frame, as_split, is_frame
-from modelpool.service.packing import Package
 from modelpool.service.schemas import (
     Candidate,
     CandidateList,
@@ -105,7 +105,7 @@ class Client:
             is_matrix = [len(spec.shape or ()) for spec in meta.inputs] == [2] and not meta.inputs[0].columns
             answer = self.predict(
                 model,
-                table["data"] if is_matrix else _Split(table),
+                table["data"] if is_matrix else Split(table),
                 version=version,
                 method=method,
                 outputs=outputs,
@@ -116,7 +116,7 @@ class Client:
             return as_frame(answer, {spec.name: spec.classes for spec in meta.outputs}, inputs, keep)
         if keep:
             raise InvalidInputError("`keep` is for a DataFrame, sent to a model that takes a table")
-        media_type, body = _encode(inputs)
+        media_type, body = encode(inputs)
         timeout = self._timeout if timeout is None else timeout
         query = {"model": model, "version": version, "method": method, "outputs": outputs, "trace": trace}
         headers = {"content-type": media_type, "accept": "application/x-npz"}
@@ -266,34 +266,6 @@ class Client:
 
 def _route(*parts: str | int) -> str:
     return "/models/" + "/".join(percent_encode(str(part), safe="") for part in parts)
-
-
-class _Split(dict[str, Any]):
-    """A table on its way."""
-
-
-def _encode(inputs: Any) -> tuple[str, bytes]:
-    """Arrays go as binary. Anything else goes as JSON, since numpy would guess a list's type."""
-    if isinstance(inputs, _Split):
-        return "application/json", dumps({"dataframe_split": dict(inputs)})
-    named = isinstance(inputs, Mapping)
-    values = {name: _plain(value) for name, value in (inputs if named else {"": inputs}).items()}
-    if isinstance(image := values.get(""), bytes):
-        return "image/*", image
-    if all(isinstance(value, np.ndarray) and not value.dtype.hasobject for value in values.values()):
-        return ("application/x-npz", write_npz(values)) if named else ("application/x-npy", write_npy(values[""]))
-    try:
-        return "application/json", dumps({"inputs": values if named else values[""]})
-    except TypeError as error:
-        raise InvalidInputError(f"the inputs must be arrays, or lists of numbers, booleans or str: {error}") from error
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple) and any(isinstance(item, Path) for item in value):
-        return [*map(_plain, value)]
-    if isinstance(value, Path):
-        return value.read_bytes()
-    return np.asarray(value) if hasattr(value, "__array__") else value
 
 
 def _error_in(reply: httpx.Response) -> ModelpoolError:
