@@ -79,6 +79,19 @@ def measure_engine(load_name: str, seconds: int) -> dict[str, float]:
     return {"rps": rows * calls_a_second(partial(engine_call, load.model, rows), seconds, processes)}
 
 
+def take_turns(load: str, contenders: dict[str, Contender], alone: bool, runs: int, seconds: int) -> report.Runs:
+    results = defaultdict(list)
+    for turn in range(runs):
+        # No server always follows the same one, whose exit may still be using the machine.
+        for name, contender in Random(turn).sample([*contenders.items()], len(contenders)):
+            if (setting := contender.settings.split()[list(LOADS).index(load)]) != "-":
+                results[name].append(run := measure(contender, load, setting, seconds))
+                print(f"{load} {name}: {run['rps']:,.1f} req/s", file=sys.stderr)
+        if alone:
+            results[ENGINE_ALONE].append(measure_engine(load, seconds))
+    return {name: results[name] for name in (*contenders, ENGINE_ALONE) if name in results}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--servers", nargs="+", help="Default: all that take part in a load")
@@ -91,23 +104,14 @@ def main() -> None:
     contenders = {name: CONTENDERS[name] for name in servers if name in CONTENDERS}
     if options.against:
         contenders[f"modelpool at {options.against}"] = modelpool(options.against)
-    results = defaultdict(lambda: defaultdict(list))
     for load in options.loads:
         if load in RACES:
-            print(f"\n{load}: {race.run(RACES[load](), options.servers, options.runs, options.seconds)}", flush=True)
-            continue
-        for turn in range(options.runs):
-            # No server always follows the same one, whose exit may still be using the machine.
-            for name, contender in Random(turn).sample([*contenders.items()], len(contenders)):
-                if (setting := contender.settings.split()[list(LOADS).index(load)]) != "-":
-                    results[load][name].append(run := measure(contender, load, setting, options.seconds))
-                    print(f"{load} {name}: {run['rps']:,.1f} req/s", file=sys.stderr)
-            if ENGINE_ALONE in servers:
-                results[load][ENGINE_ALONE].append(measure_engine(load, options.seconds))
-        results[load] = {name: results[load][name] for name in (*contenders, ENGINE_ALONE) if name in results[load]}
-        print(f"\n{load}\n\n{report.table(results[load])}", flush=True)
+            results = race.run(RACES[load](), options.servers, options.runs, options.seconds)
+        else:
+            results = take_turns(load, contenders, ENGINE_ALONE in servers, options.runs, options.seconds)
+        print(f"\n{load}\n\n{report.table(results)}", flush=True)
         if not options.servers and options.runs >= 3 and not options.against:
-            report.keep(load, results[load])
+            report.keep(load, results)
 
 
 if __name__ == "__main__":

@@ -44,9 +44,8 @@ def grpc_race(name: str) -> Race:
     servers = {"modelpool": Entrant(OURS, command, INFER, read)}
     for peer_name in ("MLServer", "KServe", "Triton"):
         peer = CONTENDERS[peer_name]
-        setting = (
-            "1" if peer_name == "KServe" else peer.settings.split()[list(LOADS).index(name)]
-        )  # it has one gRPC process
+        # KServe has one gRPC process.
+        setting = "1" if peer_name == "KServe" else peer.settings.split()[list(LOADS).index(name)]
         workers, batch = setting[0], str(max(2, load.connections // max(1, int(setting[0]))) if "b" in setting else 1)
         threads = 1 if load.model == "forest" else CORES // max(1, int(workers))
         env = {key: value.replace("{workers}", workers).replace("{batch}", batch) for key, value in peer.env.items()}
@@ -56,7 +55,7 @@ def grpc_race(name: str) -> Race:
             programs, peer.command, INFER, read, env | {"GRPC_PORT": "{port2}", "WIRE": "json"}, messages
         )
     alone = partial(calls_a_second, partial(engine_call, load.model, 1)) if load.model == "resnet50" else None
-    return Race(f"{name} over gRPC", load.connections, [message(True)], expected, servers, alone=alone)
+    return Race(load.connections, [message(True)], expected, servers, alone=alone)
 
 
 @cache
@@ -86,7 +85,7 @@ def cost_race(model: str, connections: int) -> Race:
         servers["spans and the payload log at 1%"] = entrant(
             f"{with_a_candidate(model, 0)} --payload-log log --payload-sample 0.01", **otel
         )
-    return Race(f"{model}, {connections} connections", connections, [wire.native(inputs_for(model))], expected, servers)
+    return Race(connections, [wire.native(inputs_for(model))], expected, servers)
 
 
 RACES = {

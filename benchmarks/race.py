@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from statistics import median
 
 import numpy as np
 
@@ -39,7 +38,6 @@ class Entrant:
 class Race:
     """Several messages are each sent once. A single one is repeated by wrk."""
 
-    title: str
     connections: int
     messages: Sequence[Message]
     expected: object
@@ -49,6 +47,8 @@ class Race:
     """In each request."""
     alone: Callable[[int], float] | None = None
     """Items a second with no server, given the seconds to take."""
+    is_long: bool = False
+    """Whether a turn takes each server over a minute, so that there is only one."""
 
 
 @contextmanager
@@ -101,28 +101,14 @@ def measure(race: Race, entrant: Entrant, seconds: int) -> dict[str, float]:
             result = server.wrk(entrant.path, messages[0], race.connections, seconds)
         if result.get("non_2xx") or result.get("socket_errors"):
             raise RuntimeError(f"requests failed under load: {result}")
-        return result | {"rate": race.items * result["requests"] / result["seconds"], "pss_mb": server.pss_mb()}
+        return result | {"rps": race.items * result["requests"] / result["seconds"], "pss_mb": server.pss_mb()}
 
 
-def run(race: Race, names: Sequence[str] | None, runs: int, seconds: int) -> str:
-    """The medians, as a table."""
+def run(race: Race, names: Sequence[str] | None, runs: int, seconds: int) -> dict[str, list[dict]]:
     results = {name: [] for name in (*race.entrants, *[ENGINE_ALONE] * bool(race.alone)) if not names or name in names}
-    for turn in range(runs):
+    for turn in range(1 if race.is_long else runs):
         for name in Random(turn).sample([*results], len(results)):
-            one = {"rate": race.alone(seconds)} if name == ENGINE_ALONE else measure(race, race.entrants[name], seconds)
+            one = {"rps": race.alone(seconds)} if name == ENGINE_ALONE else measure(race, race.entrants[name], seconds)
             results[name].append(one)
-            print(f"{name}: {one['rate']:,.1f} a second", file=sys.stderr)
-    lines = [
-        race.title,
-        "",
-        "| Server | A second | p50 ms | p99 ms | PSS MB | Least to most |",
-        "|---|--:|--:|--:|--:|--:|",
-    ]
-    for name, own in results.items():
-        styles = {"rate": ",.1f", "p50_ms": ",.2f", "p99_ms": ",.1f", "pss_mb": ",.0f"}
-        cells = [
-            format(median(one[key] for one in own), style) if key in own[0] else "" for key, style in styles.items()
-        ]
-        rates = [one["rate"] for one in own]
-        lines.append(f"| {name} | {' | '.join(cells)} | {min(rates):,.1f} to {max(rates):,.1f} |")
-    return "\n".join(lines)
+            print(f"{name}: {one['rps']:,.1f} a second", file=sys.stderr)
+    return results

@@ -13,7 +13,7 @@ Runs = dict[str, list[dict]]
 
 RESULTS = BUILD / "results.json"
 _COLUMNS = {
-    "rps": ("req/s", ",.1f"),
+    "rps": ("A second", ",.1f"),
     "p50_ms": ("p50 ms", ".3f"),
     "p99_ms": ("p99 ms", ".2f"),
     "cpu_ms": ("CPU ms/req", ".3f"),
@@ -31,12 +31,13 @@ _PANELS = [
 
 
 def table(runs_by_server: Runs) -> str:
-    head = ["Server", *(title for title, _ in _COLUMNS.values()), "req/s, least to most"]
+    columns = {key: one for key, one in _COLUMNS.items() if any(key in runs[0] for runs in runs_by_server.values())}
+    head = ["Server", *(title for title, _ in columns.values()), "A second, least to most"]
     lines = [head, ["---", *["--:"] * (len(head) - 1)]]
     for name, runs in runs_by_server.items():
         cells = [
             format(median(run[key] for run in runs), style) if key in runs[0] else ""
-            for key, (_, style) in _COLUMNS.items()
+            for key, (_, style) in columns.items()
         ]
         rates, note = [run["rps"] for run in runs], runs[0].get("note")
         lines.append([f"{name} ({note})" if note else name, *cells, f"{min(rates):,.1f} to {max(rates):,.1f}"])
@@ -74,18 +75,22 @@ def draw(results: dict[str, Runs]) -> None:
 
 
 def keep(load: str, runs: Runs) -> None:
-    """Saves one load's results, and redraws once every load has some."""
     results = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {load: runs}
     RESULTS.write_text(json.dumps(results, indent=1))
-    if results.keys() == LOADS.keys():
-        redraw()
+    redraw()
 
 
 def redraw() -> None:
+    """Each table goes between `<!-- LOAD -->` and `<!-- end -->`."""
     results, page = json.loads(RESULTS.read_text()), ROOT / "docs" / "benchmarks.md"
-    tables = "\n\n".join([summary(results), *(f"### {load}\n\n{table(results[load])}" for load in LOADS)])
-    page.write_text(re.sub(r"(?s)(?<=<!-- results -->\n).*(?=<!-- end -->)", f"{tables}\n", page.read_text()))
-    draw(results)
+    tables = {load: table(runs) for load, runs in results.items()}
+    if results.keys() >= LOADS.keys():
+        tables["summary"] = summary(results)
+        draw(results)
+    text = page.read_text()
+    for name, lines in tables.items():
+        text = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"{lines}\n", text)
+    page.write_text(text)
 
 
 if __name__ == "__main__":

@@ -66,13 +66,7 @@ def row_race(file: str) -> Race:
             [(json.dumps({"inputs": columns}).encode(), JSON)],
         ),
     }
-    return Race(
-        f"{file}, one row a request, 32 connections",
-        32,
-        [(json.dumps({"instances": [row]}).encode(), JSON)],
-        made()[file],
-        servers,
-    )
+    return Race(32, [(json.dumps({"instances": [row]}).encode(), JSON)], made()[file], servers)
 
 
 def parquet_race() -> Race:
@@ -90,15 +84,7 @@ def parquet_race() -> Race:
 
     servers = {"modelpool": Entrant(OURS, f"{SERVE}{TABLES}/booster.txt", "/predict", read)}
     message = (TABLES / "many.parquet").read_bytes(), kinds
-    return Race(
-        "The booster, 100,000 rows of Parquet a request, one connection",
-        1,
-        [message] * 6,
-        made()["booster.txt"],
-        servers,
-        100_000,
-        alone,
-    )
+    return Race(1, [message] * 6, made()["booster.txt"], servers, 100_000, alone)
 
 
 @cache
@@ -134,7 +120,7 @@ def handler_race() -> Race:
         settings = {"MODEL": str(model_path("forest")), "WORKERS": "2", "BATCH": batch, "ORT_THREADS": "1"}
         programs = partial(environment, peer.environment, peer.packages)
         servers[name] = Entrant(programs, command, "/predict", lambda reply: json.loads(reply)["confidence"], settings)
-    return Race("The forest with a small `before` and `after`, 32 connections", 32, [body], expected, servers)
+    return Race(32, [body], expected, servers)
 
 
 def pipeline_race() -> Race:
@@ -142,7 +128,7 @@ def pipeline_race() -> Race:
         return Entrant(OURS, f"{SERVE}{steps_folder()}", f"/models/{name}/predict", output(label))
 
     servers = {"the forest alone": entrant("forest", "label"), "a pipeline of two forests": entrant("chain", "label 2")}
-    return Race("One connection", 1, [wire.native(inputs_for("forest"))], expected_outputs("forest")["label"], servers)
+    return Race(1, [wire.native(inputs_for("forest"))], expected_outputs("forest")["label"], servers)
 
 
 RACES = {

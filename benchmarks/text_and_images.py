@@ -128,7 +128,7 @@ def text_servers(workers: int) -> dict[str, Entrant]:
     }
 
 
-def text_race(title: str, requests: list[list[str]], connections: int) -> Race:
+def text_race(requests: list[list[str]], connections: int) -> Race:
     messages = [(json.dumps({"model": "minilm", "input": some}).encode(), JSON) for some in requests]
     with load(exported(MINILM)) as program:
         expected = program.predictor().run({"text": requests[0]})["embedding"]
@@ -138,9 +138,9 @@ def text_race(title: str, requests: list[list[str]], connections: int) -> Race:
         return len(sample) * calls_a_second(partial(engine_on, sample), seconds)
 
     servers = text_servers(min(2, connections))
-    if len(requests[0]) == 1:
+    if (each := len(requests[0])) == 1:
         del servers["modelpool-tuned"]
-    return Race(title, connections, messages, expected, servers, len(requests[0]), alone if connections > 1 else None)
+    return Race(connections, messages, expected, servers, each, alone if connections > 1 else None, is_long=each > 1)
 
 
 def image_race() -> Race:
@@ -158,18 +158,12 @@ def image_race() -> Race:
         "modelpool": ours,
         "modelpool, from a tensor as in W5": replace(ours, read=lambda _: expected, messages=[tensor]),
     }
-    return Race(
-        "ResNet-50, a 640 x 480 JPEG a request, 4 connections",
-        4,
-        [(stream.getvalue(), {"content-type": "image/jpeg"})],
-        expected,
-        servers,
-    )
+    return Race(4, [(stream.getvalue(), {"content-type": "image/jpeg"})], expected, servers)
 
 
 RACES = {
-    "W6": lambda: text_race("MiniLM, one text a request, 32 connections", [[text] for text in texts(256)], 32),
-    "W7": lambda: text_race("MiniLM, 64 texts a request, 8 connections", [texts(512)[at::8] for at in range(8)], 8),
-    "W6-lone": lambda: text_race("MiniLM, one short text, one connection", [["A cat sat on the mat."]], 1),
+    "W6": lambda: text_race([[text] for text in texts(256)], 32),
+    "W7": lambda: text_race([texts(2048)[at::32] for at in range(32)], 32),
+    "W6-lone": lambda: text_race([["A cat sat on the mat."]], 1),
     "W8": image_race,
 }

@@ -25,7 +25,7 @@ def read_picture(content: bytes) -> Image.Image:
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image if image.mode == "RGB" else image.convert("RGB")
     except Image.DecompressionBombError:
-        raise TooLargeError(f"the image has over the limit of {MAX_PIXELS} pixels") from None
+        raise TooLargeError(f"the image has over the limit of {MAX_PIXELS} pixels; scale it down first") from None
     except UnidentifiedImageError:
         raise InvalidInputError(f"expected a JPEG, PNG or WebP image, got bytes that begin {content[:12]!r}") from None
     except TooLargeError:

@@ -118,7 +118,7 @@ def _check_file(subject: str, path: Path) -> int:
 
 def _check_content(subject: str, start: bytes, size: int) -> int:
     if not size:
-        raise LoadError(f"{subject} is empty")
+        raise LoadError(f"{subject} is empty; save or copy the model again")
     if start.startswith(_LFS_POINTER):
         raise LoadError(f"{subject} is a Git LFS pointer, not the model: run `git lfs pull`")
     return size

@@ -17,7 +17,7 @@ def split_rows(inputs: Values) -> list[Values]:
     if len(set(counts.values())) > 1:
         raise InvalidInputError(f"the inputs must have the same number of rows, got {quote(counts)}")
     if (count := max(counts.values())) > MAX_ROWS:
-        raise TooLargeError(f"the request has {count} rows, over the limit of {MAX_ROWS}")
+        raise TooLargeError(f"the request has {count} rows, over the limit of {MAX_ROWS}; send it in parts")
     return [
         {name: value[at : at + 1] if name in counts else value for name, value in inputs.items()} for at in range(count)
     ]

@@ -5,7 +5,17 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from modelpool.runtime.errors import ConflictError
 from modelpool.runtime.options import AnyCase, Count
+
+_LEARNERS = {"onnxruntime": "onnx_learner", "onert": "circle_learner"}
+
+
+def learner_for(engine: str) -> str:
+    """The module that trains an engine's files."""
+    if engine not in _LEARNERS:
+        raise ConflictError(f"only ONNX, circle and TFLite models can be trained, and this one runs on {engine}")
+    return _LEARNERS[engine]
 
 
 class TrainingOptions(BaseModel):

@@ -194,6 +194,9 @@ class Candidate(Record):
 
 class CandidateList(Record):
     candidates: list[Candidate]
+    refusal: str | None = Field(
+        None, description="Why the model can't be fine-tuned, if its format or place shows that."
+    )
 
 
 class Pushed(Record):
@@ -235,3 +238,4 @@ class Release(Record):
     default: str | None
     trial: VersionOnTrial | None
     candidates: list[str]
+    refusal: str | None = Field(None, description="Why no version can be pushed to this model.")

@@ -32,7 +32,9 @@ class Composite(Servable):
 
     def check_room(self) -> None:
         if len(self._in_hand) > self.max_queue:
-            raise OverloadedError(f"the model's queue is full: max_queue is {self.max_queue} requests")
+            raise OverloadedError(
+                f"the model's queue is full: max_queue is {self.max_queue} requests; try again shortly"
+            )
 
     def submit(self, job: Job) -> bool:
         if not job.admitted:

@@ -141,7 +141,11 @@ class _Flights:
             wiring = self._pipeline.wiring_for(leases)
         except (ModelpoolError, KeyError) as error:  # a member's own members changed while it was being loaded
             release(leases)
-            job.finish(error if isinstance(error, ModelpoolError) else NotReadyError("a member has just changed"))
+            job.finish(
+                error
+                if isinstance(error, ModelpoolError)
+                else NotReadyError("a member has just changed; send the request again")
+            )
             return
         job.leases = leases
         steps = [_step(one, leases[one.step.model, one.step.version], wiring) for one in wiring.wires]

@@ -78,7 +78,9 @@ class Pool(Servable):
 
     def check_room(self) -> None:
         if len(self._queue.jobs) + len(self._inline.jobs) >= self.max_queue:
-            raise OverloadedError(f"the model's queue is full: max_queue is {self.max_queue} requests")
+            raise OverloadedError(
+                f"the model's queue is full: max_queue is {self.max_queue} requests; try again shortly"
+            )
         if self._queue.bytes >= self._scheduler.max_queue_bytes:
             raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (`max_queue_bytes`)")
 

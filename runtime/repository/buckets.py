@@ -107,7 +107,9 @@ class Bucket(Store):
         old, new = self._key(folder), self._key(target)
         with self._reaching():
             if not (keys := self._list(old)) or f"{old}/{_HIDDEN}" in keys:
-                raise ConflictError("another server has just moved this version")
+                raise ConflictError(
+                    "another server has just moved this version; look at the model's status, and try again"
+                )
             new = self._key(beside_if_withdrawn(target)) if self._list(new) else new
             self._store.put(f"{new}/{_HIDDEN}", b"")
             for key in keys:

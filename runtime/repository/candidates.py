@@ -4,16 +4,19 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from modelpool.runtime.engines import engines_for
 from modelpool.runtime.errors import ConflictError, quote
 from modelpool.runtime.handlers.source import own_modules
 from modelpool.runtime.pretrained.folder import descriptions_of
 from modelpool.runtime.repository.model_file import ModelFile
-from modelpool.runtime.training_records import TrainingRecord
+from modelpool.runtime.training_records import TrainingRecord, learner_for
 
 RECORD = "training.json"
 
 
 def check_trainable(parent: ModelFile) -> None:
+    """What can be told without opening the model."""
+    learner_for(next((engine.name for engine in engines_for(parent.path)), "Python"))
     if parent.folder is None or not parent.is_exact:
         folder = parent.home.name if parent.home.is_dir() else parent.name
         moved = quote(f"{folder}/{parent.version}/model{parent.path.suffix}")

@@ -47,7 +47,7 @@ class Releases:
     @asynccontextmanager
     async def pushing(self, name: str) -> AsyncIterator[Push]:
         await self._repository.rescan()
-        name, home, store = self._place_for(normal_name(name))
+        name, home, store = self.place_for(normal_name(name))
         with draft(home if home.is_dir() else home.parent) as scratch:
             (folder := scratch / "version").mkdir()
             yield Push(name, home, store, folder, scratch)
@@ -123,7 +123,7 @@ class Releases:
                 )
             earlier = max(released - {current} - model.wishes.withheld, default=None)
             if earlier is None or current not in model.listing.versions:
-                raise ConflictError(f"model {quote(model.name)} has no earlier version to go back to")
+                raise ConflictError(f"model {quote(model.name)} has no earlier version to go back to; push one")
             self._writable(file := model.listing.versions[current].file)
             await self._repository.load(name, str(earlier))
             await self._move(model, file, file.home / WITHDRAWN / str(current))
@@ -166,7 +166,7 @@ class Releases:
             except LoadError as error:
                 raise ConflictError(str(error)) from error
 
-    def _place_for(self, name: str) -> tuple[str, Path, Store]:
+    def place_for(self, name: str) -> tuple[str, Path, Store]:
         models = self._repository.models
         if name in models and (versions := models[name].listing.versions):
             file = versions[max(versions)].file

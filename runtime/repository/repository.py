@@ -191,7 +191,7 @@ class Repository:
         if len(names := list(islice(exact, 2))) == 1:
             return names[0]
         if not self.models:
-            raise NotReadyError("no model is being served")
+            raise NotReadyError("no model is being served; copy one into a served folder, or push one")
         raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')
 
 

@@ -22,7 +22,9 @@ def check_digest(upload: Path, header: str) -> None:
         raise InvalidInputError(f"Content-Digest must be sha-256=:BASE64:, got {quote(header)}")
     with upload.open("rb") as file:
         if base64.b64encode(hashlib.file_digest(file, "sha256").digest()).decode() != stated[1]:
-            raise InvalidInputError("the upload doesn't match its Content-Digest, so it was changed or cut short")
+            raise InvalidInputError(
+                "the upload doesn't match its Content-Digest, so it was changed or cut short; push it again"
+            )
 
 
 def unpack(upload: Path, filename: str | None, folder: Path, limit: int) -> None:

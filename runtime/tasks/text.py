@@ -70,7 +70,9 @@ class Tokeniser:
         wanted = [*whole[:-1], min(whole[-1], options.get("max_tokens_per_doc") or whole[-1])]
         kept = _longest_first(wanted, self._max_tokens - len(layout) + len(parts))
         if kept != wanted and not options.get("truncate", self._truncate):
-            raise InvalidInputError(f"the text is over the model's {self._max_tokens} tokens, and truncate is false")
+            raise InvalidInputError(
+                f"the text is over the model's {self._max_tokens} tokens, and truncate is false; shorten it"
+            )
         ids: list[int] = []
         types: list[int] = []
         for part, token, kind in layout:

@@ -8,13 +8,10 @@ from typing import Protocol, cast
 
 from modelpool.runtime.engines import choose_engine
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.errors import ConflictError
 from modelpool.runtime.specs import Array, MethodSpec
 from modelpool.runtime.training.data import Dataset
 from modelpool.runtime.training.objectives import Objective
-from modelpool.runtime.training_records import TrainingOptions
-
-_MODULES = {"onnxruntime": "onnx_learner", "onert": "circle_learner"}
+from modelpool.runtime.training_records import TrainingOptions, learner_for
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,6 @@ class Format(Protocol):
 
 def format_of(path: Path) -> Format:
     engine = choose_engine(path, None)
-    if engine.name not in _MODULES:
-        raise ConflictError(f"only ONNX, circle and TFLite models can be trained, and this one runs on {engine.name}")
+    learner = learner_for(engine.name)
     engine.check(path, LoadOptions())
-    return cast(Format, import_module(f"{__package__}.{_MODULES[engine.name]}"))
+    return cast(Format, import_module(f"{__package__}.{learner}"))

@@ -44,4 +44,4 @@ class PrivateCopy:
             else:
                 shutil.copyfile(content, folder / name)
         if digest(folder / name for name in files) != self._digest:
-            raise LoadError("it changed while it was being read")
+            raise LoadError("it changed while it was being read; load it again once it is whole")

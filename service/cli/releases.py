@@ -111,7 +111,9 @@ def status(
             )
     compared, failed, differed = (trial.compared, trial.failed, trial.differed) if trial else (0, 0, 0)
     if compared < (least := min_compared if min_compared is not None else int(max_differed is not None)):
-        raise ModelpoolError(f"only {compared} requests have been compared, and {least} are needed")
+        raise ModelpoolError(
+            f"only {compared} requests have been compared, and {least} are needed; wait for more traffic"
+        )
     if max_differed is not None and differed + failed > max_differed * (compared + failed):
         raise ModelpoolError(
             f"{differed + failed} of {compared + failed} requests differed or failed, over {max_differed:g}"

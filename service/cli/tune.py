@@ -55,7 +55,9 @@ def tune(
     columns = [*map(str.capitalize, TUNABLE), "In flight", "req/s", "p99 ms", "Error", ""]
     print_table(f"{found.path.name} on {cpus} CPUs", columns, rows)
     if winner is None:
-        raise ModelpoolError(f"no way to run it has a p99 within {max_latency:g} ms, so nothing is written")
+        raise ModelpoolError(
+            f"no way to run it has a p99 within {max_latency:g} ms, so nothing is written; raise --max-latency"
+        )
     if fixed:
         print(printable(f"Left as {path.name} sets them: {', '.join(sorted(fixed))}"))
     if not dry_run:

@@ -232,7 +232,9 @@ class Client:
             except httpx.TimeoutException as error:
                 raise DeadlineExceededError(f"no answer within {seconds:g} seconds") from error
             except httpx.HTTPError as error:
-                raise UnreachableError(f"no answer from {self._http.base_url}: {error}") from error
+                raise UnreachableError(
+                    f"no answer from {self._http.base_url}: {error}; is the server running there?"
+                ) from error
             if reply.is_success:
                 return reply
             asked = reply.headers.get("retry-after", "")

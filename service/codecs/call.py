@@ -119,7 +119,7 @@ class Call(ABC):
             )
         size = sum(getattr(value, "nbytes", 0) for value in outputs.values())
         if size > MAX_REPLY_BYTES:
-            raise TooLargeError(f"the reply has {size} bytes, over the limit of {MAX_REPLY_BYTES}")
+            raise TooLargeError(f"the reply has {size} bytes, over the limit of {MAX_REPLY_BYTES}; send fewer rows")
         return size + max(size, written * _JSON_BYTES_A_VALUE)
 
 

@@ -26,7 +26,7 @@ class OpenAICall(TaskCall):
     def inputs(self) -> Mapping[str, Any]:
         self.pass_on("dimensions", "truncate")
         if (texts := self.fields.pop("input")) == []:
-            raise InvalidInputError('"input" is an empty list')
+            raise InvalidInputError('"input" is an empty list; send at least one text')
         return {"text": refuse_token_ids(texts)}
 
     def is_binary(self, output: str) -> bool:

@@ -57,7 +57,9 @@ async def start(service: Service) -> int:
         else:
             port = server.add_insecure_port(address)
     except RuntimeError as error:
-        raise LoadError(f"can't listen for gRPC on {settings.host}, port {settings.grpc_port}") from error
+        raise LoadError(
+            f"can't listen for gRPC on {settings.host}, port {settings.grpc_port}; choose another with --grpc-port"
+        ) from error
     await server.start()
     service.before_closing.append(lambda: server.stop(service.repository.longest_timeout()))
     return port

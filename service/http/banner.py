@@ -17,7 +17,8 @@ def banner(gateway: Gateway, url: str) -> str:
     models = sorted(gateway.service.repository.models.items())
     for name, model in models[:_MOST_MODELS_SHOWN]:
         status = model.status()[0]
-        lines.append(f"  {name}, version {status.version}: {worded(status.error or status.state)}")
+        which = f"model {quote(name)}" if status.version is None else f"{name}, version {status.version}"
+        lines.append(f"  {which}: {worded(status.error or status.state)}")
         if model.default:
             lines += map(_input_line, model.default.method().required_inputs)
     if len(models) > _MOST_MODELS_SHOWN:

@@ -141,7 +141,9 @@ def _listen(settings: Settings) -> socket.socket:
     try:
         return socket.create_server((settings.host, settings.port), family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
-        raise LoadError(f"can't listen on {settings.host}, port {settings.port}: {error.strerror}") from error
+        raise LoadError(
+            f"can't listen on {settings.host}, port {settings.port}: {error.strerror}; see --host and --port"
+        ) from error
 
 
 def _url(listener: socket.socket, secure: bool) -> str:

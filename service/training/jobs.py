@@ -88,7 +88,7 @@ class Jobs:
         if (job := self.get(job_id)).state == "running":
             await self.stop()
         if job.state != "cancelled":
-            raise ConflictError(f"the job has already {job.state}")
+            raise ConflictError(f"the job has already {job.state}, so there is nothing to cancel")
         return job
 
     async def stop(self) -> None:

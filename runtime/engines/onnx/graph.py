@@ -51,7 +51,7 @@ def external_files(path: Path) -> list[Path]:
     locations = sorted({entry.value for entry in entries if entry.key == "location"})
     for location in locations:
         if Path(location).is_absolute() or ".." in Path(location).parts:
-            raise LoadError(f"its external weights, {location!r}, lie outside the model's folder")
+            raise LoadError(f"its external weights, {location!r}, lie outside the model's folder; move them beside it")
     return [path.parent / location for location in locations]
 
 

@@ -67,7 +67,7 @@ class OptimisedCopy:
         finally:
             # Or another model's answers could be kept, and given, under this one's name.
             if self._digest_now() != self._digest:
-                raise ConflictError("the model's file has changed since it was read")
+                raise ConflictError("the model's file has changed since it was read; load it again")
 
     def _digest_now(self) -> str:
         source = self._source

@@ -42,7 +42,9 @@ class Recording:
                         nodes.pop()
                     nodes.append(event)
         if run is None:
-            raise TooLargeError("the run has too many steps to trace: ONNX Runtime records a million at most")
+            raise TooLargeError(
+                "the run has too many steps to trace: ONNX Runtime records a million at most; trace less input"
+            )
         return nodes, run
 
 

@@ -52,7 +52,7 @@ class OpenVinoModel(WorkerModel):
         if options.precision == "bfloat16" and "BF16" not in self._core.get_property(
             "CPU", "OPTIMIZATION_CAPABILITIES"
         ):
-            raise LoadError("this CPU has no bfloat16 instructions")
+            raise LoadError("this CPU has no bfloat16 instructions; remove precision from the settings file")
         self._config = {
             # Left to itself it picks bfloat16 where it can, and quantises the activations of compressed models.
             "INFERENCE_PRECISION_HINT": _PRECISIONS[options.precision],
@@ -70,7 +70,7 @@ class OpenVinoModel(WorkerModel):
         self._problems = guards.add_checks(self._guarded, is_onnx=not weights)
         self._start()
         if self._request.query_state():
-            raise LoadError("it keeps state between runs, so requests would mix")
+            raise LoadError("it keeps state between runs, so requests would mix; export it with its state as inputs")
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         return self._run(self._request, inputs, outputs)
@@ -110,7 +110,9 @@ class OpenVinoModel(WorkerModel):
         arrays = [np.require(inputs[spec.name], requirements="W") for spec in self._method.inputs]
         for spec, array in zip(self._method.inputs, arrays, strict=True):
             if spec.dtype in _NARROWED and array.size and not _INT32.min <= array.min() <= array.max() <= _INT32.max:
-                raise spec.invalid("OpenVINO computes integers in 32 bits, and a value doesn't fit")
+                raise spec.invalid(
+                    "OpenVINO computes integers in 32 bits, and a value doesn't fit; serve it on ONNX Runtime"
+                )
         self._check_shapes(tuple(array.shape for array in arrays))
         return arrays
 

@@ -44,7 +44,7 @@ class BoosterModel(TableModel):
 
     def outputs(self, answer: Values | None) -> tuple[TensorSpec, ...]:
         if answer is None:
-            raise LoadError("it can't predict a made-up row, so it may be damaged")
+            raise LoadError("it can't predict a made-up row, so it may be damaged; save it again")
         has_classes = self._classifies and not self._is_multilabel
         return specs_of(answer, {"probabilities": range(answer["probabilities"].shape[1])} if has_classes else {})
 

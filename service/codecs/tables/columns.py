@@ -40,7 +40,9 @@ def read_table(
             "name its `columns` in its settings file"
         )
     if keep and (clashes := set(keep) & method.outputs_by_name.keys()):
-        raise InvalidInputError(f"the column {quote(min(clashes))} can't be kept, since an output has that name")
+        raise InvalidInputError(
+            f"the column {quote(min(clashes))} can't be kept, since an output has that name; rename it"
+        )
     places = {name: place for place, name in enumerate(table.names)}
     if keep or len(places) < len(table.names) or places.keys() != specs.keys():
         places = _match(table, specs, keep, skip_unknown)

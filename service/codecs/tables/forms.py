@@ -50,7 +50,7 @@ def flat_columns(method: MethodSpec, outputs: Values, kept: Mapping[str, Any]) -
     for name, value in outputs.items():
         columns |= spread(name, (spec := method.output(name)).as_tensor(value), spec.classes, columns)
     if len({len(column) for column in columns.values()}) > 1:
-        raise InvalidInputError("the outputs have different numbers of rows, which a table can't hold")
+        raise InvalidInputError("the outputs have different numbers of rows, which a table can't hold; ask for JSON")
     return columns
 
 

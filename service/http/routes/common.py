@@ -1,15 +1,19 @@
 """Parameters that many routes take."""
 
-from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Query, Request
 
+from modelpool.runtime.errors import ModelpoolError
 from modelpool.runtime.servable import Servable
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.http.asgi import EXCHANGE, AsgiExchange
 from modelpool.service.http.gateway import Gateway
+from modelpool.service.settings import worded
 from modelpool.service.state import Service
+
+Subject = TypeVar("Subject")
 
 
 def gateway_and_exchange(request: Request) -> tuple[Gateway, AsgiExchange]:
@@ -55,3 +59,12 @@ async def read_fields(request: Request, *names: str) -> dict[str, Any]:
     gateway, exchange = gateway_and_exchange(request)
     document = JsonDocument((await gateway.uploads.read(exchange.next_chunk, exchange)).strip() or b"{}")
     return {name: plain(node) for name, node in document.fields(document.root, "the body", frozenset(names)).items()}
+
+
+def refusal_of(check: Callable[[Subject], object], subject: Subject) -> str | None:
+    """What a request would be told, so that a page can say it first."""
+    try:
+        check(subject)
+    except ModelpoolError as error:
+        return worded(str(error))
+    return None

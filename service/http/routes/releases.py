@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request
 from modelpool.runtime.errors import quote
 from modelpool.runtime.repository.unpacking import check_digest, code_in, unpack
 from modelpool.service.errors import ForbiddenError
-from modelpool.service.http.routes.common import ADMIN_ONLY, TheService, gateway_and_exchange
+from modelpool.service.http.routes.common import ADMIN_ONLY, TheService, gateway_and_exchange, refusal_of
 from modelpool.service.http.routes.inference import BINARY
 from modelpool.service.schemas import ModelList, Pushed, Release
 from modelpool.service.settings import worded
@@ -47,7 +47,8 @@ async def release(service: TheService, name: str) -> Release:
         trial["error"] = worded(trial["error"])
     default = model.default.version if model.default else model.status()[0].version
     candidates = [str(number) for number in sorted(model.listing.candidates)]
-    return Release.model_validate({"default": default, "trial": trial, "candidates": candidates})
+    refusal = refusal_of(service.releases.place_for, model.name)
+    return Release.model_validate({"default": default, "trial": trial, "candidates": candidates, "refusal": refusal})
 
 
 @router.post("/models/{name}/versions/{version}/shadow", dependencies=[ADMIN_ONLY])

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field, model_validator
 
 from modelpool.runtime.errors import ConflictError, InvalidInputError, quote, unknown
-from modelpool.runtime.repository.candidates import record_of
+from modelpool.runtime.repository.candidates import check_trainable, record_of
 from modelpool.runtime.training_records import TrainingOptions
-from modelpool.service.http.routes.common import ADMIN_ONLY, TheService, gateway_and_exchange
+from modelpool.service.http.routes.common import ADMIN_ONLY, TheService, gateway_and_exchange, refusal_of
 from modelpool.service.http.routes.inference import BINARY
 from modelpool.service.schemas import Candidate, CandidateList, Job, JobList
 
@@ -48,6 +48,8 @@ async def train(
     job = await service.jobs.start(
         on_disk.file, options, save, exchange.head.headers.get(b"content-encoding", b"identity").lower()
     )
+    if await request.is_disconnected():  # the caller gave up during the check, and will never learn the job's id
+        await service.jobs.stop()
     response.headers["location"] = f"../../jobs/{job.id}"
     return job
 
@@ -76,4 +78,9 @@ async def list_candidates(service: TheService, name: str) -> CandidateList:
     listing = service.repository.model(name).listing
     files = [listing.versions[number].file for number in sorted(listing.candidates, reverse=True)]
     records = await asyncio.to_thread(lambda: {str(file.version): record_of(file) for file in files})
-    return CandidateList(candidates=[Candidate(version=version, training=one) for version, one in records.items()])
+    found = CandidateList(candidates=[Candidate(version=version, training=one) for version, one in records.items()])
+    if listing.versions:
+        found.refusal = await asyncio.to_thread(
+            refusal_of, check_trainable, listing.versions[max(listing.versions)].file
+        )
+    return found
