@@ -3,12 +3,20 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from modelpool.runtime.specs import Values
 from modelpool.runtime.tracing import Profile
 
 Outcome: TypeAlias = Values | Exception
+
+
+class EndedStep(NamedTuple):
+    name: str
+    queued_at: float
+    ended_at: float
+    profile: Profile | None
+    steps: Sequence["EndedStep"]
 
 
 class Job(ABC):
@@ -38,8 +46,8 @@ class Job(ABC):
     size = 0
     queued_at = started_at = ended_at = 0.0
     profile: Profile | None = None
-    steps: Sequence[tuple[str, float, float]] = ()
-    """For one that is made of steps, each one's name, start and end."""
+    steps: Sequence[EndedStep] = ()
+    """For one that is made of steps."""
     notes: Mapping[str, Any] = {}
     """What the reply should mention beside the outputs, such as which rows were truncated."""
 

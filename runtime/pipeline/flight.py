@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Protocol
 
 from modelpool.runtime.errors import EngineError, ModelpoolError, quote
-from modelpool.runtime.job import Job, Outcome
+from modelpool.runtime.job import EndedStep, Job, Outcome
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Profile, Span
 from modelpool.runtime.values import converted
@@ -118,7 +118,7 @@ class Flight:
         except Exception as error:  # noqa: BLE001 - handed to the caller
             self._fail(step, error)
             return
-        job.steps = (*job.steps, (step.name, part.queued_at, part.ended_at))
+        job.steps = (*job.steps, EndedStep(step.name, part.queued_at, part.ended_at, part.profile, part.steps))
         self._ended[index] = span_of(step.name, part, step.needs) if job.traced else None
         if part.notes:
             job.notes = {**job.notes, **part.notes}

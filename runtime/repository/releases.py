@@ -147,8 +147,8 @@ class Releases:
         return model, snapshot.file
 
     async def _move(self, model: ServedModel, file: ModelFile, target: Path) -> None:
+        await self._end_trial_of(model, file)  # first, or a crash could leave it to begin again after the next release
         await self._change(partial(self._writable(file).move, _folder_of(file), target))
-        await self._end_trial_of(model, file)
 
     async def _end_trial_of(self, model: ServedModel, file: ModelFile) -> None:
         if (trial := model.listing.settings.trial) and trial.version == file.version:

@@ -1,6 +1,7 @@
 """Sends a payload log's requests to a version, and compares its answers with the logged ones."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -45,7 +46,10 @@ def replay(client: Client, name: str, log: Path, version: str | None) -> None:
 
 def _lines(log: Path) -> Iterator[dict[str, Any]]:
     with log.open("rb") as file:
+        size = log.stat().st_size or math.inf  # the server may be adding our own requests to it
         for number, text in enumerate(file, 1):
+            if (size := size - len(text)) < 0:
+                return
             try:
                 if text.strip():
                     line = {"columns": None} | json.loads(text)

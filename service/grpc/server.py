@@ -30,6 +30,7 @@ _OPEN = ("ServerLive", "ServerReady")
 _ADMIN = ("RepositoryModelLoad", "RepositoryModelUnload")
 _HEALTH = health_pb2.HealthCheckResponse
 _SECONDS_BETWEEN_LOOKS = 0.2
+_DEADLINES_DIFFER_BY = 0.05  # a client cancels at its own deadline, which comes a little before ours
 
 
 async def start(service: Service) -> int:
@@ -81,6 +82,10 @@ class _Calls:
             if name in _ADMIN:
                 self._keys.check_admin(record, self._service.settings.host)
             reply = await (self._infer(record, body, context) if record.is_inference else self._answer(name, body))
+        except asyncio.CancelledError:
+            if (left := context.time_remaining()) is not None and left < _DEADLINES_DIFFER_BY:
+                record.status = 504
+            raise
         except Exception as error:  # noqa: BLE001 - every failure gets a status
             record.status, _, message = self._service.explain(record, error)
             context.set_code(grpc.StatusCode[GRPC_CODES.get(record.status, "INTERNAL")])

@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from modelpool.runtime.errors import LoadError, unknown
+from modelpool.runtime.job import EndedStep, Job
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.tracing import Profile
 from modelpool.service.codecs.routes import route_of
@@ -91,11 +92,16 @@ class Spans:
         for stage, seconds in record.stages() if record.status == 200 else ():
             child = self._add(span, offset, stage, start, start := min(start + seconds, now))
             if stage == "run" and (job := record.job):
-                for step in job.steps:
-                    self._add(child, offset, *step)
-                if job.profile:
-                    self._scheduler.compute(partial(self._add_operators, child, offset, job.profile, start))
+                self._add_parts(child, offset, job, start)
         span.end(offset + int(now * 1e9))
+
+    def _add_parts(self, parent: Any, offset: int, run: Job | EndedStep, end: float) -> None:
+        for step in run.steps:
+            self._add_parts(
+                self._add(parent, offset, step.name, step.queued_at, step.ended_at), offset, step, step.ended_at
+            )
+        if run.profile and not run.steps:
+            self._scheduler.compute(partial(self._add_operators, parent, offset, run.profile, end))
 
     def _add(self, parent: Any, offset: int, name: str, start: float, end: float, attributes: Any = None) -> Any:
         span = self._tracer.start_span(

@@ -42,6 +42,12 @@ def test_requests_are_logged_privately_and_can_be_replayed(tmp_path):
             "21 requests were compared: 0 differed" in same,
             "21 requests were compared: 19 differed" in changed,
         ) == (True, True)
+        eventually(lambda: len(lines_in(log)) == 63)
+        for _ in range(30):
+            server.at_once("m", [[[1, 2]]] * 10)
+        eventually(lambda: len(lines_in(log)) == 363)
+        growing = run_cli("predict", "m", file, "--url", server.url).stdout
+        assert "363 requests were compared" in growing
 
 
 def test_the_log_keeps_within_its_size_and_drops_what_the_disk_refuses(tmp_path):

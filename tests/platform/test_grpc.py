@@ -151,6 +151,7 @@ def test_deadlines_cancellation_overload_and_draining(tmp_path):
     ):
         infer, health = method(channel, "ModelInfer"), health_pb2_grpc.HealthStub(channel)
         assert refusal(infer, slow(), timeout=0.2)[0] == Code.DEADLINE_EXCEEDED
+        eventually(lambda: server.metric("modelpool_requests_total", status="504") == 1)
         assert infer(slow(1)).outputs
         running = [infer.future(slow()) for _ in range(2)]
         eventually(lambda: server.metric("modelpool_queue_depth") == 1)

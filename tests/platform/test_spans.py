@@ -75,8 +75,10 @@ def test_a_requests_spans_hang_under_its_callers(home):
         stages = receiver.children(over_http.span_id)
         assert (list(stages), list(receiver.children(stages["run"].span_id))) == (
             ["decode", "queue", "run", "encode"],
-            ["m", "Mul"],
+            ["m"],
         )
+        step = receiver.children(stages["run"].span_id)["m"]
+        assert receiver.children(step.span_id)["Mul"].end_time_unix_nano <= step.end_time_unix_nano
         assert all(
             over_http.start_time_unix_nano
             <= one.start_time_unix_nano
