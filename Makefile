@@ -41,7 +41,7 @@ test-clients: build/engines/installed build/clients/installed build/perf-analyze
 	@# In a process of its own, since the two define the same protobuf messages.
 	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/clients/test_kserve.py $(ARGS)
 
-test-console: .venv/dev  ## Needs Debian's chromium
+test-console: .venv/dev build/web  ## Needs Debian's chromium and firefox-esr
 	$(BIN)/pytest tests/console $(ARGS)
 
 test-image: .venv/dev  ## Needs Docker, or else root with Debian's buildah and mmdebstrap
@@ -56,7 +56,8 @@ test-deploy: .venv/dev build/tools  ## Needs Debian's haproxy and prometheus
 test-buckets: build/engines/installed build/tools  ## Needs Debian's haproxy
 	build/engines/bin/pytest tests/deploy/test_buckets.py $(ARGS)
 
-lint: .venv/dev build/typing
+lint: .venv/dev build/typing build/web
+	build/web/bin/biome check --error-on-warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -65,7 +66,8 @@ lint: .venv/dev build/typing
 proto: build/engines/installed
 	build/engines/bin/python -m grpc_tools.protoc -Iservice/grpc -oservice/grpc/inference.pb inference.proto
 
-format: .venv/dev
+format: .venv/dev build/web
+	build/web/bin/biome check --write
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
@@ -116,6 +118,9 @@ build/tools:
 	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches helm and Kubernetes."; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge \
 		kubernetes-helm kubernetes-client kubernetes-server etcd docker-compose seaweedfs grpcurl
+
+build/web:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge biome=2.4.10 geckodriver
 
 # mypy finds packages by folder, so it needs the installed layout.
 build/typing:

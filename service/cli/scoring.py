@@ -1,6 +1,7 @@
 """Scores a CSV or Parquet file of any size, a part at a time, with one version of the model."""
 
 import csv
+import gc
 import io
 import re
 import sys
@@ -53,6 +54,7 @@ def score(client: Client, name: str, file: Path, out: Path | None, query: dict[s
                 message = re.sub(r"^row (\d+)", lambda found: f"row {done + int(found[1])}", str(error))  # noqa: B023
                 raise InvalidInputError(message.replace("add decimal=, to the query", "pass --decimal ,")) from None
             done += rows
+            gc.collect(1)  # httpx's replies are cycles, whose large bodies would otherwise pile up
             bar.update(task, completed=share, description=f"{done:,} rows")
 
 

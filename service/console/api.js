@@ -7,11 +7,18 @@ let asking = null;
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
-export class UnreachableError extends Error {}
+/** The server's own sentence and status. The status is 0 if the server gave no answer. */
+export class ServerError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
 
 /** A relative address: `address(["models", name], { version })`. It also serves for the page's own views. */
 export function address(parts, query = {}) {
-  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+  const pairs = Object.entries(query).flatMap(([name, values]) => [values].flat().map((value) => [name, value]));
+  const search = new URLSearchParams(pairs.filter(([, value]) => value || value === 0));
   return parts.map(encodeURIComponent).join("/") + (search.size ? `?${search}` : "");
 }
 
@@ -19,28 +26,46 @@ export const link = (parts, query) => `#/${address(parts, query)}`;
 export const get = async (path, options) => parse(await (await request(path, options)).text());
 export const post = (path, options) => get(path, { method: "POST", ...options });
 
-/** Throws the server's own sentence. A `background` request never opens the dialog. */
+/** The reply's body, as a Blob. A `background` request never opens the key's dialog. */
 export async function request(path, { background, ...options } = {}) {
   for (;;) {
-    const reply = await send(path, options);
-    if (reply.ok) return reply;
-    const { error } = await reply.json().catch(() => ({}));
-    if (!error) throw new UnreachableError(`The server isn't answering: a proxy gave status ${reply.status}.`);
-    const wantsKey = reply.status === 401 || (reply.status === 403 && hasKey());
-    if (background || !wantsKey || !(await askForKey(error))) throw new Error(error);
+    const { status, response } = await send(path, options);
+    if (status >= 200 && status < 300) return response;
+    if (!status) throw await whyNoAnswer(options.body);
+    const { error } = await new Response(response).json().catch(() => ({}));
+    if (!error) throw new ServerError(`The server isn't answering: a proxy gave status ${status}.`);
+    const wantsKey = status === 401 || (status === 403 && hasKey());
+    if (background || !wantsKey || !(await askForKey(error))) throw new ServerError(error, status);
   }
 }
 
-async function send(path, options) {
-  const headers = { ...options.headers };
+/** By XMLHttpRequest, since fetch reports no progress of an upload. */
+function send(path, { method = "GET", body, type, signal, timeout = 0, onProgress }) {
+  signal?.throwIfAborted();
+  const call = new XMLHttpRequest();
+  const abort = () => call.abort();
+  call.open(method, path);
+  Object.assign(call, { responseType: "blob", timeout });
   // A header holds bytes, not characters.
   const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(KEY) ?? ""));
-  if (key) headers.Authorization = `Bearer ${key}`;
+  if (key) call.setRequestHeader("Authorization", `Bearer ${key}`);
+  if (type) call.setRequestHeader("Content-Type", type);
+  if (onProgress) call.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
+  signal?.addEventListener("abort", abort);
+  return new Promise((resolve, reject) => {
+    call.onloadend = () => (signal?.aborted ? reject(signal.reason) : resolve(call));
+    call.send(body);
+  }).finally(() => signal?.removeEventListener("abort", abort));
+}
+
+/** A browser reports a file that it can't read just as it reports a server that it can't reach. */
+async function whyNoAnswer(body) {
   try {
-    return await fetch(path, { ...options, headers });
+    if (body instanceof File) await body.slice(0, 1).arrayBuffer();
   } catch {
-    throw new UnreachableError("The server isn't answering.");
+    return new Error(`${body.name} has been changed or moved since you chose it. Choose it again.`);
   }
+  return new ServerError("The server isn't answering.");
 }
 
 function askForKey(reason) {

@@ -31,16 +31,13 @@ export function stackedBar(parts) {
   return [h("div", { class: "stacked" }, parts.map(piece)), legend(parts.map(([label]) => label))];
 }
 
-/** Items are `{ label, size, text }`. Negative ones grow leftwards from zero. */
+/** Items are `{ label, size }`, with sizes from 0 to 1. */
 export function bars(items) {
-  const sizes = items.map(({ size }) => size).filter(Number.isFinite);
-  const low = Math.min(0, ...sizes);
-  const scale = 100 / (Math.max(0, ...sizes) - low || 1);
-  const row = ({ label, size, text }) => {
-    const style = { marginLeft: `${scale * (Math.min(0, size) - low)}%`, width: `${scale * Math.abs(size)}%` };
-    const bar = h("div", {}, Number.isFinite(size) && h("i", { style }));
-    return [h("span", { class: "quiet" }, label), bar, h("code", {}, text)];
-  };
+  const row = ({ label, size }) => [
+    h("span", { class: "quiet" }, label),
+    h("div", {}, h("i", { style: { width: `${100 * size}%` } })),
+    h("code", {}, String(size)),
+  ];
   return h("div", { class: "bars" }, items.map(row));
 }
 
@@ -50,7 +47,10 @@ export function sparkline(values) {
   return svg("svg", { class: "sparkline", "aria-hidden": "true" }, svg("polyline", { points: points.join(" ") }));
 }
 
-/** Returns the element, and a function that draws `series` of `[x, y]` points, and `marks` of `[x, label]`. */
+/**
+ * Returns the element, and a function that draws `series` of `[x, y]` points, and `marks` of `[x, label]`.
+ * A line breaks at a point whose y is null.
+ */
 export function lineChart(label, formatX, formatY) {
   const drawing = svg("svg", { role: "img", "aria-label": label });
   const element = h("div", { class: "chart" }, drawing);
@@ -60,13 +60,14 @@ export function lineChart(label, formatX, formatY) {
     latest = data;
     if (!data || !element.clientWidth) return;
     const { series, from, to, marks = [] } = data;
-    const [left, right, top, bottom] = [58, element.clientWidth - 20, 18, 238];
-    const most = 1.08 * Math.max(...series.flat().map(([, y]) => y), Number.EPSILON);
+    const [left, right, top, bottom] = [66, element.clientWidth - 20, 18, 238];
+    const most = series.flat().reduce((largest, [, y]) => Math.max(largest, y ?? 0), 0) || 1;
     const x = (value) => left + ((right - left) * (value - from)) / (to - from);
-    const y = (value) => bottom - ((bottom - top) * value) / most;
+    const y = (value) => bottom - (bottom - top) * (value / most);
     const text = (at, words, anchor) => svg("text", { x: at[0], y: at[1], "text-anchor": anchor }, words);
     const line = (points, index) => {
-      const path = points.map((point) => [x(point[0]), y(point[1])]).join(" ");
+      const ends = points.length === 1 ? [...points, ...points] : points; // which is drawn as a dot
+      const path = ends.map((point) => [x(point[0]), y(point[1])]).join(" ");
       return svg("polyline", { points: path, style: { stroke: colour(index) } });
     };
     const steps = ticks(from, to, Math.min(to - from, (right - left) / 70));
@@ -81,10 +82,19 @@ export function lineChart(label, formatX, formatY) {
         svg("line", { class: "mark", x1: x(at), x2: x(at), y1: top - 4, y2: bottom }),
         text([x(at), top - 8], words, "middle"),
       ]),
-      series.map(line),
+      series.map((points, index) => unbroken(points).map((part) => line(part, index))),
     );
   }
 
   new ResizeObserver(() => draw(latest)).observe(element);
   return [element, draw];
+}
+
+function unbroken(points) {
+  const parts = [[]];
+  for (const point of points) {
+    if (point[1] == null) parts.push([]);
+    else parts.at(-1).push(point);
+  }
+  return parts.filter((part) => part.length);
 }

@@ -1,9 +1,15 @@
 const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const TO_THE_MILLISECOND = { hour: "numeric", minute: "2-digit", second: "2-digit", fractionalSecondDigits: 3 };
 const NOTHING = "–";
 
-export const number = (value) => (Number.isFinite(value) ? short.format(value) : NOTHING);
 export const percent = (share) => (share == null ? NOTHING : `${(100 * share).toFixed(1)}%`);
-export const clock = (time) => new Date(time).toLocaleTimeString();
+export const clock = (time) => new Date(time).toLocaleTimeString([], TO_THE_MILLISECOND);
+
+export function number(value) {
+  if (!Number.isFinite(value)) return NOTHING;
+  const isLong = value !== 0 && (Math.abs(value) >= 1e6 || Math.abs(value) < 1e-4);
+  return isLong ? Number(value.toPrecision(3)).toExponential() : short.format(value);
+}
 
 function scaled(value, units) {
   if (!Number.isFinite(value)) return NOTHING;

@@ -20,5 +20,7 @@ export function pretty(value, indent = "") {
   }
   if (!Array.isArray(value)) return JSON.stringify(value);
   const items = value.map((item) => pretty(item, inner));
-  return value.length > 1 && Array.isArray(value[0]) ? block("[", items, "]") : `[${items.join(", ")}]`;
+  return (value.length > 1 && Array.isArray(value[0])) || isRecord(value[0])
+    ? block("[", items, "]")
+    : `[${items.join(", ")}]`;
 }

@@ -1,39 +1,57 @@
 // Reads /models and /metrics once a second, and keeps the last minutes for every view.
 
-import { get, request, UnreachableError } from "./api.js";
+import { get, request } from "./api.js";
+import { h, show } from "./dom.js";
 
-const KEPT = 300;
+const KEPT_MS = 300_000;
 const RATE_WINDOW = 3;
 const SAMPLE = /^modelpool_(\w+)(?:\{(.*)\})? (\S+)$/gm;
 const MODEL = /(?:^|,)model="((?:[^"\\]|\\.)*)"/;
 const events = new EventTarget();
 
-export const live = { models: [], history: [] };
+let hasMissedSome = false;
 
-/** Calls `update` now, and after each reading until `signal` aborts. */
+export const live = { models: [], history: [], readings: 0, outages: 0 };
+
+/** The default version comes first. */
+export const versionsOf = (name) => live.models.filter((row) => row.name === name && row.state !== "unloading");
+
+/** Calls `update` with the latest reading, and with each later one until `signal` aborts. */
 export function watch(signal, update) {
   events.addEventListener("reading", () => update(), { signal });
-  update();
+  if (live.readings) update();
 }
 
 export async function read(options) {
   const [{ models }, metrics] = await Promise.all([get("models", options), request("metrics", options)]);
-  const reading = { time: Date.now(), totals: totalsOf(await metrics.text()) };
+  const totals = totalsOf(await metrics.text());
+  const reading = { time: Date.now(), totals, followsAGap: hasMissedSome };
+  hasMissedSome = false;
   live.models = models;
-  live.history = [...live.history.slice(1 - KEPT), reading];
+  live.history = [...live.history.filter(({ time }) => reading.time - time < KEPT_MS), reading];
+  live.readings++;
   events.dispatchEvent(new Event("reading"));
 }
 
 export async function keepReading() {
   const banner = document.querySelector("#gone");
-  for (;;) {
-    await new Promise((resolve) => setTimeout(resolve, 1000));
-    if (document.hidden || !live.history.length) continue;
+  let hasDeclined = false; // to give a key, and so isn't asked again each second
+  const askAgain = () => {
+    hasDeclined = false;
+  };
+  const keyButton = h("button", { onclick: askAgain }, "Enter a key");
+  for (; ; await new Promise((resolve) => setTimeout(resolve, 1000))) {
+    hasMissedSome ||= document.hidden;
+    if (document.hidden) continue;
     try {
-      await read({ background: true, signal: AbortSignal.timeout(5000) });
-      banner.hidden = true;
+      await read({ background: hasDeclined, timeout: 10_000 });
+      [banner.hidden, hasDeclined] = [true, false];
     } catch (error) {
-      banner.textContent = error instanceof UnreachableError ? `${error.message} Trying again…` : error.message;
+      [hasMissedSome, hasDeclined] = [true, error.status === 401];
+      live.outages++;
+      if (banner.firstChild?.textContent !== error.message) {
+        show(banner, error.message, " ", hasDeclined ? keyButton : "Trying again…");
+      }
       banner.hidden = false;
     }
   }
@@ -50,7 +68,7 @@ function totalsOf(text) {
   return totals;
 }
 
-export const value = (metric, model = "", reading = live.history.at(-1)) => reading.totals.get(`${metric} ${model}`);
+export const value = (metric, model = "", reading = live.history.at(-1)) => reading?.totals.get(`${metric} ${model}`);
 
 /** A model's traffic over the few seconds that end `ago` readings back. */
 export function traffic(model, ago = 0) {

@@ -6,17 +6,23 @@ const PAGE = 100;
  * A column is `{ title, cell, number, sortBy }`, and can be sorted if it has `sortBy`.
  * Rows are drawn a page at a time, so that a long table costs no more than a short one.
  * With `wraps`, a narrow window shows each row as a block, in place of scrolling sideways.
+ * `below` gives a row's elements that take the table's whole width.
  */
-export function table(columns, rows, { sortedBy = null, wraps = false } = {}) {
+export function table(columns, rows, { sortedBy = null, wraps = false, below = () => [] } = {}) {
   let descending = true;
   let shown = PAGE;
   const body = h("tbody");
-  const more = h("button", { onclick: () => draw((shown *= 2)) });
+  const more = h("button", { onclick: showMore });
   const kind = (column) => ({ class: column.number && "number" });
   const heads = columns.map((column) => {
     const sorter = column.sortBy && h("button", { class: "plain", onclick: () => sort(column) }, column.title);
     return h("th", { scope: "col", ...kind(column) }, sorter || column.title);
   });
+
+  function showMore() {
+    shown *= 2;
+    draw();
+  }
 
   function sort(column) {
     descending = column === sortedBy ? !descending : Boolean(column.number);
@@ -32,16 +38,17 @@ export function table(columns, rows, { sortedBy = null, wraps = false } = {}) {
   function draw() {
     const page = (sortedBy ? rows.toSorted(order) : rows).slice(0, shown);
     const cell = (column, row) => h("td", { ...kind(column), "data-title": column.title }, column.cell(row));
-    show(
-      body,
-      page.map((row) =>
-        h(
-          "tr",
-          {},
-          columns.map((column) => cell(column, row)),
-        ),
+    const wide = (elements) =>
+      elements.length > 0 && h("tr", { class: "below" }, h("td", { colspan: columns.length }, elements));
+    const line = (row) => [
+      h(
+        "tr",
+        {},
+        columns.map((column) => cell(column, row)),
       ),
-    );
+      wide(below(row)),
+    ];
+    show(body, page.map(line));
     heads.forEach((head, index) => {
       head.ariaSort = columns[index] === sortedBy ? (descending ? "descending" : "ascending") : null;
     });

@@ -66,23 +66,28 @@ export function timeline(trace, viewport, units, onSelect) {
   return [canvas, select];
 }
 
-/** Stages take the first lane. Operators that overlap take further ones. The hue is the unit, and the shade the type. */
+/** Stages take the first lanes, and operators the rest. The hue is the unit, and the shade the type. */
 function layOut(trace, units) {
-  const busyUntil = [];
+  const stages = inLanes(trace.stages, 0).map((box, index) => ({ ...box, fill: index % 2 ? "#9aa4b2" : "#c3cad4" }));
   const shades = new Map();
-  const operators = trace.operators
+  const operators = inLanes(trace.operators, 1 + Math.max(...stages.map(({ lane }) => lane))).map(({ span, lane }) => {
+    if (!shades.has(span.operator_name)) shades.set(span.operator_name, SHADES[shades.size % SHADES.length]);
+    return { span, lane, fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)) };
+  });
+  return [...stages, ...operators];
+}
+
+/** Spans that overlap, as a pipeline's steps may, take a lane each. */
+function inLanes(spans, first) {
+  const busyUntil = [];
+  return spans
     .toSorted((one, other) => one.start_us - other.start_us)
     .map((span) => {
       const free = busyUntil.findIndex((end) => end <= span.start_us + 1); // engines round to whole microseconds
       const lane = free < 0 ? Math.min(busyUntil.length, MOST_LANES - 1) : free;
       busyUntil[lane] = span.end_us;
-      if (!shades.has(span.operator_name)) shades.set(span.operator_name, SHADES[shades.size % SHADES.length]);
-      return { span, lane: lane + 1, fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)) };
+      return { span, lane: first + lane };
     });
-  return [
-    ...trace.stages.map((span, index) => ({ span, lane: 0, fill: index % 2 ? "#9aa4b2" : "#c3cad4" })),
-    ...operators,
-  ];
 }
 
 function paint(canvas, boxes, viewport, selected) {

@@ -1,15 +1,16 @@
-import { address, get, link } from "../api.js";
+import { link } from "../api.js";
 import { legend } from "../charts.js";
 import { actions, card, h, note } from "../dom.js";
-import { duration } from "../format.js";
+import { duration, sum } from "../format.js";
 import { byType, timeOf } from "../operators.js";
 import { table } from "../table.js";
 import { HELP, timeline, unitsOf } from "../timeline.js";
 import { Viewport } from "../viewport.js";
-import { describe, detailsCard, lengthOf, showDetails } from "./trace.js";
+import { describe, detailsCard, lengthOf, showDetails, withTraces } from "./trace.js";
 
-export async function compareView({ parts }) {
-  const traces = await Promise.all(parts.map((id) => get(address(["traces", id]))));
+export const compareView = (route) => withTraces(route, twoTraces);
+
+function twoTraces(...traces) {
   const [viewport, units] = [new Viewport(Math.max(...traces.map(lengthOf))), unitsOf(...traces)];
   const details = detailsCard();
   const timelines = traces.map((trace, index) => [
@@ -23,6 +24,7 @@ export async function compareView({ parts }) {
   const types = traces.map((trace) => byType(trace.operators).map(({ type, time }) => [type, time]));
   return [
     h("h1", {}, "Two traces"),
+    note("B − A is how much longer B took than A."),
     card(null, actions(h("h2", {}, "On one scale"), legend(units), viewport.buttons()), timelines, note(HELP)),
     h(
       "div",
@@ -40,7 +42,9 @@ export async function compareView({ parts }) {
 
 /** Each side is a list of `[name, microseconds]`. */
 function sideBySide(title, sides, largestChangeFirst = false) {
-  const [a, b] = sides.map((side) => new Map(side));
+  const totals = (side) =>
+    [...Map.groupBy(side, ([name]) => name)].map(([name, all]) => [name, sum(all, ([, time]) => time)]);
+  const [a, b] = sides.map((side) => new Map(totals(side)));
   const change = (name) => (b.get(name) ?? 0) - (a.get(name) ?? 0);
   const timeIn = (side, label) => ({
     title: label,

@@ -24,12 +24,15 @@ export function memoryView({ signal }) {
       ]),
     );
     const age = (reading) => (reading.time - live.history.at(-1).time) / 1000;
+    const point = (reading) => [age(reading), value("resident_bytes", "", reading)];
     const shrinks = (reading) => value("shrinks_total", "", reading);
     const shrunk = live.history.filter(
       (reading, index) => index && shrinks(reading) > shrinks(live.history[index - 1]),
     );
     draw({
-      series: [live.history.map((reading) => [age(reading), value("resident_bytes", "", reading)])],
+      series: [
+        live.history.flatMap((reading) => (reading.followsAGap ? [[0, null], point(reading)] : [point(reading)])),
+      ],
       marks: shrunk.map((reading) => [age(reading), "shrink"]),
       from: Math.min(-30, age(live.history[0])),
       to: 0,

@@ -1,56 +1,96 @@
-// The frame around one model's views: its name, version, method and tabs.
+// The frame around one model's views: its name, version, method and tabs. It follows the server's versions.
 
 import { address, get, link } from "../api.js";
-import { actions, card, errorLine, h, state } from "../dom.js";
-import { live, read } from "../live.js";
-import { versionLabel } from "./models.js";
+import { actions, errorLine, h, note, show, state } from "../dom.js";
+import { live, value, versionsOf, watch } from "../live.js";
+import { follow, panel } from "../state.js";
+import { reasons, versionLabel } from "./models.js";
 import { overview } from "./overview.js";
+import { releases } from "./releases.js";
 import { traces } from "./traces.js";
 import { train } from "./train.js";
 import { tryIt } from "./try.js";
 
 const TABS = {
-  "": ["Overview", overview],
-  try: ["Try it", tryIt],
-  traces: ["Traces", traces],
-  train: ["Fine-tune", train],
+  "": { title: "Overview", view: overview, isOfOneVersion: true },
+  try: { title: "Try it", view: tryIt, isOfOneVersion: true },
+  traces: { title: "Traces", view: traces, isOfOneVersion: true },
+  releases: { title: "Releases", view: releases },
+  train: { title: "Fine-tune", view: train },
 };
 
-export async function modelView({ parts: [name, tab], query: { version, method }, signal }) {
-  const query = { version, method };
-  const tabLink = (to, changes) => link(["models", name, to].filter(Boolean), { ...query, ...changes });
-  const route = (last, more) => address(["models", name, last], { ...query, ...more });
-  let meta = null;
-  let content;
-  try {
-    meta = await get(route("meta"));
-    content = await TABS[tab][1]({ meta, route, signal });
-  } catch (error) {
-    content = card(null, errorLine(error.message));
+export function modelView({ parts: [name, tab], query: asked, signal }) {
+  const { view, isOfOneVersion } = TABS[tab];
+  let methods = [];
+
+  /** What the address asks for, less a version that has gone. */
+  const query = () => ({
+    version: versionsOf(name).find((row) => row.version === asked.version)?.version,
+    method: asked.method,
+  });
+  const tabLink = (to, changes) => link(["models", name, to].filter(Boolean), { ...query(), ...changes });
+
+  const head = panel((rows, methodNames) => {
+    const shown = rows.find((row) => row.version === asked.version) ?? rows[0];
+    const versions = rows.filter((row) => row.version).map((row, index) => [row.version, versionLabel(row, index)]);
+    const methodOptions = [["", "default"], ...methodNames.map((one) => [one, one])];
+    const toVersion = (to) => tabLink(tab, { version: to === rows[0].version ? null : to });
+    const tabs = Object.entries(TABS).map(([to, { title }]) =>
+      h("a", { href: tabLink(to), "aria-current": to === tab && "page" }, title),
+    );
+    return [
+      actions(
+        h("h1", {}, name),
+        shown && state(shown.state),
+        isOfOneVersion && versions.length > 0 && chooser("Version", versions, shown.version, toVersion),
+        methodNames.length > 1 &&
+          chooser("Method", methodOptions, asked.method ?? "", (to) => tabLink(tab, { method: to })),
+      ),
+      shown && asked.version && !query().version && note(`Version ${asked.version} is no longer served.`),
+      reasons(rows),
+      h("nav", { "aria-label": "Model" }, tabs),
+    ];
+  });
+  const drawHead = () => head.update(versionsOf(name), methods);
+  drawHead();
+  watch(signal, drawHead);
+  if (!isOfOneVersion) return [head, view({ name, signal })];
+
+  const content = oneVersion(name, query, signal, (meta, viewSignal) => {
+    methods = Object.keys(meta.methods);
+    drawHead();
+    const route = (last, more) => address(["models", name, last], { ...query(), ...more });
+    return view({ meta, query: query(), route, signal: viewSignal });
+  });
+  return [head, content];
+}
+
+/** Draws the view anew when another version answers, or the same one has been loaded again. */
+function oneVersion(name, query, signal, draw) {
+  const content = h("div", { class: "stack" });
+  const row = () => versionsOf(name).find(({ version }) => version === query().version) ?? versionsOf(name)[0];
+  let [life, drawn] = [null, null];
+
+  // Not on an eviction, since asking for the metadata would load the model again.
+  const changes = () => [row()?.version, row()?.state === "failed", value("loads_total", name), live.outages];
+  const load = (options) =>
+    row()?.state === "failed" ? null : get(address(["models", name, "meta"], query()), options);
+
+  function take(meta) {
+    const wanted = JSON.stringify(meta && [meta.version, meta.methods, meta.steps, meta.load, query()]);
+    if (wanted === drawn) return;
+    drawn = wanted;
+    life?.abort();
+    life = new AbortController();
+    const failed = errorLine("This version can't answer until that is mended.");
+    show(content, meta ? draw(meta, AbortSignal.any([signal, life.signal])) : failed);
   }
-  await read(); // asking for the metadata may have loaded the model
-  const rows = live.models.filter((row) => row.name === name);
-  const shown = rows.find((row) => row.version === (meta?.version ?? version)) ?? rows[0];
-  const versions = rows.map((row, index) => [row.version, versionLabel(row, index)]).filter(([number]) => number);
-  const methods = Object.keys(meta?.methods ?? {}).map((one) => [one, one]);
-  const tabs = Object.entries(TABS).map(([to, [title]]) =>
-    h("a", { href: tabLink(to), "aria-current": to === tab && "page" }, title),
-  );
-  return [
-    actions(
-      h("h1", {}, name),
-      shown && state(shown.state),
-      versions.length > 0 && chooser("Version", versions, shown.version, (to) => tabLink(tab, { version: to })),
-      methods.length > 1 &&
-        chooser("Method", [["", "default"], ...methods], method ?? "", (to) => tabLink(tab, { method: to })),
-    ),
-    h("nav", { "aria-label": "Model" }, tabs),
-    content,
-  ];
+
+  return [follow(signal, load, take, changes), content];
 }
 
 function chooser(label, options, chosen, linkTo) {
-  const onchange = ({ target }) => (location.hash = linkTo(target.value));
-  const items = options.map(([value, text]) => h("option", { value, selected: value === chosen }, text));
+  const onchange = ({ target }) => location.assign(linkTo(target.value));
+  const items = options.map(([option, text]) => h("option", { value: option, selected: option === chosen }, text));
   return h("label", {}, label, h("select", { onchange }, items));
 }

@@ -1,15 +1,15 @@
 import { link } from "../api.js";
 import { sparkline } from "../charts.js";
-import { card, h, note, show, state, tiles } from "../dom.js";
+import { h, note, show, state, tiles } from "../dom.js";
 import { bytes, duration, number, sum } from "../format.js";
 import { live, recentRates, traffic, value, watch } from "../live.js";
+import { panel } from "../state.js";
 import { table } from "../table.js";
 
 const USUAL = ["ready", "unloaded"];
 
 export function modelsView({ signal }) {
-  const [totals, list] = [h("div"), card()];
-  let listed = null;
+  const totals = h("div");
   let updates = [];
 
   /** A cell that changes in place, so that a link in its row keeps the focus. */
@@ -21,7 +21,7 @@ export function modelsView({ signal }) {
   };
   const columns = [
     { title: "Model", cell: ({ name }) => h("a", { href: link(["models", name]) }, name) },
-    { title: "State", cell: ({ rows }) => [state(rows[0].state), rows.map(reason)] },
+    { title: "State", cell: ({ rows }) => state(rows[0].state) },
     {
       title: "Versions",
       cell: ({ rows }) =>
@@ -39,6 +39,15 @@ export function modelsView({ signal }) {
     { title: "Batch", number: true, cell: changing((name) => number(traffic(name).batch)) },
   ];
 
+  const list = panel(
+    (models) => {
+      updates = [];
+      if (!models.length) return note("No model yet. Copy one into a served folder.");
+      return table(columns, models, { wraps: true, below: ({ rows }) => reasons(rows) });
+    },
+    { class: "card" },
+  );
+
   watch(signal, () => {
     const models = [...Map.groupBy(live.models, (row) => row.name)].map(([name, rows]) => ({ name, rows }));
     const ready = models.filter(({ rows }) => rows[0].state === "ready").length;
@@ -50,12 +59,8 @@ export function modelsView({ signal }) {
         ["Server memory", bytes(value("resident_bytes"))],
       ]),
     );
-    if (listed === (listed = JSON.stringify(live.models))) return updates.forEach((update) => update());
-    updates = [];
-    show(
-      list,
-      models.length ? table(columns, models, { wraps: true }) : note("No model yet. Copy one into a served folder."),
-    );
+    list.update(models);
+    for (const update of updates) update();
   });
   return [h("h1", {}, "Models"), totals, list];
 }
@@ -65,6 +70,12 @@ export function versionLabel(row, index) {
   return remarks.length ? `${row.version} (${remarks.join(", ")})` : row.version;
 }
 
-const reason = (row, index) =>
-  (row.error || row.warning) &&
-  h("p", { class: "error" }, index > 0 && `Version ${row.version}: `, row.error || row.warning);
+/** What is wrong with a model's versions. Something that they share is said once. */
+export function reasons(rows) {
+  const lines = rows.flatMap(({ version, error, warning }, index) =>
+    [error, warning].filter(Boolean).map((text) => ({ text, version: index > 0 && version, isError: text === error })),
+  );
+  return [...Map.groupBy(lines, ({ text }) => text).values()].map(([{ text, version, isError }]) =>
+    h("p", { class: isError ? "error" : "warning" }, version && `Version ${version}: `, text),
+  );
+}

@@ -1,13 +1,15 @@
 import { get } from "../api.js";
 import { stackedBar } from "../charts.js";
-import { card, errorLine, facts, h, note, show, tiles } from "../dom.js";
+import { card, facts, h, note, show, tiles } from "../dom.js";
 import { bytes, clipped, duration, number, sum } from "../format.js";
 import { traffic, watch } from "../live.js";
 import { operatorTable } from "../operators.js";
+import { follow, once } from "../state.js";
 import { table } from "../table.js";
+import { wiring } from "../wiring.js";
 
 export function overview({ meta, route, signal }) {
-  const [now, plan] = [h("div"), h("div", {}, note("Timing a run…"))];
+  const [now, plan] = [h("div"), h("div", { class: "stack" })];
   watch(signal, () => {
     const { rate, latency, queued, batch } = traffic(meta.name);
     show(
@@ -20,22 +22,23 @@ export function overview({ meta, route, signal }) {
       ]),
     );
   });
-  get(route("plan")).then(
-    ({ operators }) => show(plan, operatorTable(operators)),
-    (error) => show(plan, errorLine(error.message)),
-  );
+  const loadPlan = (options) => get(route("plan"), options);
+  const drawPlan = ({ operators }) => show(plan, operatorTable(operators));
   const properties = Object.entries(meta.properties).map(([name, text]) => [name, clipped(text)]);
   return [
     now,
+    meta.task_refusal && h("p", { class: "warning" }, `It takes only tensors, since ${meta.task_refusal}`),
+    meta.steps && card("Wiring", wiring(meta)),
     h(
       "div",
       { class: "columns" },
-      card("Inputs and outputs", signature(meta)),
+      card("Inputs and outputs", signature(meta), names(meta)),
       card("How it runs", running(meta)),
-      card("Load", loading(meta.load)),
+      meta.task && card(`Task: ${meta.task}`, facts(Object.entries(meta.decided).map(decision))),
+      Object.keys(meta.load.phases_ms).length > 0 && card("Load", loading(meta.load)),
       card("Properties", properties.length ? facts(properties) : note("The file has no metadata.")),
     ),
-    card("Plan", plan),
+    !meta.steps && card("Plan", follow(signal, loadPlan, drawPlan, once), plan),
   ];
 }
 
@@ -55,10 +58,27 @@ function signature({ inputs, outputs }) {
   return table(columns, [...withRole(inputs, "input"), ...withRole(outputs, "output")], { wraps: true });
 }
 
-function running({ engine, methods, pool, load, memory }) {
+const decision = ([name, { value, source }]) => [
+  name,
+  [clipped(JSON.stringify(value), 200), h("span", { class: "quiet" }, ` (${source})`)],
+];
+
+/** Each classifier's classes and each matrix's columns, whichever method has them. */
+function names({ methods }) {
+  const specs = Object.values(methods).flatMap(({ inputs, outputs }) => [...inputs, ...outputs]);
+  const list = (all) => all && h("p", { class: "names", tabindex: 0 }, all.join(", "));
+  const pairs = specs.flatMap(({ name, classes, columns }) => [
+    [`Classes of ${name}`, list(classes)],
+    [`Columns of ${name}`, list(columns)],
+  ]);
+  return facts([...new Map(pairs.filter(([, value]) => value))]);
+}
+
+function running({ engine, handler, methods, pool, load, memory }) {
   return facts([
     ["Engine", `${engine}, ${load.precision}`],
     ["Methods", Object.keys(methods).join(", ")],
+    ["Handler", handler?.join(", ")],
     ["Clones", `${pool.clones}${pool.isolated ? ", in worker processes" : ""}`],
     ["Threads a run", pool.threads],
     ["One run", pool.cost_ms && duration(1000 * pool.cost_ms)],

@@ -3,19 +3,29 @@ import { legend } from "../charts.js";
 import { action, actions, card, download, errorLine, facts, h, note, show, tiles } from "../dom.js";
 import { clipped, clock, duration, percent } from "../format.js";
 import { operatorTable, timeOf } from "../operators.js";
+import { follow, once } from "../state.js";
 import { HELP, nameOf, timeline, unitsOf } from "../timeline.js";
 import { Viewport } from "../viewport.js";
 
-export const lengthOf = (trace) => trace.stages.at(-1).end_us;
+export const lengthOf = (trace) => Math.max(...trace.stages.map((stage) => stage.end_us));
 export const describe = (trace) => `Version ${trace.version}, ${trace.method}, at ${clock(trace.started_at)}`;
 
-export async function traceView({ parts: [id] }) {
-  const trace = await get(address(["traces", id]));
+/** Shows `draw(...traces)`, for the traces that the address names. */
+export function withTraces({ parts, signal }, draw) {
+  const content = h("div", { class: "stack" });
+  const load = (options) => Promise.all(parts.map((id) => get(address(["traces", id]), options)));
+  return [follow(signal, load, (traces) => show(content, draw(...traces)), once), content];
+}
+
+export const traceView = (route) => withTraces(route, oneTrace);
+
+function oneTrace(trace) {
+  const { id } = trace;
   const [errors, details] = [errorLine(), detailsCard()];
   const [viewport, units] = [new Viewport(lengthOf(trace)), unitsOf(trace)];
   const [canvas, select] = timeline(trace, viewport, units, (span) => showDetails(details, span));
   const forPerfetto = async () => {
-    download(`trace-${id}.json`, await (await request(address(["traces", id], { format: "chrome" }))).blob());
+    download(`trace-${id}.json`, await request(address(["traces", id], { format: "chrome" })));
   };
   const fromTable = (operator) => {
     select(operator);

@@ -1,57 +1,83 @@
 import { get, link, request } from "../api.js";
 import { action, actions, card, errorLine, h, note, show } from "../dom.js";
 import { clock, duration } from "../format.js";
+import { read } from "../live.js";
+import { draft, follow, panel } from "../state.js";
 import { table } from "../table.js";
 
-export async function traces({ route }) {
-  const [errors, list] = [errorLine(), h("div")];
-  const chosen = new Set();
+export function traces({ meta, route, signal }) {
+  const [held, errors, hint] = [draft(["traces", meta.name], { ticked: [] }), errorLine(), note()];
   const compare = h("button", { disabled: true }, "Compare two");
-  compare.onclick = () => (location.hash = link(["traces", [...chosen][0], "compare", [...chosen][1]]));
+  let ticks = [];
 
-  function checkbox({ id, started_at }) {
-    const onchange = ({ target }) => {
-      chosen[target.checked ? "add" : "delete"](id);
-      compare.disabled = chosen.size !== 2;
+  /** The earlier of the two is A, whichever was ticked first. */
+  function mark() {
+    const chosen = ticks
+      .filter(({ trace }) => held.ticked.includes(trace.id))
+      .sort((one, other) => Date.parse(one.trace.started_at) - Date.parse(other.trace.started_at));
+    for (const tick of ticks) {
+      tick.box.checked = chosen.includes(tick);
+      tick.box.disabled = chosen.length === 2 && !tick.box.checked;
+      show(tick.letter, chosen.length === 2 && ["A, earlier", "B, later"][chosen.indexOf(tick)]);
+    }
+    compare.disabled = chosen.length !== 2;
+    compare.onclick = () => location.assign(link(["traces", chosen[0].trace.id, "compare", chosen[1].trace.id]));
+  }
+
+  function tickFor(trace) {
+    const onchange = () => {
+      held.ticked = ticks.filter(({ box }) => box.checked).map((tick) => tick.trace.id);
+      show(hint);
+      mark();
     };
-    return h("input", {
+    const box = h("input", {
       type: "checkbox",
-      "aria-label": `Choose the trace of ${clock(started_at)}`,
-      checked: chosen.has(id),
+      "aria-label": `Choose the trace of ${clock(trace.started_at)}`,
       onchange,
     });
+    return { trace, box, letter: h("strong") };
   }
 
-  const columns = [
-    { title: "Choose", cell: checkbox },
-    {
-      title: "Started",
-      cell: (one) => h("a", { href: link(["traces", one.id]) }, clock(one.started_at)),
-      sortBy: (one) => one.started_at,
-    },
-    { title: "Version", cell: (one) => one.version },
-    { title: "Method", cell: (one) => one.method },
-    { title: "Costliest", cell: (one) => one.costliest_operator },
-    { title: "Operators", number: true, cell: (one) => one.operator_count },
-    { title: "Time", number: true, cell: (one) => duration(one.duration_us), sortBy: (one) => one.duration_us },
-  ];
-
-  async function refresh() {
-    const found = (await get(route("traces", { version: null }))).traces;
-    show(list, found.length ? table(columns, found) : note('None yet. Trace the example, or send "trace": true.'));
-  }
+  const list = panel((found) => {
+    const kept = held.ticked.filter((id) => found.some((trace) => trace.id === id));
+    if (kept.length < held.ticked.length)
+      show(hint, "A trace that you ticked has gone, since only the newest are kept.");
+    held.ticked = kept;
+    ticks = found.map(tickFor).reverse();
+    mark();
+    return found.length
+      ? table(COLUMNS, ticks.toReversed())
+      : note('None yet. Trace the example, or send "trace": true.');
+  });
 
   async function traceExample() {
-    const body = await (await request(route("example"))).blob();
-    await (await request(route("predict", { trace: true }), { method: "POST", body })).blob();
-    await refresh();
+    await request(route("predict", { trace: true }), { method: "POST", body: await request(route("example")) });
+    await read();
   }
 
-  await refresh();
-  const buttons = [
-    action("Trace the example", errors, traceExample, { class: "primary" }),
-    compare,
-    action("Refresh", errors, refresh),
-  ];
-  return card(null, actions(h("h2", {}, "Traces"), buttons), errors, list);
+  const load = (options) => get(route("traces", { version: null, method: null }), options);
+  return card(
+    null,
+    actions(h("h2", {}, "Traces"), action("Trace the example", errors, traceExample, { class: "primary" }), compare),
+    [errors, hint, follow(signal, load, (reply) => list.update(reply.traces)), list],
+  );
 }
+
+const COLUMNS = [
+  { title: "Compare", cell: ({ box, letter }) => h("span", { class: "actions" }, box, letter) },
+  {
+    title: "Started",
+    cell: ({ trace }) => h("a", { href: link(["traces", trace.id]) }, clock(trace.started_at)),
+    sortBy: ({ trace }) => trace.started_at,
+  },
+  { title: "Version", cell: ({ trace }) => trace.version },
+  { title: "Method", cell: ({ trace }) => trace.method },
+  { title: "Costliest", cell: ({ trace }) => trace.costliest_operator },
+  { title: "Operators", number: true, cell: ({ trace }) => trace.operator_count },
+  {
+    title: "Time",
+    number: true,
+    cell: ({ trace }) => duration(trace.duration_us),
+    sortBy: ({ trace }) => trace.duration_us,
+  },
+];

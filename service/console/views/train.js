@@ -3,125 +3,125 @@
 import { address, get, link, post, request } from "../api.js";
 import { legend, lineChart } from "../charts.js";
 import { action, actions, card, errorLine, facts, h, note, show, state } from "../dom.js";
+import { filePicker, numberField, uploader } from "../fields.js";
 import { number, percent } from "../format.js";
-import { read, watch } from "../live.js";
+import { read, versionsOf } from "../live.js";
+import { bound, draft, follow, panel } from "../state.js";
 
-export async function train({ meta: { name }, route, signal }) {
-  const [latest, candidates] = [h("div", { class: "stack" }), h("div", { class: "columns" })];
-  let [job, listed] = [null, null];
+const SETTINGS = { layers: "Layers", epochs: "Most epochs", learning_rate: "Learning rate" };
 
-  async function refresh(options) {
-    const [{ jobs }, found] = await Promise.all([
-      get("jobs", options),
-      get(address(["models", name, "candidates"]), options),
-    ]);
-    const newest = jobs.filter((one) => one.model === name).find((one, index) => !index && one.state !== "succeeded");
-    if (newest?.id !== job?.id) show(latest, (job = newest && jobCard(newest.id))?.element);
-    job?.update(newest);
-    if (listed === (listed = JSON.stringify(found))) return;
-    show(
-      candidates,
-      found.candidates.map((candidate) => candidateCard(name, candidate)),
+export function train({ name, signal }) {
+  const start = panel((refusal, bases) => (refusal ? needs(refusal) : form(name, bases)));
+  const [jobHead, jobNews] = [panel(jobTitle), panel(jobProgress)];
+  const job = card(null, jobHead, jobNews);
+  const trained = panel((all) => all.map((one) => candidateCard(name, one)), { class: "columns" });
+  job.hidden = true;
+
+  function take([{ jobs }, { candidates, refusal }]) {
+    const usable = versionsOf(name).filter((row) => row.version && row.state !== "failed");
+    start.update(
+      refusal,
+      usable.map(({ version, candidate }) => ({ version, candidate })),
     );
+    const newest = jobs.find((one) => one.model === name);
+    job.hidden = !newest || newest.state === "succeeded";
+    if (newest) {
+      jobHead.update(newest.id, newest.state, newest.parent, newest.settings);
+      jobNews.update(newest);
+    }
+    trained.update(candidates.filter((one) => one.training));
   }
 
-  await refresh();
-  watch(signal, () => refresh({ background: true }).catch(() => {})); // the banner says when the server is gone
-  return [form(route, refresh), latest, candidates];
+  const load = (options) => Promise.all([get("jobs", options), get(address(["models", name, "candidates"]), options)]);
+  return [follow(signal, load, take), start, job, trained];
 }
 
-function form(route, refresh) {
-  const errors = errorLine();
-  const data = h("input", { type: "file", accept: ".npz,.json" });
-  const settings = { layers: "Layers", epochs: "Most epochs", learning_rate: "Learning rate" };
-  const fields = Object.keys(settings).map((name) =>
-    h("input", { type: "number", name, min: 0, step: "any", placeholder: "default" }),
-  );
-
-  async function start() {
-    if (!data.files.length) throw new Error("Choose a data file first.");
-    const chosen = Object.fromEntries(fields.map((field) => [field.name, field.value]));
-    await post(route("train", { ...chosen, method: null }), { body: data.files[0] });
-    await refresh();
-  }
-
-  return card(
-    "Train a candidate",
+const needs = (refusal) =>
+  card(
+    "This model can't be fine-tuned here",
     note(
-      "The data is an .npz with each input under its name, and labels or targets. The served version is not changed.",
+      "Fine-tuning needs an ONNX, circle or TFLite model, served from a writable folder as NAME/VERSION/model.onnx.",
     ),
+    h("p", {}, refusal),
+  );
+
+function form(name, bases) {
+  const [held, element] = [draft(["train", name]), card()];
+  if (!bases.some(({ version }) => version === held.base)) held.base = bases[0]?.version;
+  const options = bases.map(({ version, candidate }) =>
+    h("option", { value: version }, `${candidate ? "candidate" : "version"} ${version}`),
+  );
+  const fields = Object.entries(SETTINGS).map(([key, label]) => [key, numberField(label, held, key, "default")]);
+  const route = () => {
+    const settings = Object.fromEntries(fields.map(([key, field]) => [key, field.read()]));
+    return address(["models", name, "train"], { ...settings, version: held.base });
+  };
+  return show(
+    element,
+    h("h2", {}, "Train a candidate"),
+    note("Drop an .npz with each input under its name, and labels or targets. The served version is not changed."),
+    filePicker("Choose the data", held, element, { accept: ".npz,.json" }),
     actions(
-      h("label", {}, "Data", data),
-      fields.map((field) => h("label", {}, settings[field.name], field)),
-      action("Train", errors, start, { class: "primary" }),
+      h("label", {}, "Start from", bound(h("select", {}, options), held, "base")),
+      fields.map(([, field]) => field),
     ),
-    errors,
+    uploader("Train", held, route, { checking: "Checking the data…", stopsChecking: true }),
   );
 }
 
-function jobCard(id) {
-  const [status, errors, failure] = [h("span"), errorLine(), errorLine()];
-  const progress = h("progress", { "aria-label": "Progress" });
-  const cancel = action("Cancel", errors, () => request(address(["jobs", id]), { method: "DELETE" }));
-  const [chart, draw] = lossChart();
-  const update = (job) => {
-    show(status, state(job.state), `, ${job.progress.phase} ${job.progress.done} of ${job.progress.total}`);
-    if (failure.textContent !== (job.error ?? "")) show(failure, job.error);
-    Object.assign(progress, { max: job.progress.total, value: job.progress.done });
-    cancel.hidden = progress.hidden = job.state !== "running";
-    draw(job.epochs);
-  };
-  return {
-    id,
-    update,
-    element: card(null, actions(h("h2", {}, "Job"), status, cancel), progress, failure, errors, chart),
-  };
+const origin = (parent, settings) => [
+  ["Started from", `version ${parent}`],
+  ...Object.entries(SETTINGS).map(([key, label]) => [label, String(settings[key])]),
+];
+
+function jobTitle(id, stateName, parent, settings) {
+  const errors = errorLine();
+  const cancel = () => request(address(["jobs", id]), { method: "DELETE" }).then(() => read());
+  return [
+    actions(h("h2", {}, "Job"), state(stateName), stateName === "running" && action("Cancel", errors, cancel)),
+    errors,
+    facts(origin(parent, settings)),
+  ];
 }
 
-function candidateCard(name, { version, training }) {
+function jobProgress({ state: stateName, progress: { phase, done, total }, error, epochs }) {
+  const words = phase === "features" ? `Running the frozen layers: row ${done}` : `Training: epoch ${done}`;
+  const bar = h("progress", { "aria-label": "Progress", max: total, value: done });
+  return [stateName === "running" && [note(`${words} of ${total}`), bar], errorLine(error), lossChart(epochs)];
+}
+
+function candidateCard(name, { version, training: { parent, settings, finished_at, report } }) {
   const errors = errorLine();
   const promote = async () => {
     await post(address(["models", name, "versions", version, "promote"]));
     await read();
     location.hash = link(["models", name]);
   };
-  const title = actions(
-    h("h2", {}, `Candidate ${version}`),
-    h("a", { href: link(["models", name, "try"], { version }) }, "Try this version"),
-    action("Promote", errors, promote, { class: "primary" }),
-  );
-  if (!training) return card(null, title, errors, note("It has no record of its training."));
-  const { parent, finished_at, report } = training;
-  const [chart, draw] = lossChart();
   const change = (key, format) =>
     report.after[key] == null ? null : `${format(report.before[key])} → ${format(report.after[key])}`;
-  draw(report.epochs, report.best_epoch);
   return card(
     null,
-    title,
+    actions(
+      h("h2", {}, `Candidate ${version}`),
+      h("a", { href: link(["models", name, "try"], { version }) }, "Try this version"),
+      action("Promote", errors, promote, { class: "primary" }),
+    ),
     errors,
     facts([
       ["Warning", report.best_epoch ? null : "No epoch lowered the held-out loss, so the weights are unchanged."],
       ["Held-out accuracy", change("accuracy", percent)],
       ["Held-out loss", change("loss", number)],
-      [
-        "Trained",
-        `from version ${parent} on ${report.training_rows} rows, on ${new Date(finished_at).toLocaleString()}`,
-      ],
+      ...origin(parent, settings),
+      ["Trained", `on ${report.training_rows} rows, on ${new Date(finished_at).toLocaleString()}`],
     ]),
-    chart,
+    lossChart(report.epochs, report.best_epoch),
   );
 }
 
-function lossChart() {
+function lossChart(epochs, kept) {
+  if (!epochs.length) return null;
   const [chart, draw] = lineChart("Loss by epoch", String, number);
-  const element = h("div", {}, legend(["training loss", "held-out loss"]), chart);
-  return [
-    element,
-    (epochs, kept) => {
-      const series = ["training_loss", "held_out_loss"].map((key) => epochs.map((epoch) => [epoch.number, epoch[key]]));
-      element.hidden = !epochs.length;
-      draw({ series, from: 1, to: Math.max(2, epochs.length), marks: kept ? [[kept, "kept"]] : [] });
-    },
-  ];
+  const series = ["training_loss", "held_out_loss"].map((key) => epochs.map((epoch) => [epoch.number, epoch[key]]));
+  draw({ series, from: 1, to: Math.max(2, epochs.length), marks: kept ? [[kept, "kept"]] : [] });
+  return h("div", {}, legend(["training loss", "held-out loss"]), chart);
 }

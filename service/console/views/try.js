@@ -1,129 +1,100 @@
 import { link, request } from "../api.js";
-import { bars } from "../charts.js";
 import { action, actions, card, download, errorLine, h, note, show } from "../dom.js";
-import { bytes, duration } from "../format.js";
-import { parse, pretty } from "../json.js";
-import { curl, python } from "../snippets.js";
+import { bytes, clipped, duration } from "../format.js";
+import { parse } from "../json.js";
+import { draft, follow, once } from "../state.js";
+import { formFor, jsonForm } from "../try/forms.js";
+import { readReply } from "../try/outputs.js";
+import { copyText, curl, python } from "../try/snippets.js";
 
 const LARGEST_EDITED = 100_000;
-const TYPES = { npy: "application/x-npy", npz: "application/x-npz" };
+const TASK_METHODS = ["embed", "rerank", "classify"];
 
-export async function tryIt({ meta, route }) {
-  const errors = errorLine();
-  const result = card("Outputs", note("Run the model to see its outputs. Ctrl+Enter runs it too."));
-  const editor = h("textarea", { "aria-label": "Request body", spellcheck: "false" });
-  const attached = h("div", { class: "actions" });
-  const snippet = h("pre", { hidden: true, tabindex: 0 });
-  const picker = h("input", { type: "file", hidden: true, onchange: () => attach(picker.files[0]) });
-  let file = null;
+export function tryIt({ meta, query, route, signal }) {
+  const name = query.method ?? (meta.task ? TASK_METHODS.find((one) => one in meta.methods) : undefined);
+  const method = meta.methods[name] ?? meta;
+  const held = draft(["try", meta.name, name, method.inputs], { forms: {} });
+  const holder = h("div", { class: "columns" });
 
-  /** A file is sent as it is, in place of the editor's text. */
-  function attach(chosen) {
-    file = chosen;
-    picker.value = "";
-    editor.hidden = Boolean(file);
-    show(
-      attached,
-      file && [
-        h("p", {}, "Sending ", h("code", {}, file.name), `, ${bytes(file.size)}`),
-        h("button", { onclick: () => attach(null) }, "Use the editor"),
-      ],
-    );
+  async function loadExample(options) {
+    const body = await request(route("example", { method: name }), options);
+    if (body.size <= LARGEST_EDITED) return parse(await body.text());
+    const from = new URL(route("example", { method: name }), location.href).href;
+    return { file: Object.assign(new File([body], "The example"), { from }) };
   }
 
-  async function reset() {
-    const example = await (await request(route("example"))).blob();
-    const fits = example.size <= LARGEST_EDITED;
-    editor.value = fits ? pretty(parse(await example.text())) : '{"inputs": {}}';
-    attach(fits ? null : new File([example], "example.json"));
+  function take(example) {
+    const task = TASK_METHODS.includes(name) && meta.task;
+    held.result ??= card("Outputs", note("Run the model to see its outputs. Ctrl+Enter runs it too."));
+    const routeFor = (more) => route("predict", { method: name, ...more });
+    show(holder, requestCard({ example, method, task }, held, routeFor), held.result);
   }
 
-  const type = () => TYPES[file?.name.split(".").at(-1).toLowerCase()] ?? "application/json";
+  return [follow(signal, loadExample, take, once), holder];
+}
+
+function requestCard(model, held, routeFor) {
+  const forms = [formFor(model.method, model.task), ["JSON", jsonForm]].filter(Boolean);
+  const [element, errors, snippet] = [card(), errorLine(), h("div", { class: "stack" })];
+  let form = null;
+
+  function open(title) {
+    held.chosen = title;
+    held.forms[title] ??= {};
+    element.ondrop = element.ondragover = null;
+    form = new Map(forms).get(title)({ ...model, held: held.forms[title], target: element });
+    const tab = ([other]) =>
+      h("button", { "aria-pressed": String(other === title), onclick: () => open(other) }, other);
+    const reset = () => {
+      delete held.forms[title];
+      open(title);
+    };
+    const head = actions(h("h2", {}, "Request"), forms.length > 1 && forms.map(tab), action("Reset", errors, reset));
+    const hadFocus = element.contains(document.activeElement);
+    show(element, head, form.elements, show(errors), buttons, show(snippet));
+    if (hadFocus) head.querySelector('[aria-pressed="true"], button:only-of-type').focus();
+  }
 
   async function run(trace) {
-    const started = performance.now();
-    const options = { method: "POST", body: file ?? editor.value, headers: { "Content-Type": type() } };
-    show(result, h("h2", {}, "Outputs"));
-    const reply = await (await request(route("predict", { trace }), options)).blob();
+    show(held.result, h("h2", {}, "Outputs"));
+    const [{ file, text, type, query, present }, started] = [form.request(), performance.now()];
+    const reply = await request(routeFor({ trace, ...query }), { method: "POST", body: file ?? text, type });
     const taken = duration(1000 * (performance.now() - started));
-    const { version, trace_id, outputs } = await summarise(reply);
+    const { version, trace_id, outputs, truncated, members } = await readReply(reply, model.method.outputs);
+    const used = Object.entries(members ?? {}).map(([name, number]) => `, ${name} ${number}`);
     show(
-      result,
+      held.result,
       actions(
         h("h2", {}, "Outputs"),
         trace_id && h("a", { href: link(["traces", trace_id]) }, "Open the trace"),
         h("button", { onclick: () => download("reply.json", reply) }, "Download"),
       ),
-      note(`Version ${version}, ${bytes(reply.size)} in ${taken}`),
-      outputs.map((output) =>
-        preview(
-          output,
-          meta.outputs.find(({ name }) => name === output.name),
-        ),
-      ),
+      note(`Version ${version}`, used, `, ${bytes(reply.size)} in ${taken}`),
+      truncated && note(`These texts were cut to the model's length: ${truncated.map((row) => row + 1).join(", ")}.`),
+      present(outputs),
     );
   }
 
-  const copy = (write) => async () => {
-    const url = new URL(route("predict"), location.href).href;
-    snippet.textContent = write({ url, type: type(), text: editor.value, file: file?.name });
-    snippet.hidden = false;
-    await navigator.clipboard?.writeText(snippet.textContent); // plain HTTP has none, except on loopback
-  };
+  function copyButton(language, write) {
+    const label = `Copy as ${language}`;
+    const button = action(label, errors, async () => {
+      const { file, query, ...body } = form.request();
+      const code = write({ ...body, file, from: file?.from, url: new URL(routeFor(query), location.href).href });
+      const place = file && !file.from && note(`Run it in the folder that holds ${file.name}.`);
+      show(snippet, place, h("pre", { tabindex: 0 }, clipped(code, 20_000)));
+      await copyText(code);
+      show(button, "Copied");
+      setTimeout(() => show(button, label), 2000);
+    });
+    return button;
+  }
 
   const runButton = action("Run", errors, () => run(false), { class: "primary" });
-  const input = card(
-    null,
-    actions(
-      h("h2", {}, "Request"),
-      h("button", { onclick: () => picker.click() }, "Choose a file"),
-      action("Reset", errors, reset),
-    ),
-    note("Edit the body, or drop a JSON, .npy or .npz file here."),
-    [editor, attached, picker, errors],
-    actions(
-      runButton,
-      action("Run with a trace", errors, () => run(true)),
-      action("Copy as curl", errors, copy(curl)),
-      action("Copy as Python", errors, copy(python)),
-    ),
-    snippet,
-  );
-  input.onkeydown = ({ key, ctrlKey, metaKey }) => void (key === "Enter" && (ctrlKey || metaKey) && runButton.click());
-  takeDrops(input, attach);
-  await reset().catch((error) => show(errors, error.message));
-  return h("div", { class: "columns" }, input, result);
-}
-
-function takeDrops(element, take) {
-  element.ondragover =
-    element.ondragleave =
-    element.ondrop =
-      (event) => {
-        if (!event.dataTransfer.types.includes("Files")) return;
-        event.preventDefault();
-        element.classList.toggle("dropping", event.type === "dragover");
-        if (event.type === "drop") take(event.dataTransfer.files[0]);
-      };
-}
-
-/** In a worker, since a reply can be hundreds of megabytes. */
-function summarise(reply) {
-  const worker = new Worker(new URL("../summary.js", import.meta.url), { type: "module" });
-  worker.postMessage(reply);
-  return new Promise((resolve, reject) => {
-    worker.onmessage = ({ data }) => (data.error ? reject(new Error(data.error)) : resolve(data));
-    worker.onerror = () => reject(new Error("The reply can't be read."));
-  }).finally(() => worker.terminate());
-}
-
-function preview({ name, shape, text, chart, caption }, spec) {
-  return h(
-    "div",
-    { class: "stack output" },
-    h("h3", {}, name, " ", h("code", { class: "quiet" }, `${spec?.dtype ?? ""} [${shape.join(", ")}]`)),
-    caption && note(caption),
-    chart && bars(chart),
-    (!chart || caption) && h("pre", { tabindex: 0 }, text),
-  );
+  const traceButton = action("Run with a trace", errors, () => run(true));
+  const buttons = actions(runButton, traceButton, copyButton("curl", curl), copyButton("Python", python));
+  element.onkeydown = ({ key, ctrlKey, metaKey }) => {
+    if (key === "Enter" && (ctrlKey || metaKey)) runButton.click();
+  };
+  open(held.chosen ?? forms[0][0]);
+  return element;
 }

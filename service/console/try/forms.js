@@ -1,0 +1,131 @@
+// Ways to write a request. A form takes `{ held, example, target, method, task }`, where `held` is its draft and `target`
+// takes dropped files. It gives its `elements`, and a `request` that returns the body and how to `present` the reply.
+
+import { actions, h, note, show } from "../dom.js";
+import { filePicker } from "../fields.js";
+import { pretty } from "../json.js";
+import { bound } from "../state.js";
+import { labels, ranking, rowByRow, similarities, tensors } from "./outputs.js";
+
+const JSON_TYPE = "application/json";
+const TYPES = {
+  npy: "application/x-npy",
+  npz: "application/x-npz",
+  csv: "text/csv",
+  tsv: "text/csv",
+  parquet: "application/vnd.apache.parquet",
+  ...Object.fromEntries(["jpg", "jpeg", "png", "webp"].map((suffix) => [suffix, "image/*"])),
+};
+const typeOf = (file, otherwise) => TYPES[file.name.split(".").at(-1).toLowerCase()] ?? otherwise;
+
+/** The form that suits a method better than JSON does, with its title. */
+export function formFor({ inputs }, task) {
+  const required = inputs.filter(({ optional }) => !optional);
+  const isColumn = ({ kind, dtype, shape }) => kind === "tensor" && dtype !== "bytes" && String(shape) === "-1";
+  if (required.length === 1 && required[0].dtype === "bytes") return ["Photograph", photoForm];
+  if (task) return ["Text", textForm];
+  if (inputs.length === 1 && inputs[0].columns) return ["Table", tableForm];
+  const isTable = inputs.every(isColumn) && (inputs.length > 1 || inputs[0]?.nullable);
+  return isTable ? ["Table", tableForm] : null;
+}
+
+export function jsonForm({ held, example, target }) {
+  const start = example.inputs ? pretty({ inputs: example.inputs }) : '{"inputs": {}}';
+  const editor = h("textarea", { "aria-label": "Request body", spellcheck: "false" });
+  if (held.text === undefined) Object.assign(held, { text: start, file: example.file });
+  const onchange = (file) => {
+    editor.hidden = Boolean(file);
+  };
+  return {
+    elements: [
+      note("Edit the body, or drop a JSON, .npy or .npz file here."),
+      bound(editor, held, "text"),
+      filePicker("Choose a file", held, target, { onchange }),
+    ],
+    request: ({ file, text } = held) => ({
+      ...(file ? { file, type: typeOf(file, JSON_TYPE) } : { text, type: JSON_TYPE }),
+      present: tensors,
+    }),
+  };
+}
+
+function textForm({ held, task }) {
+  const isRanking = task === "rerank";
+  held.query ??= "Where did the cat sit?";
+  held.texts ??= "The cat sat on the mat.\nA kitten slept on a rug.\nStocks fell on Monday.";
+
+  function request() {
+    const text = held.texts.split("\n").filter((line) => line.trim());
+    if (!text.length) throw new Error("Type a text first.");
+    const present = { embeddings: similarities, rerank: ranking }[task] ?? labels;
+    const inputs = isRanking ? { query: [held.query], text } : { text };
+    return { text: pretty({ inputs }), type: JSON_TYPE, present: (outputs) => present(outputs, text) };
+  }
+
+  const field = (label, element, name) => h("label", { class: "stack" }, label, bound(element, held, name));
+  return {
+    elements: [
+      isRanking && field("Query", h("input"), "query"),
+      field("Texts, one on each line", h("textarea", { class: "prose" }), "texts"),
+    ],
+    request,
+  };
+}
+
+function photoForm({ held, target, task }) {
+  const preview = h("div");
+  const onchange = (file) => {
+    URL.revokeObjectURL(held.address);
+    held.address = file && URL.createObjectURL(file);
+    const image = file && h("img", { class: "photo", src: held.address, alt: "", onerror: () => show(preview) });
+    show(preview, image);
+  };
+
+  function request({ file } = held) {
+    if (!file) throw new Error("Choose a photograph first.");
+    const present = task === "image-classification" ? (outputs) => labels(outputs, [file.name]) : rowByRow;
+    return { file, type: "image/*", present };
+  }
+
+  const picker = filePicker("Choose a photograph", held, target, { accept: "image/*", onchange });
+  return { elements: [note("Drop a JPEG, PNG or WebP file here."), preview, picker], request };
+}
+
+function tableForm({ held, example, target, method: { inputs } }) {
+  const columns = inputs.flatMap((spec) =>
+    (spec.columns ?? [spec.name]).map((name, at) => {
+      const first = example.inputs?.[spec.name]?.[0];
+      return { name, dtype: spec.dtype, sample: spec.columns ? first?.[at] : first };
+    }),
+  );
+  const asText = (value) => (typeof value === "string" || value == null ? value : JSON.stringify(value));
+  held.cells ??= columns.map(({ sample }) => asText(sample));
+  const cell = ({ name, dtype }, at) =>
+    h("label", { class: "stack" }, name, bound(h("input", { placeholder: `${dtype}, missing` }), held.cells, at));
+  const row = h("div", { class: "cells" }, columns.map(cell));
+  const keep = h("label", {}, "Columns to keep", bound(h("input", { placeholder: "id" }), held, "keep"));
+  const onchange = (file) => {
+    row.hidden = Boolean(file);
+    keep.hidden = !file;
+  };
+
+  function request({ file } = held) {
+    const kept = (held.keep ?? "").split(",").map((name) => name.trim());
+    if (file) return { file, type: typeOf(file, TYPES.csv), query: { keep: kept }, present: rowByRow };
+    const record = Object.fromEntries(columns.map(({ name, dtype }, at) => [name, typed(held.cells[at], dtype)]));
+    return { text: pretty({ dataframe_records: [record] }), type: JSON_TYPE, present: tensors };
+  }
+
+  const picker = filePicker("Choose a table", held, target, { accept: ".csv,.tsv,.parquet", onchange });
+  return {
+    elements: [note("Fill in a row, or drop a CSV or Parquet file here."), row, picker, actions(keep)],
+    request,
+  };
+}
+
+/** A number goes with the digits that were typed. Anything else goes as text, for the server to take or refuse. */
+function typed(text, dtype) {
+  if (!text) return null;
+  const isLiteral = /^(true|false|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?)$/i.test(text.trim());
+  return dtype !== "string" && isLiteral ? JSON.rawJSON(text.trim().toLowerCase()) : text;
+}

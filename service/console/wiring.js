@@ -1,0 +1,65 @@
+// Draws a pipeline from top to bottom: its inputs, its steps in the order that they can run, and its outputs.
+
+import { link } from "./api.js";
+import { h, svg } from "./dom.js";
+import { clipped } from "./format.js";
+
+const [WIDTH, HEIGHT, ACROSS, DOWN] = [150, 42, 164, 96];
+
+export function wiring({ inputs, outputs, steps }) {
+  const nodes = inputs.map(({ name }) => ({ title: name, kind: "input", depth: 0, gives: [name], wires: [] }));
+  const wire = (value) => ({ value, from: nodes.findLast((node) => node.gives.includes(value)) });
+  const wires = (values) => [...new Set(values)].map(wire).filter(({ from }) => from);
+  for (const step of inOrder(steps)) {
+    const own = wires(Object.values(step.inputs));
+    const depth = 1 + Math.max(0, ...own.map(({ from }) => from.depth));
+    const kind = `${step.model}: ${step.method}`;
+    nodes.push({ title: step.name, kind, model: step.model, depth, gives: Object.values(step.outputs), wires: own });
+  }
+  const last = 1 + Math.max(...nodes.map(({ depth }) => depth));
+  nodes.push(...outputs.map(({ name }) => ({ title: name, kind: "output", depth: last, wires: wires([name]) })));
+
+  const rows = [...Map.groupBy(nodes, ({ depth }) => depth).values()];
+  const width = ACROSS * Math.max(...rows.map((row) => row.length));
+  for (const row of rows) {
+    for (const [at, node] of row.entries()) {
+      Object.assign(node, { x: width / 2 + ACROSS * (at - (row.length - 1) / 2), y: 1 + DOWN * node.depth });
+    }
+  }
+  const size = { width, height: DOWN * last + HEIGHT + 2 };
+  const drawing = svg("svg", { ...size, class: "wiring", "aria-label": "Wiring" }, nodes.map(lines), nodes.map(box));
+  return h("div", { class: "scroll" }, drawing);
+}
+
+/** Each step after those that it waits for. */
+function inOrder(steps) {
+  const placed = new Set();
+  const place = (step) => {
+    if (placed.has(step)) return;
+    for (const other of steps) if (step.after.includes(other.name)) place(other);
+    placed.add(step);
+  };
+  steps.forEach(place);
+  return placed;
+}
+
+function lines(node) {
+  return [...Map.groupBy(node.wires, ({ from }) => from)].map(([from, wires]) => {
+    const [top, values] = [from.y + HEIGHT, wires.map(({ value }) => value).join(", ")];
+    const bow = node.depth - from.depth > 1 ? 0.75 * WIDTH : 0; // around the steps in between
+    const d = `M${from.x},${top} C${from.x + bow},${top + 30} ${node.x + bow},${node.y - 30} ${node.x},${node.y}`;
+    const middle = { x: (from.x + node.x) / 2 + 0.75 * bow, y: (top + node.y) / 2 + 4 };
+    return [svg("path", { d }), from.model && node.model && svg("text", middle, clipped(values, 24))];
+  });
+}
+
+function box({ title, kind, model, x, y }) {
+  return svg(
+    model ? "a" : "g",
+    { class: model && "step", href: model && link(["models", model]) },
+    svg("title", {}, `${title} (${kind})`),
+    svg("rect", { x: x - WIDTH / 2, y, width: WIDTH, height: HEIGHT, rx: model ? 6 : HEIGHT / 2 }),
+    svg("text", { x, y: y + 18, class: "name" }, clipped(title, 18)),
+    svg("text", { x, y: y + 33 }, clipped(kind, 22)),
+  );
+}
