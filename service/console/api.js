@@ -28,10 +28,11 @@ export const post = (path, options) => get(path, { method: "POST", ...options })
 
 /** The reply's body, as a Blob. A `background` request never opens the key's dialog. */
 export async function request(path, { background, ...options } = {}) {
+  if (options.body instanceof File) await checkUnchanged(options.body, options.signal);
   for (;;) {
     const { status, response } = await send(path, options);
     if (status >= 200 && status < 300) return response;
-    if (!status) throw await whyNoAnswer(options.body);
+    if (!status) throw new ServerError("The server isn't answering.");
     const { error } = await new Response(response).json().catch(() => ({}));
     if (!error) throw new ServerError(`The server isn't answering: a proxy gave status ${status}.`);
     const wantsKey = status === 401 || (status === 403 && hasKey());
@@ -58,14 +59,22 @@ function send(path, { method = "GET", body, type, signal, timeout = 0, onProgres
   }).finally(() => signal?.removeEventListener("abort", abort));
 }
 
-/** A browser reports a file that it can't read just as it reports a server that it can't reach. */
-async function whyNoAnswer(body) {
-  try {
-    if (body instanceof File) await body.slice(0, 1).arrayBuffer();
-  } catch {
-    return new Error(`${body.name} has been changed or moved since you chose it. Choose it again.`);
-  }
-  return new ServerError("The server isn't answering.");
+/** If a file is saved again, Chromium fails as if the server were gone, and Firefox sends only as much as it once held. */
+async function checkUnchanged(file, signal) {
+  let size = 0;
+  const write = (chunk) => {
+    size += chunk.length;
+  };
+  const isRead = await file
+    .stream()
+    .pipeTo(new WritableStream({ write }), { signal })
+    .then(
+      () => true,
+      () => false,
+    );
+  signal?.throwIfAborted();
+  if (!isRead || size !== file.size)
+    throw new Error(`${file.name} has been changed or moved since you chose it. Choose it again.`);
 }
 
 function askForKey(reason) {

@@ -20,14 +20,16 @@ export function wiring({ inputs, outputs, steps }) {
   nodes.push(...outputs.map(({ name }) => ({ title: name, kind: "output", depth: last, wires: wires([name]) })));
 
   const rows = [...Map.groupBy(nodes, ({ depth }) => depth).values()];
-  const width = ACROSS * Math.max(...rows.map((row) => row.length));
+  const width = 20 + ACROSS * Math.max(...rows.map((row) => row.length));
   for (const row of rows) {
     for (const [at, node] of row.entries()) {
       Object.assign(node, { x: width / 2 + ACROSS * (at - (row.length - 1) / 2), y: 1 + DOWN * node.depth });
     }
   }
-  const size = { width, height: DOWN * last + HEIGHT + 2 };
-  const drawing = svg("svg", { ...size, class: "wiring", "aria-label": "Wiring" }, nodes.map(lines), nodes.map(box));
+  const height = DOWN * last + HEIGHT + 2;
+  const size = { viewBox: `0 0 ${width} ${height}`, style: { maxWidth: `${width}px`, minWidth: `${0.75 * width}px` } };
+  const joins = nodes.map((node) => lines(node, rows, width / 2));
+  const drawing = svg("svg", { ...size, class: "wiring", "aria-label": "Wiring" }, joins, nodes.map(box));
   return h("div", { class: "scroll" }, drawing);
 }
 
@@ -43,13 +45,19 @@ function inOrder(steps) {
   return placed;
 }
 
-function lines(node) {
+function lines(node, rows, middle) {
   return [...Map.groupBy(node.wires, ({ from }) => from)].map(([from, wires]) => {
-    const [top, values] = [from.y + HEIGHT, wires.map(({ value }) => value).join(", ")];
-    const bow = node.depth - from.depth > 1 ? 0.75 * WIDTH : 0; // around the steps in between
-    const d = `M${from.x},${top} C${from.x + bow},${top + 30} ${node.x + bow},${node.y - 30} ${node.x},${node.y}`;
-    const middle = { x: (from.x + node.x) / 2 + 0.75 * bow, y: (top + node.y) / 2 + 4 };
-    return [svg("path", { d }), from.model && node.model && svg("text", middle, clipped(values, 24))];
+    const curve = (x, y, toX, toY) => `C${x},${y + 30} ${toX},${toY - 30} ${toX},${toY}`;
+    const [top, between] = [from.y + HEIGHT, rows.filter(([{ depth }]) => from.depth < depth && depth < node.depth)];
+    // A wire that passes other steps goes down the side, or it would seem to join them.
+    const aside = (ACROSS * Math.max(...between.map((row) => row.length))) / 2 + 4;
+    const x = between.length ? middle + (from.x + node.x < 2 * middle ? -aside : aside) : node.x;
+    const rest = between.length ? `V${node.y - DOWN + HEIGHT} ${curve(x, node.y - DOWN + HEIGHT, node.x, node.y)}` : "";
+    const values = clipped(wires.map(({ value }) => value).join(", "), 24);
+    return [
+      svg("path", { d: `M${from.x},${top} ${curve(from.x, top, x, from.y + DOWN)} ${rest}` }),
+      from.model && node.model && svg("text", { x: (from.x + x) / 2, y: top + 31 }, values),
+    ];
   });
 }
 

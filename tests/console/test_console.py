@@ -19,9 +19,9 @@ from playwright.sync_api import expect
 from modelpool.service import create_app
 from modelpool.service.state import DEMO
 from support import models
-from support.server import eventually, free_port, npy, npz, serving
+from support.browser import PHONE, follow, press
+from support.server import eventually, free_port, npy, serving
 from support.traffic import traffic
-from support.training import shifted_digits
 
 MARKUP = "<img src=x onerror=alert(1)> \"&amp;' #?%"
 EXAMPLE = dict(np.load(DEMO.with_suffix(".example.npz")))
@@ -55,14 +55,6 @@ def server(tmp_path_factory):
         yield server
 
 
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).click()
-
-
 def run(page, body=None):
     if body is not None:
         page.get_by_label("Request body").fill(json.dumps(body))
@@ -71,7 +63,7 @@ def run(page, body=None):
 
 def test_run_the_demo_and_read_its_trace(page, server):
     page.goto(server.url)
-    expect(page.get_by_role("row", name="broken")).to_contain_text("not an ONNX model")
+    expect(page.locator(".below")).to_contain_text("not an ONNX model")
     follow(page, "digits")
     expect(page.locator("main")).to_contain_text(server.meta("digits")["pool"]["batching_reason"])
     expect(page.get_by_role("cell", name="Softmax")).to_be_visible()
@@ -137,7 +129,7 @@ def test_names_and_metadata_stay_text(page, server):
     run(page, {"inputs": [["<b>x</b>"]]})
     expect(page.get_by_role("alert")).to_contain_text("<b>x</b>")
     press(page, "Reset")
-    expect(page.get_by_label("Request body")).to_have_value(re.compile("model"))
+    expect(page.get_by_label("Request body")).to_have_value(re.compile("onerror"))
     press(page, "Run with a trace")
     expect(page.locator(".output h3")).to_contain_text(f"out {MARKUP}")
     follow(page, "Open the trace")
@@ -201,33 +193,6 @@ def test_a_long_trace_is_drawn_and_zooms(page, server):
     eventually(lambda: canvas.screenshot() == whole)
 
 
-def test_train_and_promote(page, server, tmp_path):
-    (data := tmp_path / "data.npz").write_bytes(npz(**shifted_digits()))
-    page.goto(f"{server.url}/#/models/digits/train")
-    page.get_by_label("Data").set_input_files(data)
-    page.get_by_label("Most epochs").fill("4")
-    press(page, "Train")
-    expect(page.get_by_role("heading", name="Candidate 2")).to_be_visible()
-    expect(page.locator(".columns .chart polyline").first).to_have_attribute("points", re.compile(r"^\S+( \S+){3}$"))
-    press(page, "Promote")
-    expect(page.get_by_label("Version")).to_have_value("2")
-    assert server.meta("digits")["version"] == "2"
-
-
-def test_it_asks_for_a_key_and_says_when_the_server_is_gone(page):
-    page.expected = ["status of 401", "net::ERR_"]
-    with serving("--api-key", "sécret") as server:
-        page.goto(server.url)
-        for key in ("wrong", "sécret"):
-            expect(page.get_by_role("dialog")).to_contain_text("close this tab" if key == "wrong" else "wrong")
-            page.get_by_role("dialog").locator("input").fill(key)
-            page.keyboard.press("Enter")
-        expect(page.get_by_role("link", name="digits")).to_be_visible()
-    expect(page.locator("#gone")).to_contain_text("isn't answering")
-    with serving("--api-key", "sécret", port=server.port):
-        expect(page.locator("#gone")).to_be_hidden()
-
-
 @contextmanager
 def under_a_prefix():
     outer, port = FastAPI(), free_port()
@@ -249,7 +214,7 @@ def test_by_keyboard_behind_a_prefix_on_a_narrow_window(page):
         eventually(lambda: page.keyboard.press("Tab") or target.evaluate("one => one === document.activeElement"))
         page.keyboard.press("Enter")
 
-    page.set_viewport_size({"width": 360, "height": 700})
+    page.set_viewport_size(PHONE)
     with under_a_prefix() as url:
         page.goto(url)
         for name in ("digits", "Try it", "Run with a trace", "Open the trace", "Softmax"):

@@ -1,6 +1,7 @@
 """What every engine must do."""
 
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import pytest
 from modelpool.runtime import ClosedError, InvalidInputError, LoadError, Tracer, load
 from modelpool.runtime.engines import ENGINES, companions
 from support import exports
+from support.browser import chromium, follow, press, shows, watched_page
 from support.server import assert_error, eventually, serving
 
 CASES = [(suffix, {}) for suffix in (*exports.SUFFIXES, *exports.TABULAR)] + [
@@ -161,5 +163,16 @@ def test_one_server_holds_them_all(files, tmp_path):
             assert_error(server.predict(name, [[0] * 17]), 400, "16")
             assert server.get(f"/models/{name}/plan").json()["operators"][0]["estimated_cost"] is not None
             assert server.meta(name)["pool"]["isolated"] == (name != "onnx")
-        assert server.post("/shrink").json()["released_bytes"] > 0
+        with chromium() as browser, watched_page(browser) as page:
+            for name in served:
+                trace = server.get(f"/traces/{server.predict(name, rows(1).tolist(), trace=True).json()['trace_id']}")
+                page.goto(f"{server.url}/#/traces/{trace.json()['id']}")
+                shows(page, f"Trace of {name}")
+                press(page, trace.json()["operators"][0]["operator_name"])
+                shows(page, "Runs on")
+                page.goto(f"{server.url}/#/models/{name}")
+                shows(page, "Group by type")
+            follow(page, "Memory")
+            press(page, "Shrink")
+            shows(page, re.compile(r"Released [1-9]"))
         assert all(server.outputs(name, rows(1).tolist()) for name in served)

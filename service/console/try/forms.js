@@ -95,13 +95,13 @@ function tableForm({ held, example, target, method: { inputs } }) {
   const columns = inputs.flatMap((spec) =>
     (spec.columns ?? [spec.name]).map((name, at) => {
       const first = example.inputs?.[spec.name]?.[0];
-      return { name, dtype: spec.dtype, sample: spec.columns ? first?.[at] : first };
+      return { ...spec, name, sample: spec.columns ? first?.[at] : first };
     }),
   );
   const asText = (value) => (typeof value === "string" || value == null ? value : JSON.stringify(value));
   held.cells ??= columns.map(({ sample }) => asText(sample));
   const cell = ({ name, dtype }, at) =>
-    h("label", { class: "stack" }, name, bound(h("input", { placeholder: `${dtype}, missing` }), held.cells, at));
+    h("label", { class: "stack" }, name, bound(h("input", { placeholder: dtype }), held.cells, at));
   const row = h("div", { class: "cells" }, columns.map(cell));
   const keep = h("label", {}, "Columns to keep", bound(h("input", { placeholder: "id" }), held, "keep"));
   const onchange = (file) => {
@@ -112,7 +112,11 @@ function tableForm({ held, example, target, method: { inputs } }) {
   function request({ file } = held) {
     const kept = (held.keep ?? "").split(",").map((name) => name.trim());
     if (file) return { file, type: typeOf(file, TYPES.csv), query: { keep: kept }, present: rowByRow };
-    const record = Object.fromEntries(columns.map(({ name, dtype }, at) => [name, typed(held.cells[at], dtype)]));
+    const record = Object.fromEntries(
+      columns
+        .map((column, at) => [column.name, typed(held.cells[at], column)])
+        .filter(([, value]) => value !== undefined),
+    );
     return { text: pretty({ dataframe_records: [record] }), type: JSON_TYPE, present: tensors };
   }
 
@@ -124,8 +128,9 @@ function tableForm({ held, example, target, method: { inputs } }) {
 }
 
 /** A number goes with the digits that were typed. Anything else goes as text, for the server to take or refuse. */
-function typed(text, dtype) {
-  if (!text) return null;
+function typed(text, { dtype, optional, nullable }) {
+  if (!text && optional) return undefined;
+  if (!text) return dtype === "string" && !nullable ? "" : null;
   const isLiteral = /^(true|false|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?)$/i.test(text.trim());
   return dtype !== "string" && isLiteral ? JSON.rawJSON(text.trim().toLowerCase()) : text;
 }
