@@ -14,6 +14,7 @@ from support import models
 from support.containers import builder
 from support.programs import ROOT
 from support.server import Server, eventually, free_port
+from support.tutorial import blocks
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +111,14 @@ def test_the_gpu_target_has_the_gpu_build(image, start):
         assert "CUDAExecutionProvider" in image.python("import onnxruntime as o; print(o.get_available_providers())")
 
 
-def test_paddle_imports_in_its_image(image, start):
-    image.build("--build-arg=EXTRAS=paddle")
+def test_extras_and_the_tutorials_container(image, start, tmp_path):
+    training = next(text for language, text in blocks() if language == "python")
+    build, run = next(text for _, text in blocks() if text.startswith("docker")).splitlines()
+    image.build(f"--build-arg={build.split()[3]},paddle")
     with start():
         assert "Config" in image.python("from paddle import inference; print(inference.Config)")
+        script = f"import sys; sys.argv[1:] = '/cache/m', 200\n{training}print(open(path, 'rb').read().hex())"
+        (folder := tmp_path / "models/churn/1").mkdir(parents=True)
+        (folder / "model.joblib").write_bytes(bytes.fromhex(image.python(script)))
+    with start(*run.partition(" modelpool ")[2].split(), mounts={"/models": tmp_path / "models"}) as server:
+        assert server.outputs("churn", {"spend": [12.5], "plan": ["basic"]})["label"] == ["leaves"]
