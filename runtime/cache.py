@@ -119,3 +119,14 @@ def _checksum(folder: Path) -> str:
 
 def _size(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def kept(cache: Cache | None, key: Callable[[], str], fill: Callable[[Path], None]) -> tuple[object, Path]:
+    """A filled folder, which lasts as long as the first result: in the cache if that can be written, or temporary."""
+    if cache is not None:
+        with suppress(OSError):
+            entry = cache.entry(key(), fill)
+            return entry, entry.folder
+    temporary = tempfile.TemporaryDirectory(prefix="modelpool-")
+    fill(Path(temporary.name))
+    return temporary, Path(temporary.name)

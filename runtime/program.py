@@ -11,9 +11,9 @@ from typing import Self
 from modelpool.runtime.choosing import Given, choose_method, no_such_method
 from modelpool.runtime.engines import choose_engine, companions, is_graph
 from modelpool.runtime.engines.contract import LoadOptions, Model
-from modelpool.runtime.engines.tabular.mlflow import read_mlmodel
 from modelpool.runtime.errors import ClosedError, InvalidInputError, LoadError, TooLargeError
 from modelpool.runtime.memory import measure_release, trim_allocator
+from modelpool.runtime.mlflow import read_mlmodel
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.pretrained.export import Exported
@@ -81,7 +81,7 @@ def _name_columns(model: Model, options: LoadOptions) -> None:
     if options.mlflow:
         model.properties = {**model.properties, "mlflow_flavour": options.mlflow.flavour}
         model.properties |= {"mlflow_signature": "by name"} if signed else {}
-    method = model.methods.get(DEFAULT_METHOD) or next(iter(model.methods.values()))
+    method = _default_of(model)
     names, shapes = options.columns or signed, [spec.shape for spec in method.inputs]
     if names and len(set(names)) == len(names) and shapes in ([(-1, len(names))], [(-1, -1)]):
         model.methods = {
@@ -146,7 +146,7 @@ class Program:
         self.shares_weights = model.shares_weights
         self.bounded_cost = model.bounded_cost
         self._batching, self._example, self._warning = model.batching, model.example, model.warning
-        self._default = model.methods.get(DEFAULT_METHOD) or next(iter(model.methods.values()))
+        self._default = _default_of(model)
         self._model: Model | None = model
         self._predictors: weakref.WeakSet[Predictor] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -234,3 +234,7 @@ class Program:
         if self._model is None:
             raise ClosedError("this Program is closed")
         return self._model
+
+
+def _default_of(model: Model) -> MethodSpec:
+    return model.methods.get(DEFAULT_METHOD) or next(iter(model.methods.values()))

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any, Self
 
 from modelpool.runtime.choosing import no_such_method
-from modelpool.runtime.errors import DeadlineExceededError
+from modelpool.runtime.errors import DeadlineExceededError, OverloadedError
 from modelpool.runtime.job import AwaitedJob, Job
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.stats import RunStats
@@ -82,6 +82,10 @@ class Servable(ABC):
             raise no_such_method(name, self.methods, self.refusal)
         return self.methods[name]
 
+    def likeliest_methods(self) -> list[MethodSpec]:
+        """For a caller that names none."""
+        return [*filter(None, [self.task_method]), self.method(), *self.methods.values()]
+
     def problem(self) -> str | None:
         """Why it can't answer now, although it has loaded."""
         return None
@@ -111,6 +115,9 @@ class Servable(ABC):
         It needs no lease, since nothing else happens on the loop meanwhile.
         """
         return None
+
+    def _queue_is_full(self) -> OverloadedError:
+        return OverloadedError(f"the model's queue is full: max_queue is {self.max_queue} requests; try again shortly")
 
     @property
     @abstractmethod

@@ -6,6 +6,7 @@ The only change ever made to a value is rounding a number to the nearest one of 
 import base64
 import contextvars
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain, compress
@@ -17,6 +18,7 @@ from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_MOST_TEXTS_MEASURED = 1024  # since this is done on the event loop
 _FIRST_INEXACT_INTEGER = 2**53
 # numpy keeps its error state in the context, and copying one costs a tenth of what `errstate` does.
 _OVERFLOW_RAISES = contextvars.Context()
@@ -248,3 +250,20 @@ def _check_unicode(spec: TensorSpec, texts: list[str]) -> None:
 
 def _wrong_value(spec: TensorSpec, item: Any) -> InvalidInputError:
     return spec.invalid(f"expected {spec.dtype} values, got {'a file' if isinstance(item, bytes) else quote(item)}")
+
+
+def size_of(inputs: Values) -> int:
+    return sum(map(_size, inputs.values()))
+
+
+def _size(value: Any) -> int:
+    if type(value) is Unconverted:
+        return value.nbytes
+    if isinstance(value, np.ndarray):
+        if not value.dtype.hasobject:
+            return value.nbytes
+        if value.size == 1:
+            return sys.getsizeof(value.item())
+        stride = value.size // _MOST_TEXTS_MEASURED + 1
+        return stride * sum(map(sys.getsizeof, value.flat if stride == 1 else value.flat[::stride]))
+    return sum(map(_size, value)) if isinstance(value, list) else sys.getsizeof(value)

@@ -43,16 +43,15 @@ class Alike:
         deadline = records[0].started + call.timeout_within(servable.timeout)
         for start in range(0, len(numbers), most) if most else ():
             started, count = perf_counter(), len(batch := numbers[start : start + most])
-            outputs = (inputs := stack(self._first, batch)) and servable.run_at_once(
-                method, inputs, self._outputs, count
-            )
+            inputs = (stacked := stack(self._first, batch)) and converted(stacked)
+            outputs = inputs and servable.run_at_once(method, inputs, self._outputs, count)
             if not outputs or count_values(outputs) > MANY_VALUES or perf_counter() > deadline:
                 return
             for record in records[start : start + most]:
                 record.model, record.version = model.name, servable.version
             is_shadowed = rollout is not None and self._scheduler.has_spare_capacity()
             if inputs and (is_shadowed or self._keeps_details):
-                group = Group(method, converted(inputs), outputs, count, started, perf_counter())
+                group = Group(method, inputs, outputs, count, started, perf_counter())
                 for index, record in enumerate(records[start : start + most]):
                     record.place, record.arrived = (group, index), record.started
             yield self._writer.write(partial(call.write_reply, servable, method, trace_id=None), outputs, count)

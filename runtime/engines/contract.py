@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from modelpool.runtime.cache import Cache
-from modelpool.runtime.engines.tabular.mlflow import MlflowModel
+from modelpool.runtime.mlflow import MlflowModel
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Operator, Profile

@@ -5,7 +5,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.errors import InvalidInputError, OverloadedError, quote, unknown
+from modelpool.runtime.errors import InvalidInputError, quote, unknown
 from modelpool.runtime.job import Job, Outcome
 from modelpool.runtime.pipeline.flight import Part, Taker
 from modelpool.runtime.pool.collator import count_rows
@@ -32,9 +32,7 @@ class Composite(Servable):
 
     def check_room(self) -> None:
         if len(self._in_hand) > self.max_queue:
-            raise OverloadedError(
-                f"the model's queue is full: max_queue is {self.max_queue} requests; try again shortly"
-            )
+            raise self._queue_is_full()
 
     def submit(self, job: Job) -> bool:
         if not job.admitted:

@@ -10,7 +10,6 @@ from modelpool.runtime.errors import EngineError, ModelpoolError, quote
 from modelpool.runtime.job import EndedStep, Job, Outcome
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tracing import Profile, Span
-from modelpool.runtime.values import converted
 
 
 class Taker(Protocol):
@@ -66,12 +65,8 @@ class Flight:
 
     def start(self) -> None:
         self._job.started_at = perf_counter()
-        try:
-            self._values = converted(self._job.inputs)
-        except Exception as error:  # noqa: BLE001 - handed to the caller
-            self._end(error)
-        else:
-            self._advance()
+        self._values = dict(self._job.inputs)
+        self._advance()
 
     def stop(self) -> None:
         self._waiting.clear()

@@ -14,12 +14,11 @@ from modelpool.runtime.job import AwaitedJob, Job
 from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.flight import Step, Steps
 from modelpool.runtime.pipeline.wrapped import Wrapped
-from modelpool.runtime.pool.collator import size_of
 from modelpool.runtime.samples import guesses
 from modelpool.runtime.servable import Servable, Trial
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.tracing import Operator
-from modelpool.runtime.values import conform_all, converted
+from modelpool.runtime.values import conform_all, converted, size_of
 
 _LARGEST_PROOF = 2**20
 _LIVE, _MADE_UP = "a request", "made up"

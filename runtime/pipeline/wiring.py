@@ -59,8 +59,7 @@ def _ends(step: StepDefinition, member: Servable) -> Wire:
         return len(step.inputs.keys() & method.inputs_by_name.keys()) + len(step.outputs.keys() & method.output_names)
 
     try:
-        usual = [*filter(None, [member.task_method]), member.method(), *member.methods.values()]
-        method = member.method(step.method) if step.method else max(usual, key=named)
+        method = member.method(step.method) if step.method else max(member.likeliest_methods(), key=named)
     except NotFoundError as error:
         raise _fault(step, str(error)) from None
     if strange := [name for name in step.inputs if name not in method.inputs_by_name]:

@@ -1,6 +1,5 @@
 """Rows: which requests have them, how requests are joined into one run, and where each one's part of the answer is."""
 
-import sys
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,10 +10,9 @@ from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.job import Job
 from modelpool.runtime.sameness import is_records
 from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.values import Unconverted, concatenate
+from modelpool.runtime.values import concatenate, size_of
 
 _TEXT = np.dtype(object)
-_MOST_TEXTS_MEASURED = 1024  # since this is done on the event loop
 
 
 class MixedRowsError(Exception):
@@ -119,20 +117,3 @@ def _no_rows(name: str) -> InvalidInputError:
     return InvalidInputError(
         f'output {quote(name)} has no axis that is known to hold the rows, so send "inputs" in place of "instances"'
     )
-
-
-def size_of(inputs: Values) -> int:
-    return sum(map(_size, inputs.values()))
-
-
-def _size(value: Any) -> int:
-    if type(value) is Unconverted:
-        return value.nbytes
-    if isinstance(value, np.ndarray):
-        if value.dtype != _TEXT:
-            return value.nbytes
-        if value.size == 1:
-            return sys.getsizeof(value.item())
-        stride = value.size // _MOST_TEXTS_MEASURED + 1
-        return stride * sum(map(sys.getsizeof, value.flat if stride == 1 else value.flat[::stride]))
-    return sum(map(_size, value)) if isinstance(value, list) else sys.getsizeof(value)

@@ -78,9 +78,7 @@ class Pool(Servable):
 
     def check_room(self) -> None:
         if len(self._queue.jobs) + len(self._inline.jobs) >= self.max_queue:
-            raise OverloadedError(
-                f"the model's queue is full: max_queue is {self.max_queue} requests; try again shortly"
-            )
+            raise self._queue_is_full()
         if self._queue.bytes >= self._scheduler.max_queue_bytes:
             raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (`max_queue_bytes`)")
 
@@ -102,7 +100,12 @@ class Pool(Servable):
 
     def most_at_once(self, inputs: Values) -> int:
         rows, size = count_rows(inputs), sum(getattr(value, "nbytes", 0) for value in inputs.values())
-        if not (rows and 0 < size <= self._inline.max_bytes and self.batcher.collator.covers(inputs)):
+        if not (
+            self.batcher.enabled
+            and rows
+            and 0 < size <= self._inline.max_bytes
+            and self.batcher.collator.covers(inputs)
+        ):
             return 0
         return int(min(self.max_batch // rows, self._inline.max_bytes // size, self.max_queue))
 

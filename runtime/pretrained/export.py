@@ -2,13 +2,12 @@
 
 import logging
 import shutil
-import tempfile
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from modelpool.runtime.cache import Cache
+from modelpool.runtime.cache import Cache, kept
 from modelpool.runtime.cgroup import cpu_budget
 from modelpool.runtime.engines import companions
 from modelpool.runtime.errors import EngineError, LoadError, missing_extra, quote
@@ -28,17 +27,9 @@ class Exported:
     """
 
     def __init__(self, weights: Path, cache: Cache | None) -> None:
-        self._holder: object
-        if cache is not None:
-            files = [weights, *companions(weights), *filter(Path.exists, map(weights.parent.joinpath, DESCRIPTIONS))]
-            key = digest([_RECIPE, *files])
-            with suppress(OSError):
-                self._holder = entry = cache.entry(key, partial(export, weights.parent))
-                self.path = entry.folder / GRAPHS[0]
-                return
-        self._holder = temporary = tempfile.TemporaryDirectory(prefix="modelpool-")
-        export(weights.parent, Path(temporary.name))
-        self.path = Path(temporary.name, GRAPHS[0])
+        files = [weights, *companions(weights), *filter(Path.exists, map(weights.parent.joinpath, DESCRIPTIONS))]
+        self._holder, folder = kept(cache, lambda: digest([_RECIPE, *files]), partial(export, weights.parent))
+        self.path = folder / GRAPHS[0]
 
 
 def export(source: Path, target: Path) -> None:

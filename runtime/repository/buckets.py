@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 
 from modelpool.runtime.errors import ConflictError, LoadError, NotReadyError, missing_extra
 from modelpool.runtime.fingerprint import digest
-from modelpool.runtime.repository.places import CANDIDATES, PUSHED, WITHDRAWN, highest_version, is_version
+from modelpool.runtime.repository.places import CANDIDATES, INCOMPLETE, PUSHED, WITHDRAWN, highest_version, is_version
 from modelpool.runtime.repository.settings_file import with_line
 from modelpool.runtime.repository.stores import Store, beside_if_withdrawn
 
@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 Tags: TypeAlias = dict[str, str]
 """Each object's key, and something that changes when it does."""
 
-_HIDDEN = ".incomplete"
 _RETRIES = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
 _CLIENT = {"connect_timeout": timedelta(seconds=5), "timeout": timedelta(minutes=30)}
 _CAUSE = re.compile(
@@ -89,10 +88,10 @@ class Bucket(Store):
             for version in count(max([highest_version(home, int(as_candidate)), *self._versions_in(home)]) + 1):
                 target = self._key(home / (CANDIDATES if as_candidate or version > 1 else "") / str(version))
                 with suppress(AlreadyExistsError):
-                    self._store.put(f"{target}/{_HIDDEN}", b"", mode="create")
+                    self._store.put(f"{target}/{INCOMPLETE}", b"", mode="create")
                     if len(self._list(target)) == 1:  # or another server has just finished with this number
                         break
-                    self._store.delete(f"{target}/{_HIDDEN}")
+                    self._store.delete(f"{target}/{INCOMPLETE}")
             try:
                 for file in filter(Path.is_file, folder.rglob("*")):
                     self._store.put(f"{target}/{file.relative_to(folder).as_posix()}", file, max_concurrency=2)
@@ -100,22 +99,22 @@ class Bucket(Store):
                 with suppress(Exception):
                     self._remove(target)
                 raise
-            self._store.delete(f"{target}/{_HIDDEN}")
+            self._store.delete(f"{target}/{INCOMPLETE}")
         return version
 
     def move(self, folder: Path, target: Path) -> None:
         old, new = self._key(folder), self._key(target)
         with self._reaching():
-            if not (keys := self._list(old)) or f"{old}/{_HIDDEN}" in keys:
+            if not (keys := self._list(old)) or f"{old}/{INCOMPLETE}" in keys:
                 raise ConflictError(
                     "another server has just moved this version; look at the model's status, and try again"
                 )
             new = self._key(beside_if_withdrawn(target)) if self._list(new) else new
-            self._store.put(f"{new}/{_HIDDEN}", b"")
+            self._store.put(f"{new}/{INCOMPLETE}", b"")
             for key in keys:
                 self._store.copy(key, new + key.removeprefix(old))
             self._store.put(f"{new}/{PUSHED}", b"")
-            self._store.delete(f"{new}/{_HIDDEN}")
+            self._store.delete(f"{new}/{INCOMPLETE}")
             self._remove(old)
 
     def delete(self, folder: Path) -> None:
@@ -178,7 +177,7 @@ class Bucket(Store):
                 yield int(name)
 
     def _remove(self, prefix: str) -> None:
-        self._store.put(marker := f"{prefix}/{_HIDDEN}", b"")
+        self._store.put(marker := f"{prefix}/{INCOMPLETE}", b"")
         for key in (*(self._list(prefix).keys() - {marker}), marker):
             self._store.delete(key)
 
@@ -215,7 +214,7 @@ def _units(tags: Tags) -> dict[str, Tags]:
         depth = next((at + 1 for at, name in enumerate(parents[:3]) if is_version(name)), None)
         unit = "/".join(parents[:depth]) if depth else key if key.endswith(".toml") else "/".join(parents[:1])
         units.setdefault(unit, {})[key] = tag
-    return {unit: own for unit, own in units.items() if f"{unit}/{_HIDDEN}" not in own}
+    return {unit: own for unit, own in units.items() if f"{unit}/{INCOMPLETE}" not in own}
 
 
 def _claim(parent: Path, name: str) -> Path:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
+from modelpool.runtime import mlflow
 from modelpool.runtime.engines import is_graph
-from modelpool.runtime.engines.tabular import mlflow
 from modelpool.runtime.engines.tabular.files import is_pickle, is_table_model
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.handlers.source import FILE as HANDLER
@@ -133,14 +133,21 @@ def _in_model_folder(home: Path, is_model: IsModel) -> Iterator[ModelFile]:
     taken, found = {int(folder.name) for folder in released}, []
 
     def model_file(path: Path, version: int, folder: Path | None, files: list[Path]) -> ModelFile:
-        example = _by_folded_name(files).get("example.npz") or siblings.get("example.npz")
+        named = siblings | _by_folded_name(files)
         # Triton keeps a model that has external weights in a folder named like the file.
         file = path / path.name if path.is_dir() else path
-        place = normal_name(home.name), version, file, home, siblings.get("model.toml"), example, folder
-        handler = _by_folded_name(files).get(HANDLER) or siblings.get(HANDLER)
+        place = (
+            normal_name(home.name),
+            version,
+            file,
+            home,
+            siblings.get("model.toml"),
+            named.get("example.npz"),
+            folder,
+        )
         return ModelFile(
             *place,
-            handler=handler,
+            handler=named.get(HANDLER),
             task_leads=was_exported(file.parent) or needs_export(file) or path.parent != (folder or home),
         )
 

@@ -46,8 +46,10 @@ class Loader:
     async def load(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
         """`before` is from the version that last served. `older` would serve in this one's place, best first."""
         if snapshot.file.kind == "pipeline":
-            return await self._load_pipeline(snapshot)
-        servable = await asyncio.get_running_loop().run_in_executor(self._thread, self._open, snapshot, before, older)
+            servable = await self._load_pipeline(snapshot)
+        else:
+            opening = self._open, snapshot, before, older
+            servable = await asyncio.get_running_loop().run_in_executor(self._thread, *opening)
         try:
             servable.set_limits(snapshot.settings.timeout, snapshot.settings.max_queue)
             if isinstance(servable, Handled | HandlerAlone):
@@ -91,7 +93,7 @@ class Loader:
                 self._check_succession(pool, before, older)
                 servable = self._with_task(pool, snapshot)
                 if handler:
-                    methods = [*filter(None, [servable.task_method]), servable.method(), *servable.methods.values()]
+                    methods = servable.likeliest_methods()
                     servable = Handled(servable, self._start(handler, methods, snapshot, undo.callback))
             if not snapshot.is_current():
                 raise LoadError(f"{file.path.name}: it changed while it was being loaded")

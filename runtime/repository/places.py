@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 CANDIDATES, WITHDRAWN = "candidates", "withdrawn"
+INCOMPLETE = ".incomplete"
+"""In a bucket, in a version that is still being written or moved."""
 PUSHED = ".whole"
 """In a version that a server wrote, which is known to be complete and meant to be served."""
 

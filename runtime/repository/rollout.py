@@ -15,11 +15,10 @@ from modelpool.runtime.comparison import Comparison, Difference, differences
 from modelpool.runtime.errors import InvalidInputError, ModelpoolError, OverloadedError, quote
 from modelpool.runtime.job import Job, Outcome
 from modelpool.runtime.options import TrialSettings
-from modelpool.runtime.pool.collator import size_of
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
-from modelpool.runtime.values import conform_all, converted
+from modelpool.runtime.values import conform_all, converted, size_of
 
 _LATENCIES_KEPT = 1024
 _MOST_IN_HAND, _MOST_BYTES_IN_HAND = 64, 64 * 2**20

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from modelpool.runtime import mlflow
 from modelpool.runtime.engines import companions
-from modelpool.runtime.engines.tabular import mlflow
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.handlers.source import own_modules
 from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
@@ -113,7 +113,7 @@ class Scanner:
             if self._previous is None:
                 raise LoadError(listing.problem)
             return listing
-        before = listing if self._previous is None else self._previous.get(name, Listing())
+        before = listing if self._previous is None else self._previous.get(name) or Listing()
         try:
             listing.settings = read_settings(files[0].settings, self.defaults)
         except LoadError as error:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from modelpool.runtime.cache import users_cache_folder
 from modelpool.runtime.engines import choose_engine, is_graph
-from modelpool.runtime.engines.tabular.mlflow import read_mlmodel
 from modelpool.runtime.errors import LoadError, quote
 from modelpool.runtime.handlers.source import FILE as HANDLER
 from modelpool.runtime.handlers.source import wraps_a_model
+from modelpool.runtime.mlflow import read_mlmodel
 from modelpool.runtime.pipeline.definition import FILE as PIPELINE
 from modelpool.runtime.pretrained.folder import SAFETENSORS
 from modelpool.runtime.repository import hub

@@ -1,8 +1,5 @@
 """Turns an upload into a version's folder. Nothing in it can reach outside that folder."""
 
-import base64
-import hashlib
-import re
 import shutil
 import tarfile
 import zlib
@@ -11,20 +8,11 @@ from pathlib import Path, PurePosixPath
 from modelpool.runtime.engines import companions, is_graph
 from modelpool.runtime.engines.tabular.files import PICKLES, is_table_model
 from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError, quote
+from modelpool.runtime.handlers.source import FILE as HANDLER
+from modelpool.runtime.repository.places import INCOMPLETE
 
 MAX_FILES = 10_000
 _CODE = (*PICKLES, ".pt2", ".py", ".pyc", ".so")
-
-
-def check_digest(upload: Path, header: str) -> None:
-    """`header` is Content-Digest's value."""
-    if not (stated := re.search(r"sha-256=:([\w+/=]+):", header, re.IGNORECASE)):
-        raise InvalidInputError(f"Content-Digest must be sha-256=:BASE64:, got {quote(header)}")
-    with upload.open("rb") as file:
-        if base64.b64encode(hashlib.file_digest(file, "sha256").digest()).decode() != stated[1]:
-            raise InvalidInputError(
-                "the upload doesn't match its Content-Digest, so it was changed or cut short; push it again"
-            )
 
 
 def unpack(upload: Path, filename: str | None, folder: Path, limit: int) -> None:
@@ -48,7 +36,7 @@ def unpack(upload: Path, filename: str | None, folder: Path, limit: int) -> None
         inner = entries[0].rename(upload.with_name("inner"))
         inner.replace(folder)
     models = [path for path in folder.iterdir() if is_graph(path) or is_table_model(path)]
-    if len(models) == 1 and not (folder / "handler.py").exists() and not _companions(folder, models[0]):
+    if len(models) == 1 and not (folder / HANDLER).exists() and not _companions(folder, models[0]):
         models[0].rename(folder / f"model{models[0].suffix.lower()}")
     for model in filter(Path.exists, models):
         _companions(folder, model)
@@ -86,12 +74,6 @@ def _extract(upload: Path, folder: Path, limit: int) -> None:
 
 def _place(folder: Path, name: str) -> Path:
     path = PurePosixPath(name)
-    if (
-        path.is_absolute()
-        or not path.parts
-        or ".." in path.parts
-        or not name.isprintable()
-        or path.name == ".incomplete"
-    ):
+    if path.is_absolute() or not path.parts or ".." in path.parts or not name.isprintable() or path.name == INCOMPLETE:
         raise InvalidInputError(f"{quote(name)} is not a name inside the version's folder")
     return folder / path

@@ -3,10 +3,9 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from modelpool.runtime.cache import Cache
+from modelpool.runtime.cache import Cache, kept
 from modelpool.runtime.engines import companions
 from modelpool.runtime.errors import LoadError
 from modelpool.runtime.fingerprint import digest
@@ -20,16 +19,9 @@ class PrivateCopy:
         if isinstance(source, Path):
             files = {file.relative_to(source.parent): file for file in (source, *companions(source), *also)}
         self._digest = digest(files.values())
-        self._holder: object
-        if cache is not None:
-            with suppress(OSError):
-                key = digest([repr((self._digest, list(files))).encode()])
-                self._holder = entry = cache.entry(key, lambda folder: self._write(files, folder))
-                self.path = entry.folder / next(iter(files))
-                return
-        self._holder = temporary = tempfile.TemporaryDirectory(prefix="modelpool-")
-        self._write(files, Path(temporary.name))
-        self.path = Path(temporary.name) / next(iter(files))
+        key = digest([repr((self._digest, list(files))).encode()])
+        self._holder, folder = kept(cache, lambda: key, lambda folder: self._write(files, folder))
+        self.path = folder / next(iter(files))
 
     def close(self) -> None:
         if isinstance(self._holder, tempfile.TemporaryDirectory):

@@ -8,7 +8,6 @@ from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply
 from modelpool.service.codecs.json_reader import JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
-from modelpool.service.codecs.tables.forms import as_array
 from modelpool.service.codecs.v1 import V1Call
 
 
@@ -41,9 +40,9 @@ class InvocationsCall(V1Call):
             )
             reply["predictions"] = value[:, 1] if is_one_probability else value
         else:
-            columns = {name: as_array(kept) for name, kept in self._kept.items()}
-            columns |= {
+            flat = {
                 name: one.ravel() if getattr(one, "shape", ())[1:] == (1,) else one for name, one in outputs.items()
             }
+            columns = self._with_kept(flat)
             reply["predictions"] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return [JSON_TYPE], dumps(reply)

@@ -127,7 +127,7 @@ class NativeCall(TensorCall):
             if names is not None:
                 return self._read_table(Cells.from_rows(names, rows), method)
             inputs = rows
-        elif frame and not are_records(instances := frame[1], method) and instances:
+        elif frame and (instances := frame[1]):
             return self._read_table(open_records(document, instances, quote(frame[0])), method)
         if inputs is None and are_records(instances, method):
             return self._read_table(open_records(document, instances, '"instances"'), method)

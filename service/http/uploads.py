@@ -1,11 +1,15 @@
 """Reads request bodies within the limits on their size, their time, and the bytes that all of them hold."""
 
 import asyncio
+import base64
+import hashlib
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import IO, TypeAlias
 
-from modelpool.runtime.errors import TooLargeError
+from modelpool.runtime.errors import InvalidInputError, TooLargeError, quote
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.service.codecs.compression import decompress
 from modelpool.service.errors import UploadTimeoutError
@@ -68,3 +72,14 @@ class Uploads:
         if size > limit:
             raise TooLargeError(f"{what} is over the limit of {limit} bytes (`{setting}`)")
         file.flush()
+
+
+def check_digest(upload: Path, header: str) -> None:
+    """`header` is Content-Digest's value."""
+    if not (stated := re.search(r"sha-256=:([\w+/=]+):", header, re.IGNORECASE)):
+        raise InvalidInputError(f"Content-Digest must be sha-256=:BASE64:, got {quote(header)}")
+    with upload.open("rb") as file:
+        if base64.b64encode(hashlib.file_digest(file, "sha256").digest()).decode() != stated[1]:
+            raise InvalidInputError(
+                "the upload doesn't match its Content-Digest, so it was changed or cut short; push it again"
+            )

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.errors import LoadError, ModelpoolError
-from modelpool.runtime.pool.collator import size_of
-from modelpool.runtime.values import converted
+from modelpool.runtime.values import converted, size_of
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.record import Record
 

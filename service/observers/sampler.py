@@ -9,9 +9,9 @@ from time import perf_counter
 from modelpool.runtime.errors import ModelpoolError
 from modelpool.runtime.handlers.outline import HandlerFailedError
 from modelpool.runtime.job import AwaitedJob, Job
-from modelpool.runtime.pool.collator import size_of
 from modelpool.runtime.servable import Servable
 from modelpool.runtime.tracing import new_trace_id
+from modelpool.runtime.values import size_of
 from modelpool.service.observers.traces import TraceStore
 from modelpool.service.record import Record
 

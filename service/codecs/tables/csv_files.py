@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,11 +35,12 @@ def read_rows(lines: Iterable[str], wanted: Collection[str]) -> Rows:
     """The header is the line, and the delimiter the one, that shows the most of the wanted columns."""
     lines = _decoded(lines)
     start, names, best = [*islice(lines, _LINES_FOR_A_TITLE)], set(map(folded, wanted)), (0, 0, 0, ",")
-    for rank, delimiter in enumerate(_DELIMITERS):
-        for number in range(len(start)):
-            with suppress(csv.Error):
-                cells = next(csv.reader(start[number:], delimiter=delimiter, skipinitialspace=True))
-                best = max(best, (len(names.intersection(map(folded, cells))), -number, -rank, delimiter))
+    for (rank, delimiter), number in product(enumerate(_DELIMITERS), range(len(start))):
+        with suppress(csv.Error):
+            cells = next(csv.reader(start[number:], delimiter=delimiter, skipinitialspace=True))
+            best = max(best, (len(names.intersection(map(folded, cells))), -number, -rank, delimiter))
+        if best[:3] == (len(names), 0, 0):  # nothing can be better
+            break
     if not best[0]:
         begins = f"it begins {quote(start[0].rstrip())}" if start else "it is empty"
         raise InvalidInputError(f"the CSV needs a header with the model's columns, {quote([*wanted])}, but {begins}")

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 
 from modelpool.runtime.errors import quote
-from modelpool.runtime.repository.unpacking import check_digest, code_in, unpack
+from modelpool.runtime.repository.unpacking import code_in, unpack
 from modelpool.service.errors import ForbiddenError
 from modelpool.service.http.routes.common import ADMIN_ONLY, TheService, gateway_and_exchange, refusal_of
 from modelpool.service.http.routes.inference import BINARY
+from modelpool.service.http.uploads import check_digest
 from modelpool.service.schemas import ModelList, Pushed, Release
 from modelpool.service.settings import worded
 
