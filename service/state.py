@@ -20,6 +20,7 @@ from modelpool.runtime.repository.repository import Repository
 from modelpool.runtime.repository.shrinking import Shrinker
 from modelpool.runtime.repository.sources import resolve
 from modelpool.service.errors import status_of
+from modelpool.service.keys import Keys
 from modelpool.service.observers.logs import ids_of, log_access
 from modelpool.service.observers.metrics import Metrics
 from modelpool.service.observers.payloads import PayloadLog
@@ -45,7 +46,7 @@ class Service:
     """The models and settings behind one server. Making it finds the sources; `start` loads them."""
 
     def __init__(self, sources: Sequence[str], settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.keys = settings, Keys(settings)
         self.room = Room(settings.max_body, settings.max_queue_bytes)
         # One model may fill half of the room, so that it can't shut the others out.
         self.scheduler = Scheduler(settings.cpus or cpu_budget(), max_queue_bytes=settings.max_queue_bytes / 2)

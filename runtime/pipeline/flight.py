@@ -104,7 +104,9 @@ class Flight:
         self._end(error)
 
     def _take(self, part: Part, outcome: Outcome) -> None:
-        job, step = self._job, self._steps[index := self._running.pop(part)]
+        if (index := self._running.pop(part, None)) is None:  # withdrawn while its own batch was being answered
+            return
+        job, step = self._job, self._steps[index]
         if isinstance(outcome, Exception):
             self._fail(step, outcome)
             return

@@ -155,8 +155,8 @@ def _made_up(handled: Handled | HandlerAlone) -> list[Values]:
     method, models_own = handled.own_method, dict(handled.trial.sample or {})
     if len(arrays := [spec.name for spec in method.inputs if spec.shape is None]) == len(models_own) == 1:
         models_own = {arrays[0]: models_own.popitem()[1]}
-    models_own = {name: value for name, value in models_own.items() if name in method.inputs_by_name}
     tries = [guess | handled._workers.outline.examples for guess in guesses(method)]
+    models_own = {name: value for name, value in models_own.items() if _fitting(method, tries[0] | {name: value})}
     return [*filter(None, [_fitting(method, tries[0] | models_own)] if models_own else []), *tries]
 
 

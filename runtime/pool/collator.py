@@ -12,8 +12,6 @@ from modelpool.runtime.sameness import is_records
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.values import concatenate, size_of
 
-_TEXT = np.dtype(object)
-
 
 class MixedRowsError(Exception):
     """A batch's answer is not its members' answers, one after another."""

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from modelpool.runtime.engines.contract import LoadOptions
@@ -48,8 +49,8 @@ class Loader:
         if snapshot.file.kind == "pipeline":
             servable = await self._load_pipeline(snapshot)
         else:
-            opening = self._open, snapshot, before, older
-            servable = await asyncio.get_running_loop().run_in_executor(self._thread, *opening)
+            opening = partial(self._open, snapshot, before, older)
+            servable = await asyncio.get_running_loop().run_in_executor(self._thread, opening)
         try:
             servable.set_limits(snapshot.settings.timeout, snapshot.settings.max_queue)
             if isinstance(servable, Handled | HandlerAlone):

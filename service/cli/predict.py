@@ -14,7 +14,8 @@ from modelpool.service.cli.operators import print_trace
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz", ".jpg": "image/jpeg"}
 _MEDIA_TYPES |= {f".{kind}": f"image/{kind}" for kind in ("jpeg", "png", "webp")}
-_MEDIA_TYPES |= {".csv": "text/csv", ".tsv": "text/csv", ".parquet": "application/vnd.apache.parquet"}
+_MEDIA_TYPES |= {".csv": "text/csv", ".tsv": "text/csv"}
+_MEDIA_TYPES |= dict.fromkeys((".parquet", ".pq"), "application/vnd.apache.parquet")
 _LONGEST_PART = 600
 
 

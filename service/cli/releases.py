@@ -101,8 +101,13 @@ def status(
     )
     if trial := release.trial:
         print(f"Version {trial.version} is a {trial.mode} on {trial.share * 100:g}% of requests.")
-        print(f"It answered {trial.answered} and skipped {trial.skipped}. The default failed {trial.default_failed}.")
-        print_comparison(trial)
+        if trial.mode == "shadow":
+            print_comparison(trial)
+            print(f"{trial.skipped} requests were skipped, since the server was busy.")
+        else:
+            print(f"It answered {trial.answered} requests, and failed {trial.failed}. Its answers are not compared.")
+            _print_last_failure(trial)
+        print(f"The default failed {trial.default_failed} requests.")
         if trial.latency_ms:
             print_table(
                 "Latency",
@@ -120,10 +125,14 @@ def status(
         )
 
 
-def print_comparison(result: "Compared") -> None:
-    print(f"{result.compared} requests were compared: {result.differed} differed. {result.failed} more failed.")
+def _print_last_failure(result: "Compared") -> None:
     if result.error:
         print(printable(f"The last failure: {result.error}"))
+
+
+def print_comparison(result: "Compared") -> None:
+    print(f"{result.compared} requests were compared: {result.differed} differed. {result.failed} more failed.")
+    _print_last_failure(result)
     rows = [
         [name, one.differed, *(None if value is None else f"{value:.6g}" for value in figures)]
         for name, one in result.outputs.items()

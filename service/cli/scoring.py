@@ -52,7 +52,8 @@ def score(client: Client, name: str, file: Path, out: Path | None, query: dict[s
                 write(client.request("POST", "/predict", query, body, headers).content)
             except InvalidInputError as error:
                 message = re.sub(r"^row (\d+)", lambda found: f"row {done + int(found[1])}", str(error))  # noqa: B023
-                raise InvalidInputError(message.replace("add decimal=, to the query", "pass --decimal ,")) from None
+                message = message.replace("add decimal=, to the query", "pass --decimal ,")
+                raise InvalidInputError(message.replace('name it in "keep"', "name it with --keep")) from None
             done += rows
             gc.collect(1)  # httpx's replies are cycles, whose large bodies would otherwise pile up
             bar.update(task, completed=share, description=f"{done:,} rows")

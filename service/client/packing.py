@@ -63,6 +63,11 @@ def _with_its_own(path: Path) -> dict[str, Path]:
     if is_made_of_steps(path):
         return _in_folder(path.parent)
     file, files = lone_file(path), {f"model{path.suffix.lower()}": path}
+    if file.handler is None and wraps_a_model(path.with_name("handler.py")):
+        raise InvalidInputError(
+            f"it is unclear whether the handler.py beside {path.name} belongs to it; to push both, rename it "
+            f"{path.stem}.handler.py, and to push the model alone, move it to another folder"
+        )
     for weights in companions(path):
         is_named_inside = path.suffix.lower() == ".onnx"
         files[weights.relative_to(path.parent).as_posix() if is_named_inside else f"model{weights.suffix.lower()}"] = (

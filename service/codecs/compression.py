@@ -11,7 +11,7 @@ _TRITONCLIENT = b"gevent-http-client"
 _ONE_PACKET, _SAMPLE, _MOST_KEPT = 1400, 4096, 2 / 3
 
 
-def decompress(body: bytes, coding: bytes, limit: int) -> bytes:
+def decompress(body: bytes, coding: bytes, limit: int, flag: str = "--max-body") -> bytes:
     """Stops as soon as the result passes the limit."""
     name = coding.decode("latin-1")
     if coding not in _WINDOW_BITS:
@@ -25,7 +25,7 @@ def decompress(body: bytes, coding: bytes, limit: int) -> bytes:
         except zlib.error as error:
             raise InvalidInputError(f"the body is not valid {name}: {error}") from error
         if (room := room - len(members[-1])) < 0:
-            raise TooLargeError(f"the body unpacks to over the limit of {limit} bytes (--max-body)")
+            raise TooLargeError(f"the body unpacks to over the limit of {limit} bytes ({flag})")
         if not stream.eof:
             raise InvalidInputError(f"the {name} body is cut short")
         body = stream.unused_data

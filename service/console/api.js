@@ -29,27 +29,32 @@ export const post = (path, options) => get(path, { method: "POST", ...options })
 /** The reply's body, as a Blob. A `background` request never opens the key's dialog. */
 export async function request(path, { background, ...options } = {}) {
   if (options.body instanceof File) await checkUnchanged(options.body, options.signal);
-  for (;;) {
-    const { status, response } = await send(path, options);
-    if (status >= 200 && status < 300) return response;
+  let key = sessionStorage.getItem(KEY);
+  for (let isNew = false; ; isNew = true) {
+    const { status, response } = await send(path, key, options);
     if (!status) throw new ServerError("The server isn't answering.");
+    const wantsKey = status === 401 || (status === 403 && key !== null);
+    if (isNew && !wantsKey) sessionStorage.setItem(KEY, key); // so a mistyped key never replaces one that works
+    if (status < 300) return response;
     const { error } = await new Response(response).json().catch(() => ({}));
     if (!error) throw new ServerError(`The server isn't answering: a proxy gave status ${status}.`);
-    const wantsKey = status === 401 || (status === 403 && hasKey());
-    if (background || !wantsKey || !(await askForKey(error))) throw new ServerError(error, status);
+    if (background || !wantsKey) throw new ServerError(error, status);
+    key = await askForKey(
+      key === null ? "It is kept until you close this tab." : status === 401 ? "That key is wrong." : error,
+    );
+    if (key === null) throw new ServerError(error, status);
   }
 }
 
 /** By XMLHttpRequest, since fetch reports no progress of an upload. */
-function send(path, { method = "GET", body, type, signal, timeout = 0, onProgress }) {
+function send(path, key, { method = "GET", body, type, signal, timeout = 0, onProgress }) {
   signal?.throwIfAborted();
   const call = new XMLHttpRequest();
   const abort = () => call.abort();
   call.open(method, path);
   Object.assign(call, { responseType: "blob", timeout });
   // A header holds bytes, not characters.
-  const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(KEY) ?? ""));
-  if (key) call.setRequestHeader("Authorization", `Bearer ${key}`);
+  if (key) call.setRequestHeader("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`);
   if (type) call.setRequestHeader("Content-Type", type);
   if (onProgress) call.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
   signal?.addEventListener("abort", abort);
@@ -77,15 +82,15 @@ async function checkUnchanged(file, signal) {
     throw new Error(`${file.name} has been changed or moved since you chose it. Choose it again.`);
 }
 
+/** Gives null if the user declines. */
 function askForKey(reason) {
   asking ??= new Promise((resolve) => {
     const dialog = document.querySelector("dialog");
     const form = dialog.querySelector("form");
-    dialog.querySelector("#key-reason").textContent = hasKey() ? reason : "It is kept until you close this tab.";
+    dialog.querySelector("#key-reason").textContent = reason;
     dialog.returnValue = "";
     dialog.onclose = () => {
-      const given = dialog.returnValue === "use";
-      if (given) sessionStorage.setItem(KEY, form.elements.key.value.trim());
+      const given = dialog.returnValue === "use" ? form.elements.key.value.trim() : null;
       form.reset();
       asking = null;
       resolve(given);

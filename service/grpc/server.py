@@ -22,7 +22,6 @@ from modelpool.service.errors import GRPC_CODES, CallerLeftError
 from modelpool.service.grpc.call import GrpcCall
 from modelpool.service.grpc.messages import POOL, SERVICE, message_class, parameters_of
 from modelpool.service.infer import infer
-from modelpool.service.keys import Keys
 from modelpool.service.record import Head, Record
 from modelpool.service.state import Service
 
@@ -68,7 +67,7 @@ async def start(service: Service) -> int:
 
 class _Calls:
     def __init__(self, service: Service) -> None:
-        self._service, self._keys = service, Keys(service.settings)
+        self._service, self._keys = service, service.keys
 
     async def handle(self, name: str, body: bytes, context: Any) -> bytes:
         headers = {key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str}

@@ -14,7 +14,7 @@ from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.origins import Origins
 from modelpool.service.http.uploads import Uploads
 from modelpool.service.infer import Inference, infer
-from modelpool.service.keys import Keys, is_loopback
+from modelpool.service.keys import is_loopback
 from modelpool.service.state import Service
 
 _QUICK_TO_COMPRESS = 16 * 1024
@@ -25,7 +25,7 @@ class Gateway:
 
     def __init__(self, service: Service) -> None:
         self.service, settings = service, service.settings
-        self.keys, self.observe = Keys(settings), service.observe
+        self.keys, self.observe = service.keys, service.observe
         self.uploads = Uploads(service.room, service.scheduler, settings.upload_timeout)
         self._origins = Origins(settings.allow_origin, is_loopback(settings.host) and not self.keys.required)
 

@@ -30,7 +30,8 @@ class Trainer:
     ) -> None:
         self._learner = format_of(model).open_learner(model, options, cpus)
         with data.open("rb") as file:
-            stream = file if coding == b"identity" else io.BytesIO(decompress(file.read(), coding, limit))
+            is_plain = coding == b"identity"
+            stream = file if is_plain else io.BytesIO(decompress(file.read(), coding, limit, "--max-training-data"))
             dataset = _read_data(stream, with_any_rows(self._learner.method), limit or math.inf)
         self._fitting = Fitting(self._learner, dataset, options)
         self._steps = self._fitting.run()

@@ -22,7 +22,8 @@ inputs = { x = "vector" }
 """
 QUOTE = """
 def predict(postcode: list[str], spend: list[float | None]) -> dict:
-    return {"quote": [f"{place}:{amount}" for place, amount in zip(postcode, spend)]}
+    quotes = [f"{place}:{amount}" for place, amount in zip(postcode, spend)]
+    return {"quote": quotes, "letters": [list(place) for place in postcode]}
 """
 
 

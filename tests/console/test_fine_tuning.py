@@ -63,7 +63,7 @@ def test_train_with_the_settings_and_the_base_that_are_shown_and_promote(phone, 
     expect(phone.locator(".columns")).to_contain_text("Started fromversion 2Layers1Most epochs4Learning rate0.01")
     expect(phone.locator(".columns .chart polyline").first).to_have_attribute("points", re.compile(r"^\S+( \S+){3}$"))
     press(phone, "Promote")
-    expect(phone.get_by_label("Version")).to_have_value("3")
+    expect(phone.get_by_label("Version").locator(":checked")).to_have_text("default: 3")
     assert kinds.meta("digits")["version"] == "3"
 
 

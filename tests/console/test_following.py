@@ -29,7 +29,7 @@ def test_a_new_version_takes_over_the_page(phone, kinds, home):
     phone.get_by_label("Request body").fill('{"inputs": [[1, 2]]}')
     publish(home / "moving/2", 5)
     shows(phone, "Version 1 is no longer served.")
-    expect(phone.get_by_label("Version")).to_have_value("2")
+    expect(phone.get_by_label("Version").locator(":checked")).to_have_text("default: 2")
     follow(phone, "Overview")
     follow(phone, "Try it")
     press(phone, "Run")
@@ -54,6 +54,20 @@ def test_views_recover_from_a_restart_and_ask_for_a_new_key(phone):
         expect(phone.locator("#gone")).to_be_hidden()
         follow(phone, "Memory")
         expect(phone.locator(".chart polyline")).to_have_count(2)  # with a gap for the outage
+
+
+def test_a_mistyped_admin_key_leaves_the_api_key_in_use(phone):
+    phone.expected = ["status of 40"]
+    with serving("--api-key", "api", "--admin-key", "admin") as server:
+        phone.goto(f"{server.url}/#/models/digits/train")
+        give_key(phone, "api")
+        expect(phone.get_by_role("dialog")).to_contain_text("needs the admin key")
+        give_key(phone, "admn")
+        expect(phone.get_by_role("dialog")).to_contain_text("That key is wrong")
+        press(phone, "Cancel")
+        follow(phone, "Overview")
+        shows(phone, "How it runs")
+        phone.goto("about:blank")
 
 
 def test_a_tab_in_the_background_asks_for_nothing_and_then_catches_up(phone, kinds):
@@ -141,12 +155,12 @@ def test_a_version_is_pushed_compared_promoted_and_rolled_back(phone, kinds, hom
     shows(phone, "not an ONNX model")
     push(new := models.save(models.scale(3), tmp_path / "Néw Model.onnx"))
     press(phone, "Shadow")
-    shows(phone, "Version 2 shadows 100.0% of requests")
+    shows(phone, "Version 2 shadows 100% of requests")
     with traffic(lambda: kinds.outputs("fraud", [[1, 2]]), 1):
         expect(phone.locator('td[data-title="Largest difference"]')).to_have_text("4")
     phone.get_by_label("Canary share").fill("25")
     press(phone, "Canary")
-    shows(phone, "Version 2 answers 25.0% of requests")
+    shows(phone, "Version 2 answers 25% of requests")
     assert kinds.get("/models/fraud/release").json()["trial"]["share"] == 0.25
     press(phone, "End the trial")
     expect(phone.get_by_role("button", name="End the trial")).to_be_hidden()

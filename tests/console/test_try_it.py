@@ -80,7 +80,13 @@ def test_a_table_is_filled_in_or_dragged_in(phone, kinds, tmp_path):
     phone.expected = ["status of 400"]
     try_it(phone, kinds, "quote")
     phone.get_by_label("postcode").fill("01234")
-    for typed, answer in (("1.50", "01234:1.5"), ("", "01234:None"), ("1,5", 'got "1,5"')):
+    for typed, answer in (
+        ("1.50", "01234:1.5"),
+        ("", "01234:None"),
+        (".5", "01234:0.5"),
+        ("007", "01234:7.0"),
+        ("1,5", 'got "1,5"'),
+    ):
         phone.get_by_label("spend").fill(typed)
         press(phone, "Run")
         shows(phone, answer)
@@ -88,7 +94,9 @@ def test_a_table_is_filled_in_or_dragged_in(phone, kinds, tmp_path):
     drag_in(phone, file)
     phone.get_by_label("Columns to keep").fill("id")
     press(phone, "Run")
-    expect(phone.locator("tbody td")).to_have_text(["7", "01234:1.5", "8", "NA:None"])
+    expect(phone.locator("tbody td")).to_have_text(
+        ["7", "01234:1.5", '["0","1","2","3","4"]', "8", "NA:None", '["N","A"]']
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from modelpool.runtime import ConflictError
+from modelpool.runtime import ConflictError, InvalidInputError
 from modelpool.service import Client, ForbiddenError
 from support import models
 from support.server import assert_error, eventually, run_cli, serving
@@ -214,6 +214,12 @@ def test_a_bad_push_leaves_nothing(server, home, query, body, headers, status, c
     before = files_in(home)
     assert_error(server.post(f"/models/fresh/versions{query}", content=body, headers=headers), status, cause)
     assert files_in(home) == before
+
+
+def test_a_push_leaves_no_handler_behind_in_silence(client, tmp_path):
+    (tmp_path / "handler.py").write_text("def after(y): return {'y': y}")
+    with pytest.raises(InvalidInputError, match=r"rename it new\.handler\.py"):
+        client.push("behind", models.save(models.scale(1), tmp_path / "new.onnx"))
 
 
 def test_what_cannot_be_done_says_why(server, client, tmp_path):

@@ -301,3 +301,13 @@ def test_tuning_on_texts_reports_the_cosine(tmp_path):
     done = run_cli("tune", folder := tasks.embedder(tmp_path / "mini"), *arguments)
     assert "cosine 0.99" in next(line for line in done.stdout.splitlines() if "int8" in line), done.stderr
     assert "tuned" in tomllib.loads((folder / "model.toml").read_text())
+
+
+def test_rows_that_fail_in_one_batch_leave_its_other_callers_their_answers(server):
+    def ask(number):
+        body = {"model": "embed", "input": ["a cat"] * 8, **({"dimensions": 99} if number % 2 else {})}
+        return server.post("/v1/embeddings", json=body, timeout=20).status_code
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(ask, range(40))) == [200, 400] * 20
+    assert "KeyError" not in server.log

@@ -58,7 +58,9 @@ class Server(httpx.Client):
     def __init__(self, process, log, port, scheme="http", host="127.0.0.1", **options):
         self.process, self._log, self.port = process, log, port
         self.url = str(httpx.URL(scheme=scheme, host=host, port=port))
-        super().__init__(base_url=self.url, timeout=60, trust_env=False, **options)
+        # httpx may close a spare or an old connection just as another thread takes it.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=None)
+        super().__init__(base_url=self.url, timeout=60, trust_env=False, limits=limits, **options)
 
     @property
     def log(self):

@@ -25,14 +25,15 @@ export function formFor({ inputs }, task) {
   if (required.length === 1 && required[0].dtype === "bytes") return ["Photograph", photoForm];
   if (task) return ["Text", textForm];
   if (inputs.length === 1 && inputs[0].columns) return ["Table", tableForm];
-  const isTable = inputs.every(isColumn) && (inputs.length > 1 || inputs[0]?.nullable);
+  const isTable = inputs.every(isColumn) && (inputs.length > 1 || inputs[0]?.nullable || inputs[0]?.dtype === "string");
   return isTable ? ["Table", tableForm] : null;
 }
 
 export function jsonForm({ held, example, target }) {
   const start = example.inputs ? pretty({ inputs: example.inputs }) : '{"inputs": {}}';
   const editor = h("textarea", { "aria-label": "Request body", spellcheck: "false" });
-  if (held.text === undefined) Object.assign(held, { text: start, file: example.file });
+  const isUntouched = held.text === held.start && held.file === held.startFile;
+  if (isUntouched) Object.assign(held, { start, text: start, startFile: example.file, file: example.file });
   const onchange = (file) => {
     editor.hidden = Boolean(file);
   };
@@ -99,9 +100,10 @@ function tableForm({ held, example, target, method: { inputs } }) {
     }),
   );
   const asText = (value) => (typeof value === "string" || value == null ? value : JSON.stringify(value));
-  held.cells ??= columns.map(({ sample }) => asText(sample));
-  const cell = ({ name, dtype }, at) =>
-    h("label", { class: "stack" }, name, bound(h("input", { placeholder: dtype }), held.cells, at));
+  held.cells ??= Object.create(null);
+  for (const { name, sample } of columns) held.cells[name] ??= asText(sample);
+  const cell = ({ name, dtype }) =>
+    h("label", { class: "stack" }, name, bound(h("input", { placeholder: dtype }), held.cells, name));
   const row = h("div", { class: "cells" }, columns.map(cell));
   const keep = h("label", {}, "Columns to keep", bound(h("input", { placeholder: "id" }), held, "keep"));
   const onchange = (file) => {
@@ -114,7 +116,7 @@ function tableForm({ held, example, target, method: { inputs } }) {
     if (file) return { file, type: typeOf(file, TYPES.csv), query: { keep: kept }, present: rowByRow };
     const record = Object.fromEntries(
       columns
-        .map((column, at) => [column.name, typed(held.cells[at], column)])
+        .map((column) => [column.name, typed(held.cells[column.name], column)])
         .filter(([, value]) => value !== undefined),
     );
     return { text: pretty({ dataframe_records: [record] }), type: JSON_TYPE, present: tensors };
@@ -131,6 +133,11 @@ function tableForm({ held, example, target, method: { inputs } }) {
 function typed(text, { dtype, optional, nullable }) {
   if (!text && optional) return undefined;
   if (!text) return dtype === "string" && !nullable ? "" : null;
-  const isLiteral = /^(true|false|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?)$/i.test(text.trim());
-  return dtype !== "string" && isLiteral ? JSON.rawJSON(text.trim().toLowerCase()) : text;
+  const plain = text
+    .trim()
+    .toLowerCase()
+    .replace(/^(-?)0*(?=\d)/, "$1")
+    .replace(/^(-?)\./, (_, sign) => `${sign}0.`);
+  const isLiteral = /^(true|false|-?\d+(\.\d+)?(e[+-]?\d+)?)$/.test(plain);
+  return dtype !== "string" && isLiteral ? JSON.rawJSON(plain) : text;
 }

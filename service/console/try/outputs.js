@@ -99,13 +99,14 @@ export function similarities(outputs, texts) {
 /** A line for each row, if there are several and every output fits. */
 export function rowByRow(outputs) {
   const count = outputs[0]?.shape[0];
-  const fits = ({ shape, rows }) => rows && shape[0] === count && (shape[1] ?? 1) <= MOST_COLUMNS;
+  const fits = ({ shape, rows }) => rows && shape[0] === count && shape[1] !== 0 && (shape[1] ?? 1) <= MOST_COLUMNS;
   if (!(count > 1 && outputs.every(fits))) return tensors(outputs);
-  const text = (value) => clipped(typeof value === "string" ? value : JSON.stringify(value), 200);
+  const text = (value) =>
+    h("p", { class: "cell" }, clipped(typeof value === "string" ? value : JSON.stringify(value), 200));
   const columnsOf = ({ name, spec, shape, rows }) =>
     shape.length === 1
       ? [{ title: name, cell: (row) => text(rows[row]) }]
       : rows[0].map((_, at) => ({ title: `${name} ${spec?.classes?.[at] ?? at}`, cell: (row) => text(rows[row][at]) }));
   const shown = [...outputs[0].rows.keys()];
-  return [table(outputs.flatMap(columnsOf), shown), firstOf(shown.length, count, "rows")];
+  return [table(outputs.flatMap(columnsOf), shown, { wraps: true }), firstOf(shown.length, count, "rows")];
 }

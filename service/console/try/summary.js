@@ -19,11 +19,14 @@ self.onmessage = async ({ data }) => {
 /** `rows` is the first rows of a list or a matrix. It is JSON, since a message can't hold an exact 64-bit integer. */
 function summary([name, value]) {
   const shape = [];
-  for (let level = value; Array.isArray(level); level = level[0]) shape.push(level.length);
+  for (let level = [value]; isRegular(level); level = level[0]) shape.push(level[0].length);
   const hasRows = [1, 2].includes(shape.length) && (shape[1] ?? 0) <= WIDEST_ROW;
   const text = corner(value, shape.filter((size) => size > 1).length > 2 ? 2 : 8);
   return { name, shape, text, rows: JSON.stringify(hasRows ? value.slice(0, MOST_ROWS) : null) };
 }
+
+const isRegular = (lists) =>
+  lists.length > 0 && lists.every((one) => Array.isArray(one) && one.length === lists[0].length);
 
 /** The first few items of each axis. */
 function corner(value, rows, indent = " ") {

@@ -34,7 +34,8 @@ export function modelView({ parts: [name, tab], query: asked, signal }) {
     const shown = rows.find((row) => row.version === asked.version) ?? rows[0];
     const versions = rows.filter((row) => row.version).map((row, index) => [row.version, versionLabel(row, index)]);
     const methodOptions = [["", "default"], ...methodNames.map((one) => [one, one])];
-    const toVersion = (to) => tabLink(tab, { version: to === rows[0].version ? null : to });
+    const toVersion = (to) => tabLink(tab, { version: to });
+    const versionOptions = [["", `default: ${rows[0]?.version}`], ...versions];
     const tabs = Object.entries(TABS).map(([to, { title }]) =>
       h("a", { href: tabLink(to), "aria-current": to === tab && "page" }, title),
     );
@@ -42,7 +43,7 @@ export function modelView({ parts: [name, tab], query: asked, signal }) {
       actions(
         h("h1", {}, name),
         shown && state(shown.state),
-        isOfOneVersion && versions.length > 0 && chooser("Version", versions, shown.version, toVersion),
+        isOfOneVersion && versions.length > 0 && chooser("Version", versionOptions, query().version ?? "", toVersion),
         methodNames.length > 1 &&
           chooser("Method", methodOptions, asked.method ?? "", (to) => tabLink(tab, { method: to })),
       ),

@@ -33,7 +33,7 @@ export function overview({ meta, route, signal }) {
       "div",
       { class: "columns" },
       card("Inputs and outputs", signature(meta), names(meta)),
-      card("How it runs", running(meta)),
+      !meta.steps && card("How it runs", running(meta)),
       meta.task && card(`Task: ${meta.task}`, facts(Object.entries(meta.decided).map(decision))),
       Object.keys(meta.load.phases_ms).length > 0 && card("Load", loading(meta.load)),
       card("Properties", properties.length ? facts(properties) : note("The file has no metadata.")),

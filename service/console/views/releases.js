@@ -3,7 +3,7 @@
 import { address, get, link, request } from "../api.js";
 import { action, actions, card, errorLine, facts, h, note, state, tiles } from "../dom.js";
 import { filePicker, numberField, uploader } from "../fields.js";
-import { duration, number, percent } from "../format.js";
+import { duration, number } from "../format.js";
 import { read, versionsOf } from "../live.js";
 import { draft, follow, panel } from "../state.js";
 import { table } from "../table.js";
@@ -27,7 +27,7 @@ export function releases({ name, signal }) {
   trial.hidden = true;
 
   function trialTitle(version, mode, share) {
-    const title = `Version ${version} ${mode === "shadow" ? "shadows" : "answers"} ${percent(share)} of requests`;
+    const title = `Version ${version} ${mode === "shadow" ? "shadows" : "answers"} ${number(100 * share)}% of requests`;
     const end = change("End the trial", ["versions", version, mode], { query: () => ({ share: 0 }) });
     return actions(h("h2", {}, title), end);
   }
@@ -66,7 +66,7 @@ function versionCard({ name, version, candidate, failed }, served, held, change)
     };
     return actions(change(label, ["versions", version, mode], { query }), field);
   };
-  const rollBack = { warning: `Withdraw version ${version}? The version before it will answer.` };
+  const rollBack = { warning: `Withdraw version ${version}? If there is an earlier one, it will answer.` };
   const discard = { method: "DELETE", warning: `Delete the files of candidate ${version}?` };
   return card(
     null,
@@ -114,11 +114,15 @@ function pushCard(name, held, refusal) {
   const element = card();
   const filename = () => (/\.tar$/i.test(held.file.name) ? null : held.file.name);
   const route = () => address(["models", name, "versions"], { filename: filename() });
-  const done = ({ version }) => `Version ${version} has been pushed.`;
+  const picker = filePicker("Choose a model", held, element);
+  const done = ({ version }) => {
+    picker.choose(null);
+    return `The last push made version ${version}.`;
+  };
   element.append(
     h("h2", {}, "Push a version"),
     note("Drop a model's file here, or a .tar of its folder. It answers no caller until you let it."),
-    filePicker("Choose a model", held, element),
+    picker,
     ...uploader("Push", held, route, { checking: "Giving it a trial run…", done }),
   );
   return element;

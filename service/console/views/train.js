@@ -47,12 +47,15 @@ const needs = (refusal) =>
 
 function form(name, bases) {
   const [held, element] = [draft(["train", name]), card()];
-  if (!bases.some(({ version }) => version === held.base)) held.base = bases[0]?.version;
+  const isGone = !bases.some(({ version }) => version === held.base);
+  if (isGone && held.base) held.remark = `Version ${held.base} is no longer served, so check what to start from.`;
+  if (isGone) held.base = bases[0]?.version;
   const options = bases.map(({ version, candidate }) =>
     h("option", { value: version }, `${candidate ? "candidate" : "version"} ${version}`),
   );
   const fields = Object.entries(SETTINGS).map(([key, label]) => [key, numberField(label, held, key, "default")]);
   const route = () => {
+    held.remark = null;
     const settings = Object.fromEntries(fields.map(([key, field]) => [key, field.read()]));
     return address(["models", name, "train"], { ...settings, version: held.base });
   };
@@ -65,6 +68,7 @@ function form(name, bases) {
       h("label", {}, "Start from", bound(h("select", {}, options), held, "base")),
       fields.map(([, field]) => field),
     ),
+    h("p", { class: "warning" }, held.remark),
     uploader("Train", held, route, { checking: "Checking the data…", stopsChecking: true }),
   );
 }

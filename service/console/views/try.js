@@ -13,7 +13,7 @@ const TASK_METHODS = ["embed", "rerank", "classify"];
 export function tryIt({ meta, query, route, signal }) {
   const name = query.method ?? (meta.task ? TASK_METHODS.find((one) => one in meta.methods) : undefined);
   const method = meta.methods[name] ?? meta;
-  const held = draft(["try", meta.name, name, method.inputs], { forms: {} });
+  const held = draft(["try", meta.name, name], { forms: {}, runs: 0 });
   const holder = h("div", { class: "columns" });
 
   async function loadExample(options) {
@@ -56,12 +56,16 @@ function requestCard(model, held, routeFor) {
   }
 
   async function run(trace) {
+    const [number, waiting] = [++held.runs, note("Running…")];
     show(held.result, h("h2", {}, "Outputs"));
     const [{ file, text, type, query, present }, started] = [form.request(), performance.now()];
-    const reply = await request(routeFor({ trace, ...query }), { method: "POST", body: file ?? text, type });
+    held.result.append(waiting);
+    const options = { method: "POST", body: file ?? text, type };
+    const reply = await request(routeFor({ trace, ...query }), options).finally(() => waiting.remove());
     const taken = duration(1000 * (performance.now() - started));
     const { version, trace_id, outputs, truncated, members } = await readReply(reply, model.method.outputs);
-    const used = Object.entries(members ?? {}).map(([name, number]) => `, ${name} ${number}`);
+    if (number !== held.runs) return; // a later run has the card
+    const used = Object.entries(members ?? {}).map(([name, own]) => `, ${name} ${own}`);
     show(
       held.result,
       actions(
@@ -95,6 +99,7 @@ function requestCard(model, held, routeFor) {
   element.onkeydown = ({ key, ctrlKey, metaKey }) => {
     if (key === "Enter" && (ctrlKey || metaKey)) runButton.click();
   };
-  open(held.chosen ?? forms[0][0]);
+  for (const type of ["input", "drop"]) element.addEventListener(type, () => show(snippet));
+  open(new Map(forms).has(held.chosen) ? held.chosen : forms[0][0]);
   return element;
 }

@@ -83,4 +83,5 @@ async def _make_up(service: Service, servable: Servable, method: MethodSpec) -> 
             refusals.append(worded(str(error)) if isinstance(error, ModelpoolError) else "its handler failed")
         else:
             return inputs, None
-    return tries[0], f"no made-up values ran, so add an example file: {refusals[0][:500]}"
+    remedy = "give the handler's parameters `examples`" if method.is_open_ended else "add an example file"
+    return tries[0], f"no made-up values ran, so {remedy}: {refusals[0][:500]}"
