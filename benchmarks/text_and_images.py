@@ -140,6 +140,9 @@ def text_race(requests: list[list[str]], connections: int) -> Race:
     servers = text_servers(min(2, connections))
     if (each := len(requests[0])) == 1:
         del servers["modelpool-tuned"]
+    if connections == 1:  # as the peers do here, it gives one run both CPUs
+        ours = servers["modelpool"]
+        servers["modelpool --clones 1"] = replace(ours, command=f"{ours.command} --clones 1")
     return Race(connections, messages, expected, servers, each, alone if connections > 1 else None, is_long=each > 1)
 
 
