@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 import numpy as np
 
-from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.errors import InvalidInputError, LoadError, quote
 from modelpool.runtime.specs import DTYPES, TensorSpec, Values
+from modelpool.runtime.values import conform
 
 _SCALARS = {str: "string", bytes: "bytes", int: "int64", float: "float64", bool: "bool"}
 _MADE_UP = {"string": "text", "integer": 1, "number": 1.0, "boolean": True}
@@ -73,8 +74,8 @@ def _with_rules(given: inspect.Parameter, hint: Any) -> Parameter:
     from pydantic import TypeAdapter
 
     adapter = TypeAdapter(hint if field is None else Annotated[hint, field])
-    if "Literal[" in repr(hint) and spec.kind == "tensor":
-        parameter = replace(parameter, example=np.array(_example_for(adapter), spec.numpy_dtype))
+    if not is_optional and re.search(r"Literal\[|examples=", repr((hint, field))):
+        parameter = replace(parameter, example=_stated_example(spec, adapter))
     if field and is_optional:
         parameter = replace(parameter, make_default=partial(field.get_default, call_default_factory=True))
     convert = parameter.convert
@@ -151,6 +152,13 @@ def _checked(spec: TensorSpec, validate: Callable[[Any], Any], value: Any) -> An
     except ValidationError as error:
         problem = error.errors()[0]
         raise spec.invalid(f"{'.'.join(map(str, problem['loc'])) or 'it'}: {problem['msg']}") from None
+
+
+def _stated_example(spec: TensorSpec, adapter: Any) -> Any:
+    try:
+        return conform(spec, _example_for(adapter))
+    except InvalidInputError as error:
+        raise LoadError(f"an example in the handler's annotations doesn't fit: {error}") from None
 
 
 def _example_for(adapter: Any) -> Any:

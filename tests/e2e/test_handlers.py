@@ -63,6 +63,13 @@ from helpers import load, state
 def predict(size: Literal["s", "m"], share: float = Field(0.5, gt=0)) -> dict:
     return {"share": share * state["factor"]}
 """
+LOOKUP = """
+from typing import Annotated
+from pydantic import Field
+
+def predict(country: Annotated[list[str], Field(examples=[["FR"]])], year: int = Field(examples=[2024])) -> dict:
+    return {"rate": [{("FR", 2024): 0.2}[one, year] for one in country]}
+"""
 ON_A_TASK = (
     'def after(label: list[str], prefix: str = "is ") -> dict:\n    return {"verdict": [prefix + one for one in label]}'
 )
@@ -90,6 +97,7 @@ def server(tmp_path_factory):
     write(home / "mischief/handler.py", MISCHIEF)
     write(home / "rules/handler.py", RULES)
     write(home / "rules/helpers.py", "state = {}\ndef load(folder): state['factor'] = 2")
+    write(home / "lookup/handler.py", LOOKUP)
     write(home / "objects/1/handler.py", OBJECTS)
     write(tasks.image_classifier(home / "see") / "handler.py", ON_A_TASK)
     models.save(models.build(DOUBLE), home / "lone.onnx")
@@ -141,6 +149,12 @@ def test_constraints_are_enforced(server):
     assert server.outputs("rules", {"size": "m"}) == {"share": 1}
     assert_error(server.predict("rules", {"size": "xl"}), 400, "'s' or 'm'")
     assert_error(server.predict("rules", {"size": "s", "share": -1}), 400, "greater than 0")
+
+
+def test_stated_examples_replace_made_up_values(server):
+    example = server.get("/models/lookup/example")
+    assert example.json()["inputs"] == {"country": ["FR"], "year": 2024}
+    assert server.post("/predict", content=example.content).json()["outputs"] == {"rate": [0.2]}
 
 
 def test_objects_go_in_and_out(server):
