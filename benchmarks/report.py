@@ -89,7 +89,7 @@ def redraw() -> None:
         draw(results)
     text = page.read_text()
     for name, lines in tables.items():
-        text = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", f"{lines}\n", text)
+        text = re.sub(rf"(?s)<!-- {name} -->.*?<!-- end -->", f"<!-- {name} -->\n{lines}\n<!-- end -->", text)
     page.write_text(text)
 
 
