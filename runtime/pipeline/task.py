@@ -25,7 +25,7 @@ def with_task(pool: Pool, task: Task, scheduler: Scheduler, leads: bool) -> Serv
     front, forward = task.front, task.forward
     if front.padding is not None:
         rows = [task.model_inputs(_row_of(task, text), {"truncate": True}) for text in _PROBE_TEXTS]
-        pool.padded = prove_padding(pool.program, pool.batcher, front.padding, rows, task.output)
+        pool.pad_with(prove_padding(pool.program, pool.batcher, front.padding, rows, task.output))
     models_own = picking({spec.name: spec.name for spec in forward.required_inputs})
     steps = Steps(
         Step(front.stage, Function(front, scheduler, lambda row: front.weight(row) <= _QUICK_WEIGHT)),

@@ -62,15 +62,20 @@ class Pool(Servable):
         self._linger_timer: asyncio.TimerHandle | None = None
         self._usual_run = cost or 0.0
         self._plans: dict[str, list[Operator]] = {}
-        self._batch_bytes, inline_bytes = math.inf, -1.0
+        self._batch_bytes, self._brief_batch_bytes, inline_bytes = math.inf, math.inf, -1.0
         if trial.sample is not None and cost is not None:
             sample_bytes = sum(getattr(value, "nbytes", 0) for value in trial.sample.values())
+            self._brief_batch_bytes = sample_bytes * LONGEST_BATCH / cost
             if settings.batching == "auto" and program._batching is None:
-                self._batch_bytes = sample_bytes * LONGEST_BATCH / cost
+                self._batch_bytes = self._brief_batch_bytes
             if program.bounded_cost:
                 inline_bytes = largest_inline(sample_bytes, cost)
         self._inline = InlineQueue(self.max_batch, inline_bytes)
         self._inline_predictor = program.predictor() if inline_bytes >= 0 else None
+
+    def pad_with(self, batcher: Batcher) -> None:
+        """Texts differ so much in cost that `max_batch` alone bounds neither a run's time nor its memory."""
+        self.padded, self._batch_bytes = batcher, self._brief_batch_bytes
 
     @property
     def depth(self) -> int:

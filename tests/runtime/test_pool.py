@@ -11,11 +11,14 @@ from modelpool.runtime.engines.onnx.engine import OnnxModel
 from modelpool.runtime.job import AwaitedJob
 from modelpool.runtime.options import ModelSettings
 from modelpool.runtime.pool import warmup
+from modelpool.runtime.pool.batcher import Batcher
 from modelpool.runtime.pool.linger import Linger
+from modelpool.runtime.pool.padding import Pad
+from modelpool.runtime.pool.probe import LONGEST_BATCH
 from modelpool.runtime.pool.queue import JobQueue
 from modelpool.runtime.pool.scheduler import Scheduler, Work
 from modelpool.runtime.pool.warmup import choose_threads, warm_up
-from support import models
+from support import models, tasks
 from support.server import eventually
 
 FOREVER = 10**12
@@ -186,6 +189,16 @@ def test_a_slow_model_answers_with_batching_on(warm):
 def test_only_cheap_bounded_models_run_on_the_loop(warm, monkeypatch, model, cost, inline):
     monkeypatch.setattr(warmup, "fastest", lambda _: [cost])
     assert warm(model).describe()["pool"]["inline"] == inline
+
+
+@pytest.mark.parametrize("mode", ["auto", "on"])
+def test_a_run_of_texts_is_kept_brief_in_either_mode(warm, monkeypatch, mode):
+    monkeypatch.setattr(warmup, "fastest", lambda _: [LONGEST_BATCH / 4.5])
+    pool = warm(tasks.text_graph(), batching=mode)
+    row = {name: np.ones_like(value[:1]) for name, value in pool.trial.sample.items()}
+    pool.pad_with(Batcher(Pad(pool.method(), dict.fromkeys(row, 0)), True, "as if proven"))
+    monkeypatch.setattr(AwaitedJob, "pads", True)
+    assert run_together(pool, [row] * 40)[1] == 4 * len(pool.trial.sample["input_ids"])
 
 
 def test_the_queue_is_bounded_and_deadlines_stop_runs(warm):
