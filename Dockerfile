@@ -24,11 +24,12 @@ RUN ./use-gpu /opt/modelpool/bin/python "$GPU_EXTRAS" && /opt/modelpool/bin/pip 
 FROM ${BASE_IMAGE} AS common
 ARG EXTRAS=""
 # ONNX Runtime's text operators ask for en_US.UTF-8 by name, but use only its letter cases, which C.utf8 shares.
+# LightGBM's and Paddle's wheels expect the system to have OpenMP.
 RUN (test -e /usr/lib/locale/en_US.utf8 || ln -s C.utf8 /usr/lib/locale/en_US.utf8) \
     && install -d -m 1777 /cache \
-    && case "$EXTRAS" in *paddle*) \
-        apt-get update -qq && apt-get install -qq --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists/* ;; \
-    esac
+    && if [ -n "$EXTRAS" ]; then \
+        apt-get update -qq && apt-get install -qq --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists/*; \
+    fi
 # All that the server writes goes to /cache, so that the root can be read-only.
 ENV PATH=/opt/modelpool/bin:$PATH \
     HOME=/cache \

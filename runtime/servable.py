@@ -27,8 +27,8 @@ class Trial:
     """Inputs that ran, if any did."""
     only_nan: frozenset[str] = frozenset()
     """The outputs that held nothing but NaN."""
-    proof: dict[str, Values] | None = None
-    """For a handler, made-up inputs and a request that it has answered. An edit is tried on them."""
+    handler_sample: Values | None = None
+    """For a handler, the made-up inputs that ran, which may be none. An edit is tried on them."""
 
 
 class Servable(ABC):

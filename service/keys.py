@@ -1,7 +1,6 @@
 """Who may call what."""
 
 import hashlib
-from ipaddress import ip_address
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -11,8 +10,10 @@ from modelpool.service.errors import ForbiddenError, UnauthorizedError
 from modelpool.service.record import Record
 from modelpool.service.settings import Settings
 
-_OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/ping", "/", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready", "/ping"}
+_OPEN_PATHS |= {"/", "/docs", "/openapi.json"}
 _OPEN_FOLDERS = ("/docs/", "/console/")
+_WHERE = "if the server was given none, `modelpool key` prints the one that it made"
 
 
 class Keys:
@@ -20,7 +21,6 @@ class Keys:
         self._api = _digests(settings.api_key, settings.api_key_file)
         self._admin = _digests(settings.admin_key, settings.admin_key_file)
         self._any = self._api | self._admin
-        self._listens_on_loopback = is_loopback(settings.host)
         self.required = bool(self._api)
         self.has_admin = bool(self._admin)
         self.in_use = bool(self._api or self._admin)
@@ -31,22 +31,15 @@ class Keys:
         if _digest_given(record) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
-    def check_admin(self, record: Record, local_address: str) -> None:
+    def check_admin(self, record: Record) -> None:
+        """A caller's address proves nothing, since a proxy on this machine makes every caller local."""
+        if (given := _digest_given(record)) in self._admin:
+            return
         if not self._admin:
-            # An app that is mounted in another doesn't choose its address, so ask the socket too.
-            if not (self._listens_on_loopback and is_loopback(local_address)):
-                raise ForbiddenError("admin routes need --admin-key, unless the server listens on loopback")
-        elif _digest_given(record) not in self._admin:
-            if _digest_given(record) in self._api:
-                raise ForbiddenError("this route needs the admin key, not the API key")
-            raise UnauthorizedError("the admin key is missing or wrong; send it as `Authorization: Bearer KEY`")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+            raise ForbiddenError("admin routes are closed, since the app has no admin key; set MODELPOOL_ADMIN_KEY")
+        if given in self._api:
+            raise ForbiddenError(f"this route needs the admin key, not the API key; {_WHERE}")
+        raise UnauthorizedError(f"the admin key is missing or wrong; send it as `Authorization: Bearer KEY`; {_WHERE}")
 
 
 def _digest_given(record: Record) -> bytes:

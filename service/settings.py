@@ -74,7 +74,7 @@ class Settings(BaseSettings, PoolOptions):
     max_trace_bytes: Size = Field(ByteSize(32 * 2**20), description="The most that the kept traces may take.")
     api_key: SecretStr | None = Field(None, description="The key for all but the health routes and static pages.")
     api_key_file: Path | None = Field(None, description="A file of API keys, one on each line.")
-    admin_key: SecretStr | None = Field(None, description="The key for admin routes.")
+    admin_key: SecretStr | None = Field(None, description="The key for admin routes. Default: made at start.")
     admin_key_file: Path | None = Field(None, description="A file of admin keys, one on each line.")
     allow_origin: Annotated[tuple[Origin, ...], CommaList] = Field(
         (), description="A web origin, such as https://app.example.com, whose pages may call the server. Repeatable."

@@ -52,7 +52,7 @@ class HandlerWorkers:
         self.last_run: float | None = None
         self._name, self._scheduler = name, scheduler
         self._copy = PrivateCopy(path, path.suffix, cache, own_modules(path)[1:])
-        start = partial(self._start_worker, path.absolute().parent, methods)
+        self._start = start = partial(self._start_worker, path.absolute().parent, methods)
         first = start(lambda: False)
         self.outline: Outline = first.call("outline")
         self._crew, self._size = Crew(first, start), 1
@@ -61,6 +61,11 @@ class HandlerWorkers:
         self._busy = 0
         self._slow: set[_Message] = set()
         self._usual_seconds = _SECONDS_IN_A_MESSAGE
+
+    def restart(self) -> None:
+        """Forgets all that calls have left in the handler's variables. It blocks, and no call may be under way."""
+        self._crew.resize(0)
+        self._crew, self._size = Crew(self._start(lambda: False), self._start), 1
 
     def submit(self, job: Job) -> None:
         job.queued_at = perf_counter()

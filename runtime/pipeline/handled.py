@@ -1,5 +1,6 @@
 """A user's handler, wired around a model or standing in for one."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
@@ -18,10 +19,7 @@ from modelpool.runtime.samples import guesses
 from modelpool.runtime.servable import Servable, Trial
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.tracing import Operator
-from modelpool.runtime.values import conform_all, converted, size_of
-
-_LARGEST_PROOF = 2**20
-_LIVE, _MADE_UP = "a request", "made up"
+from modelpool.runtime.values import conform_all
 
 
 class Handled(Wrapped):
@@ -67,7 +65,6 @@ class Handled(Wrapped):
         return {name: values[name] for name in (*reads, CARRIED) if name in values} | {FOR_THE_MODEL: outputs}
 
     def _answer(self, job: Job, values: Values) -> Values:
-        _keep_as_proof(self.trial, job)
         answer: Values = values[ANSWER if ANSWER in values else FOR_THE_MODEL]
         return answer
 
@@ -100,7 +97,6 @@ class HandlerAlone(Composite):
         self._workers.close()
 
     def _answer(self, job: Job, values: Values) -> Values:
-        _keep_as_proof(self.trial, job)
         self._count(job)
         self.last_run = job.ended_at
         answer: Values = values[ANSWER]
@@ -108,27 +104,28 @@ class HandlerAlone(Composite):
 
 
 async def try_out(handled: Handled | HandlerAlone, example: Values | None, before: Trial | None) -> None:
-    """Learns its outputs from a run. Raises if it fails on the user's example, or on what the version before took."""
-    earlier = (before.proof if before else None) or {}
-    inherited = {kind: inputs for kind, one in earlier.items() if (inputs := _fitting(handled.own_method, one))}
-    made_up = [example] if example else _made_up(handled)
-    passed: dict[str, Values] = {}
-    refusals = {}
-    for kind, inputs in (*inherited.items(), *((_MADE_UP, one) for one in made_up)):
+    """Learns its outputs from a run. Raises if it fails on the user's example, or on what the version before took.
+
+    No caller's request is used, since the user's code may have effects. The worker that ran the trial is replaced.
+    """
+    earlier = before.handler_sample if before else None
+    inherited = _fitting(handled.own_method, earlier)
+    tries = [example] if example else [*filter(None, [inherited]), *_made_up(handled)]
+    for inputs in tries:
         try:
-            if kind not in passed or inputs is example:
-                _describe_outputs(handled, await _run(handled, inputs))
-                passed[kind] = inputs
+            _describe_outputs(handled, await _run(handled, inputs))
         except (ModelpoolError, HandlerFailedError) as error:
-            refusals[kind] = why = getattr(error, "summary", error)
-            ran_before, is_the_last_chance = inputs is inherited.get(kind), not inherited and inputs is made_up[-1]
-            if inputs is example or _shows_a_fault(error, ran_before, bool(earlier) and is_the_last_chance):
+            why = getattr(error, "summary", error)
+            is_the_last_chance = bool(earlier) and not inherited and inputs is tries[-1]
+            if inputs is example or _shows_a_fault(error, inputs is inherited, is_the_last_chance):
                 raise LoadError(f"the trial run failed: {why}") from error
-    if not passed and _LIVE in refusals:
-        raise LoadError(f"the trial run failed on a request that the version before answered: {refusals[_LIVE]}")
-    if not passed:
-        handled.warning = f"its handler is untried, since made-up inputs didn't run: {refusals[_MADE_UP]}"
-    handled.own_example, handled.trial = passed.get(_MADE_UP), replace(handled.trial, proof=passed)
+        else:
+            handled.own_example = inputs
+            break
+    else:
+        handled.warning = f"its handler is untried, since made-up inputs didn't run: {why}"
+    handled.trial = replace(handled.trial, handler_sample=handled.own_example or {})
+    await asyncio.to_thread(handled._workers.restart)
 
 
 def _shows_a_fault(error: Exception, ran_before: bool, would_replace_a_tried_version: bool) -> bool:
@@ -136,11 +133,6 @@ def _shows_a_fault(error: Exception, ran_before: bool, would_replace_a_tried_ver
     if not isinstance(error, HandlerFailedError):
         return False
     return error.is_for_any_input or ran_before or (would_replace_a_tried_version and not error.is_a_lookup)
-
-
-def _keep_as_proof(trial: Trial, job: Job) -> None:
-    if trial.proof is not None and _LIVE not in trial.proof and 0 < size_of(job.inputs) <= _LARGEST_PROOF:
-        trial.proof[_LIVE] = converted(job.inputs)
 
 
 def _fitting(method: MethodSpec, inputs: Values | None) -> Values | None:

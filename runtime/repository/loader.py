@@ -82,7 +82,7 @@ class Loader:
     def _open(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
         file = snapshot.file
         # An edit that leaves it empty, or past recognising, must not let the model answer without it.
-        was_handled = before is not None and before.proof is not None
+        was_handled = before is not None and before.handler_sample is not None
         handler = file.handler if file.kind == "python" or was_handled or wraps_a_model(file.handler) else None
         if handler and not self._options.trust:
             raise LoadError(f"{handler.name}: it is code that runs on the server, so it needs your consent (`trust`)")
@@ -121,7 +121,7 @@ class Loader:
     ) -> HandlerWorkers:
         cpus, settings = self._scheduler.cpus, snapshot.settings
         threads = 1 if methods else min(settings.threads or 1, cpus)
-        clones = settings.clones or cpus // threads
+        clones = settings.clones or 1  # each worker has its own copy of the handler's variables
         workers = HandlerWorkers(
             snapshot.file.name, handler, methods, self._scheduler, clones, threads, self._options.cache
         )

@@ -3,7 +3,16 @@
 import { parse } from "./json.js";
 
 const KEY = `modelpool key for ${location.pathname}`;
+const WHERE = "If the server made its own admin key, the command “modelpool key” prints it.";
 let asking = null;
+
+/** The link that the server prints on a terminal ends in `#key=...`. It is taken out of the address and the history. */
+export function takeKeyFromAddress() {
+  const [, key] = /^#key=([\w-]+)$/.exec(location.hash) ?? [];
+  if (!key) return;
+  sessionStorage.setItem(KEY, key);
+  history.replaceState(null, "", "#/");
+}
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
@@ -39,9 +48,8 @@ export async function request(path, { background, ...options } = {}) {
     const { error } = await new Response(response).json().catch(() => ({}));
     if (!error) throw new ServerError(`The server isn't answering: a proxy gave status ${status}.`);
     if (background || !wantsKey) throw new ServerError(error, status);
-    key = await askForKey(
-      key === null ? "It is kept until you close this tab." : status === 401 ? "That key is wrong." : error,
-    );
+    const refusal = status === 401 ? `That key is wrong. ${WHERE}` : error;
+    key = await askForKey(key === null ? `It is kept until you close this tab. ${WHERE}` : refusal);
     if (key === null) throw new ServerError(error, status);
   }
 }

@@ -1,5 +1,6 @@
 // Shows the view that the address names. A view is `(route) => elements`, and lives until `route.signal` aborts.
 
+import { takeKeyFromAddress } from "./api.js";
 import { card, errorLine, show } from "./dom.js";
 import { keepReading } from "./live.js";
 import { compareView } from "./views/compare.js";
@@ -27,6 +28,7 @@ function build(signal) {
 }
 
 function navigate(event) {
+  takeKeyFromAddress();
   current?.abort();
   current = new AbortController();
   const section = location.hash === "#/memory" ? "#/memory" : "#/";

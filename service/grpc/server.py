@@ -20,6 +20,7 @@ from modelpool.service import open_inference
 from modelpool.service.codecs.call import Reply
 from modelpool.service.errors import GRPC_CODES, CallerLeftError
 from modelpool.service.grpc.call import GrpcCall
+from modelpool.service.grpc.connections import MAX_CALLS, Connections
 from modelpool.service.grpc.messages import POOL, SERVICE, message_class, parameters_of
 from modelpool.service.infer import infer
 from modelpool.service.record import Head, Record
@@ -38,12 +39,15 @@ async def start(service: Service) -> int:
     limits = {
         "max_receive_message_length": min(settings.max_body, 2**31 - 1),
         "max_send_message_length": -1,
+        "max_concurrent_streams": MAX_CALLS,
+        "http2.bdp_probe": 0,  # or gRPC would take in megabytes of every message before we ask for it
         "so_reuseport": 0,
     }
     server = grpc.aio.server(options=[(f"grpc.{name}", value) for name, value in limits.items()])
-    calls = _Calls(service)
+    calls = _Calls(service, connections := Connections(service.room, settings))
+    # On the wire these are unary calls. Taken as streams, their messages are read only when we ask.
     handlers = {
-        one.name: grpc.unary_unary_rpc_method_handler(partial(calls.handle, one.name)) for one in SERVICE.methods
+        one.name: grpc.stream_unary_rpc_method_handler(partial(calls.handle, one.name)) for one in SERVICE.methods
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
@@ -60,16 +64,17 @@ async def start(service: Service) -> int:
         raise LoadError(
             f"can't listen for gRPC on {settings.host}, port {settings.grpc_port}; choose another with --grpc-port"
         ) from error
+    connections.port = port
     await server.start()
     service.before_closing.append(lambda: server.stop(service.repository.longest_timeout()))
     return port
 
 
 class _Calls:
-    def __init__(self, service: Service) -> None:
-        self._service, self._keys = service, service.keys
+    def __init__(self, service: Service, connections: Connections) -> None:
+        self._service, self._keys, self._connections = service, service.keys, connections
 
-    async def handle(self, name: str, body: bytes, context: Any) -> bytes:
+    async def handle(self, name: str, _: object, context: Any) -> bytes:
         headers = {key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str}
         record = Record(Head("gRPC", f"/{SERVICE.full_name}/{name}", b"", headers), None)
         record.is_inference, trailers = name == "ModelInfer", [("x-request-id", record.id.decode())]
@@ -79,8 +84,9 @@ class _Calls:
             if self._keys.required and name not in _OPEN:
                 self._keys.check(record)
             if name in _ADMIN:
-                self._keys.check_admin(record, self._service.settings.host)
-            reply = await (self._infer(record, body, context) if record.is_inference else self._answer(name, body))
+                self._keys.check_admin(record)
+            reply = await (self._infer(record, context) if record.is_inference else self._answer(name, context))
+            self._connections.hold_until_sent(record, reply, context)
         except asyncio.CancelledError:
             if (left := context.time_remaining()) is not None and left < _DEADLINES_DIFFER_BY:
                 record.status = 504
@@ -89,6 +95,7 @@ class _Calls:
             record.status, _, message = self._service.explain(record, error)
             context.set_code(grpc.StatusCode[GRPC_CODES.get(record.status, "INTERNAL")])
             context.set_details(message)
+            error.__traceback__ = None  # its frames hold the message, and would wait for the collector
             reply = b""
         else:
             record.status = 200
@@ -98,9 +105,9 @@ class _Calls:
         context.set_trailing_metadata(trailers)
         return reply
 
-    async def _infer(self, record: Record, body: bytes, context: Any) -> bytes:
+    async def _infer(self, record: Record, context: Any) -> bytes:
         answer: asyncio.Future[Reply | Exception] = asyncio.get_running_loop().create_future()
-        call = GrpcCall(body, context.time_remaining())
+        call = GrpcCall(await self._connections.read(context), context.time_remaining())
         inference = infer(
             self._service, call, record, lambda result: None if answer.done() else answer.set_result(result)
         )
@@ -112,9 +119,9 @@ class _Calls:
             raise result
         return result[1]
 
-    async def _answer(self, name: str, body: bytes) -> bytes:
+    async def _answer(self, name: str, context: Any) -> bytes:
         try:
-            request = message_class(f"{name}Request").FromString(body)
+            request = message_class(f"{name}Request").FromString(await self._connections.read(context))
         except DecodeError as error:
             raise InvalidInputError(f"the message is not a {name}Request") from error
         return bytes(

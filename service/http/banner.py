@@ -12,8 +12,10 @@ from modelpool.service.text import printable
 _MOST_MODELS_SHOWN = 20
 
 
-def banner(gateway: Gateway, url: str) -> str:
-    lines = [f"modelpool is serving at {url} (open it for the console, or /docs for the API)", ""]
+def banner(gateway: Gateway, url: str, admin_key: str | None) -> str:
+    """A browser keeps a link's fragment to itself, so the console gets the key and no server or proxy does."""
+    link = f"{url}/#key={admin_key}" if admin_key else url
+    lines = [f"modelpool is serving at {link} (open it for the console, or /docs for the API)", ""]
     models = sorted(gateway.service.repository.models.items())
     for name, model in models[:_MOST_MODELS_SHOWN]:
         status = model.status()[0]

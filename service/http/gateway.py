@@ -14,7 +14,7 @@ from modelpool.service.http.exchange import Exchange
 from modelpool.service.http.origins import Origins
 from modelpool.service.http.uploads import Uploads
 from modelpool.service.infer import Inference, infer
-from modelpool.service.keys import is_loopback
+from modelpool.service.key_file import is_loopback
 from modelpool.service.state import Service
 
 _QUICK_TO_COMPRESS = 16 * 1024

@@ -9,7 +9,7 @@ from modelpool.runtime.errors import quote
 from modelpool.service.codecs.call import Reply
 from modelpool.service.errors import ForbiddenError
 from modelpool.service.http.exchange import Exchange
-from modelpool.service.keys import is_loopback
+from modelpool.service.key_file import is_loopback
 
 _EXPOSED = (
     b"retry-after, x-request-id, x-trace-id, x-truncated, x-members, x-model, x-model-version, "

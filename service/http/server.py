@@ -4,8 +4,10 @@ import asyncio
 import gc
 import logging
 import os
+import secrets
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ from typing import Any, cast
 
 import uvicorn
 import uvloop
+from pydantic import SecretStr
 
 from modelpool.runtime.errors import LoadError, missing_extra
 from modelpool.runtime.memory import keep_freed_pages, use_one_heap
@@ -22,6 +25,7 @@ from modelpool.service.http.app import App
 from modelpool.service.http.banner import banner
 from modelpool.service.http.connection import Connection
 from modelpool.service.http.turn import Turn
+from modelpool.service.key_file import publishing_admin_key
 from modelpool.service.observers import logs
 from modelpool.service.settings import Settings
 from modelpool.service.state import Service
@@ -42,14 +46,18 @@ def serve(sources: Sequence[str], settings: Settings) -> None:
     # Process 1 has no default action for a signal, and a download may not return to Python for minutes.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
+    made_key = None if settings.admin_key is not None or settings.admin_key_file else secrets.token_urlsafe(32)
+    if made_key:
+        settings = settings.model_copy(update={"admin_key": SecretStr(made_key)})
     with ThreadPoolExecutor(1) as thread:
-        server = _Server(thread.submit(App, partial(Service, sources, settings)).result())
-    with _listen(settings) as listener:
+        server = _Server(thread.submit(App, partial(Service, sources, settings)).result(), made_key)
+    with _listen(settings) as listener, publishing_admin_key(listener.getsockname()[1], made_key):
         uvloop.run(server.run_on(listener))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: App, made_key: str | None) -> None:
+        self._made_key = made_key
         self._gateway = app.gateway
         self._service, settings = app.gateway.service, app.gateway.service.settings
         config = uvicorn.Config(
@@ -78,9 +86,9 @@ class _Server(uvicorn.Server):
     async def run_on(self, listener: socket.socket) -> None:
         if self._service.settings.grpc_port is not None:
             logger.info("gRPC is served on port %d", await _start_grpc(self._service))
-        loading = self._service.start(strict=True)
+        loading, url = self._service.start(strict=True), _url(listener, self.config.is_ssl)
         assert loading is not None
-        loading.add_done_callback(lambda _: self._announce(loading, _url(listener, self.config.is_ssl)))
+        loading.add_done_callback(lambda _: self._announce(loading, url))
         await self.serve([listener])
         if loading.done() and not loading.cancelled():
             loading.result()
@@ -108,7 +116,7 @@ class _Server(uvicorn.Server):
         self._service.stopping = self.should_exit = True
 
     def _announce(self, loading: asyncio.Task[None], url: str) -> None:
-        if loading.cancelled() or loading.exception():
+        if self.should_exit or loading.cancelled() or loading.exception():
             self.should_exit = True
             return
         # What exists now lives as long as the server, so the collector needn't walk it again.
@@ -117,7 +125,8 @@ class _Server(uvicorn.Server):
         if self._service.settings.log_format == "json":
             logger.info("modelpool is serving at %s", url)
         else:
-            print(banner(self._gateway, url), flush=True)
+            # Anything but a terminal may be a log.
+            print(banner(self._gateway, url, self._made_key if sys.stdout.isatty() else None), flush=True)
 
 
 async def _start_grpc(service: Service) -> int:

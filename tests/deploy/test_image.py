@@ -16,6 +16,13 @@ from support.programs import ROOT
 from support.server import Server, eventually, free_port
 from support.tutorial import blocks
 
+BOOSTER = """
+import lightgbm, numpy
+x = numpy.arange(100.0)
+booster = lightgbm.train({"verbose": -1}, lightgbm.Dataset(x[:, None], x, feature_name=["x"]), 5)
+print(booster.predict([[70]])[0], booster.model_to_string(), sep="\\n")
+"""
+
 
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
@@ -111,14 +118,22 @@ def test_the_gpu_target_has_the_gpu_build(image, start):
         assert "CUDAExecutionProvider" in image.python("import onnxruntime as o; print(o.get_available_providers())")
 
 
-def test_extras_and_the_tutorials_container(image, start, tmp_path):
-    training = next(text for language, text in blocks() if language == "python")
-    build, run = next(text for _, text in blocks() if text.startswith("docker")).splitlines()
-    image.build(f"--build-arg={build.split()[3]},paddle")
+def test_paddle_finds_its_system_libraries(image, start):
+    image.build("--build-arg=EXTRAS=paddle")
     with start():
         assert "Config" in image.python("from paddle import inference; print(inference.Config)")
+
+
+def test_lightgbm_and_the_tutorials_container(image, start, tmp_path):
+    training = next(text for language, text in blocks() if language == "python")
+    build, run = next(text for _, text in blocks() if text.startswith("docker")).splitlines()
+    image.build(f"--build-arg={build.split()[3]},lightgbm")
+    with start():
         script = f"import sys; sys.argv[1:] = '/cache/m', 200\n{training}print(open(path, 'rb').read().hex())"
         (folder := tmp_path / "models/churn/1").mkdir(parents=True)
         (folder / "model.joblib").write_bytes(bytes.fromhex(image.python(script)))
+        expected, _, booster = image.python(BOOSTER).partition("\n")
+        (tmp_path / "models/boosted.txt").write_text(booster + "\n")
     with start(*run.partition(" modelpool ")[2].split(), mounts={"/models": tmp_path / "models"}) as server:
         assert server.outputs("churn", {"spend": [12.5], "plan": ["basic"]})["label"] == ["leaves"]
+        assert [*server.outputs("boosted", {"x": [70]}).values()] == [[pytest.approx(float(expected))]]

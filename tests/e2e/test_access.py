@@ -1,20 +1,22 @@
 import json
+import os
+import pty
 import re
 import ssl
+import subprocess
 
+import httpx
 import pytest
 import trustme
 from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.testclient import TestClient
 
-from modelpool.service import Settings, create_app
-from support.server import assert_error, eventually, run_cli, serving
+from modelpool.service import Client, create_app
+from modelpool.service.errors import UnauthorizedError
+from support.server import ADMIN, COMMAND, assert_error, eventually, free_port, run_cli, serving
 
-OPEN = {"/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"}
-ADMIN = re.compile(
-    r"/models/[^/]+/(versions.*|rollback|candidates/.*)|.*/(load|unload|train|candidates|promote)|/jobs.*"
-)
+OPEN = {"/healthz", "/health", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"}
 
 
 def bearer(key):
@@ -52,9 +54,41 @@ def test_every_route_needs_its_key(guarded):
     assert "secret" not in guarded.log
 
 
-def test_without_an_admin_key_admin_routes_need_loopback():
-    with TestClient(create_app(settings=Settings(host="0.0.0.0")), "http://127.0.0.1") as client:
-        assert_error(client.post("/models/digits/unload"), 403, "--admin-key")
+def test_a_mounted_app_with_no_admin_key_has_its_admin_routes_closed():
+    with TestClient(create_app(), "http://127.0.0.1") as client:
+        assert_error(client.post("/models/digits/unload"), 403, "MODELPOOL_ADMIN_KEY")
+
+
+def test_a_server_with_no_admin_key_makes_one_that_only_its_user_can_read(monkeypatch):
+    with serving("--api-key", "api", "--access-log", "--shutdown-grace", 0) as server:
+        key = run_cli("key", "--url", server.url).stdout.strip()
+        assert (server.key_file.read_text(), server.key_file.stat().st_mode & 0o777) == (key, 0o600)
+        assert_error(server.post("/models/digits/unload", auth=None), 401)
+        assert_error(server.post("/models/digits/unload", headers=bearer("api")), 403, "modelpool key")
+        assert server.post("/models/digits/unload", headers=bearer(key)).is_success
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")  # which must never see the key
+        monkeypatch.setenv("no_proxy", "")
+        for given in (None, "api"):
+            with Client(server.url, api_key=given) as client:
+                assert client.load("digits")[0].state == "ready"
+        with Client(server.url, api_key="wrong") as client, pytest.raises(UnauthorizedError):
+            client.models()
+        assert "version 1 is the default" in run_cli("status", "digits", "--url", server.url).stdout
+        assert "no admin key was made" in run_cli("key", "--url", f"http://models.example:{server.port}").stderr
+        server.process.terminate()
+        assert (server.process.wait(30), server.key_file.exists(), key in server.log) == (0, False, False)
+
+
+def test_on_a_terminal_the_consoles_link_has_the_key():
+    ours, theirs = pty.openpty()
+    with subprocess.Popen([*COMMAND, "serve", "--port", "0"], stdout=theirs) as process, os.fdopen(ours) as terminal:
+        os.close(theirs)
+        try:
+            url, key = re.search(r"(http://\S+)/#key=(\S+)", terminal.readline()).groups()
+            assert httpx.get(f"{url}/jobs", trust_env=False).status_code == 401
+            assert httpx.get(f"{url}/jobs", headers=bearer(key), trust_env=False).is_success
+        finally:
+            process.kill()
 
 
 def test_an_empty_key_is_not_no_key(tmp_path):

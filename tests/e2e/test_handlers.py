@@ -70,6 +70,20 @@ from pydantic import Field
 def predict(country: Annotated[list[str], Field(examples=[["FR"]])], year: int = Field(examples=[2024])) -> dict:
     return {"rate": [{("FR", 2024): 0.2}[one, year] for one in country]}
 """
+COUNTER = """
+import time
+from pathlib import Path
+
+calls = 0
+
+def predict(caller: str) -> dict:
+    global calls
+    calls += 1
+    time.sleep(0.01)
+    with Path(__file__).parent.with_name("callers").open("a") as file:
+        print(caller, file=file)
+    return {"calls": calls}
+"""
 ON_A_TASK = (
     'def after(label: list[str], prefix: str = "is ") -> dict:\n    return {"verdict": [prefix + one for one in label]}'
 )
@@ -95,6 +109,7 @@ def server(tmp_path_factory):
     around(home / "one", 1)
     write(around(home / "ten", 10) / "handler.py", "\ufeff" + AROUND.replace("\n", "\r\n"))
     write(home / "mischief/handler.py", MISCHIEF)
+    write(home / "mischief/model.toml", "clones = 2")
     write(home / "rules/handler.py", RULES)
     write(home / "rules/helpers.py", "state = {}\ndef load(folder): state['factor'] = 2")
     write(home / "lookup/handler.py", LOOKUP)
@@ -249,3 +264,23 @@ def test_edits_are_swapped_in_and_broken_ones_leave_the_last_good_one(tmp_path):
                 write(home / "utils.py", f"OFFSET = {offset}")
                 eventually(lambda: server.outputs("one", ROW)["gain"][1] == 14 + 2 * offset)  # noqa: B023
         assert set(np.unique(answers)) <= {16, 18, 20, 22, 24}
+
+
+def test_a_handler_sees_each_request_once_and_in_one_process(tmp_path):
+    write(path := tmp_path / "counter/handler.py", COUNTER)
+    with serving(path.parent, "--trust-models", "--cpus", 2, "--poll-interval", 0.05) as server:
+        with ThreadPoolExecutor(10) as threads:
+            counts = [*threads.map(lambda _: server.outputs("counter", "a caller")["calls"], range(50))]
+        assert sorted(counts) == [*range(1, 51)]
+        write(path, COUNTER + "# edited")
+        eventually(lambda: server.metric("modelpool_loads_total", outcome="loaded") == 2)
+        assert (tmp_path / "callers").read_text().count("a caller") == 50
+        assert server.outputs("counter", "a caller") == {"calls": 1}
+
+
+def test_sigterm_during_a_load_is_a_clean_exit(tmp_path):
+    write(tmp_path / "slow/handler.py", "import time\ntime.sleep(60)\ndef predict(x: float): ...")
+    with serving(tmp_path, "--trust-models", wait=False) as server:
+        eventually(lambda: server.get("/healthz").is_success)
+        server.process.terminate()
+        assert (server.process.wait(30), server.log) == (0, "")

@@ -24,11 +24,10 @@ def test_the_tutorial(tmp_path):
                 pattern = ".*".join(map(re.escape, text.strip().split("...")))
                 assert re.search(pattern, printed, re.DOTALL), printed
                 checked += 1
-            elif serve := re.fullmatch(r"(\w+)=(\S+) modelpool serve (\w+)(.*)\n", text):
-                arguments = tmp_path / serve[3], *shlex.split(serve[4])
-                stack.enter_context(serving(*arguments, env={serve[1]: serve[2]}, port=port))
+            elif serve := re.fullmatch(r"modelpool serve (\w+)(.*)\n", text):
+                arguments = tmp_path / serve[1], *shlex.split(serve[2])
+                stack.enter_context(serving(*arguments, port=port))
             elif not text.startswith(("pip ", "docker ")):  # tests/deploy/test_image.py runs the container's
-                env |= dict(re.findall(r"^export (\w+)=(\S+)", text, re.MULTILINE))
                 script = text.replace("localhost:8000", f"127.0.0.1:{port}")
                 printed = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=env, text=True)
     assert checked == 6

@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import grpc
 import numpy as np
@@ -185,3 +186,34 @@ def test_grpc_and_http_share_batches(tmp_path):
         np.testing.assert_allclose(first.result().outputs[0].contents.fp32_contents, tasks.embedding("cat"), atol=1e-5)
         np.testing.assert_allclose(second.result()["embedding"][0], tasks.embedding("rain"), atol=1e-5)
         assert server.meta("embed")["pool"]["largest_batch"] == 2
+
+
+def test_a_client_that_reads_no_replies_is_bounded_and_dropped(tmp_path):
+    flags = "--grpc-port", 0, "--max-queue-bytes", "40MB", "--upload-timeout", 3
+    message = message_class("ModelInferRequest")(
+        inputs=[{"name": "x", "datatype": "FP32", "shape": [1, 10**6]}], raw_input_contents=[bytes(4 * 10**6)]
+    )
+    with (
+        serving(models.save(models.identity(), tmp_path / "m.onnx"), *flags) as server,
+        grpc.insecure_channel(server.grpc, [("grpc.http2.bdp_probe", 0)]) as deaf,
+        grpc.insecure_channel(server.grpc) as channel,
+    ):
+        send = deaf.unary_stream("/inference.GRPCInferenceService/ModelInfer")  # which reads only when it is asked to
+        calls = []
+        for count in range(1, 9):
+            calls.append(send(message.SerializeToString()))
+            eventually(lambda: server.metric("modelpool_requests_total") == count)  # noqa: B023
+        assert server.metric("modelpool_requests_total", status="429") >= 3
+        assert 0 < server.metric("modelpool_held_body_bytes") <= 40e6
+        assert method(channel, "ModelInfer")(request("m", "FP32", "fp32_contents", [1, 2])).outputs
+        eventually(lambda: server.metric("modelpool_held_body_bytes") == 0)
+        assert refusal(list, calls[0])[0] == Code.UNAVAILABLE
+        assert method(channel, "ModelInfer")(message).raw_output_contents == message.raw_input_contents
+
+
+def test_a_message_that_never_arrives_times_out():
+    with serving("--grpc-port", 0, "--upload-timeout", 0.2) as server, grpc.insecure_channel(server.grpc) as channel:
+        send, messages = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer"), SimpleQueue()
+        code, details = refusal(send, iter(messages.get, None), timeout=20)
+        messages.put(None)
+        assert (code, "--upload-timeout" in details) == (Code.DEADLINE_EXCEEDED, True)

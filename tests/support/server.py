@@ -19,6 +19,9 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [os.environ.get("SERVER_PYTHON", sys.executable), "-m", "modelpool.service"]
+ADMIN = re.compile(
+    r"/models/[^/]+/(versions.*|rollback|candidates/.*)|.*/(load|unload|train|candidates|promote)|/jobs.*"
+)
 
 
 def free_port():
@@ -60,7 +63,21 @@ class Server(httpx.Client):
         self.url = str(httpx.URL(scheme=scheme, host=host, port=port))
         # httpx may close a spare or an old connection just as another thread takes it.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=None)
-        super().__init__(base_url=self.url, timeout=60, trust_env=False, limits=limits, **options)
+        super().__init__(base_url=self.url, timeout=60, trust_env=False, limits=limits, auth=self._as_admin, **options)
+
+    def _as_admin(self, request):
+        if ADMIN.fullmatch(request.url.path) and "authorization" not in request.headers:
+            request.headers.update(self.admin)
+        return request
+
+    @property
+    def key_file(self):
+        return Path(os.environ.get("XDG_STATE_HOME", Path.home() / ".local/state"), f"modelpool/admin-key-{self.port}")
+
+    @property
+    def admin(self):
+        """The header with the key that the server made, if it made one."""
+        return {"authorization": f"Bearer {self.key_file.read_text()}"} if self.key_file.exists() else {}
 
     @property
     def log(self):

@@ -48,7 +48,7 @@ Leased = Annotated[Servable, Depends(_lease, scope="function")]
 
 async def _check_admin(request: Request) -> None:
     gateway, exchange = gateway_and_exchange(request)
-    gateway.keys.check_admin(exchange, (request.scope.get("server") or ("",))[0])
+    gateway.keys.check_admin(exchange)
 
 
 ADMIN_ONLY = Depends(_check_admin)

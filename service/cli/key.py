@@ -1,0 +1,22 @@
+"""`modelpool key`."""
+
+from typing import Annotated
+
+import typer
+
+from modelpool.runtime.errors import NotFoundError, quote
+
+
+def key(
+    url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
+) -> None:
+    """Print the admin key that a server on this machine made for itself."""
+    from modelpool.service.client.auth import local_admin_key
+    from modelpool.service.client.client import parse_url
+
+    if (found := local_admin_key(parse_url(url))) is None:
+        raise NotFoundError(
+            f"no admin key was made for {quote(url)}; a server makes one only if it has no --admin-key, "
+            "and only its own user on its own machine can read it, by a loopback URL"
+        )
+    print(found)
