@@ -94,7 +94,7 @@ class Server:
 @contextmanager
 def running(command: Sequence[object], port: int, env: dict[str, str] | None = None) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, LOG.open("wb") as log:
-        homes = dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "BENTOML_HOME", "PYTRITON_HOME"), scratch)
+        homes = dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "XDG_STATE_HOME", "BENTOML_HOME", "PYTRITON_HOME"), scratch)
         env = os.environ | homes | (env or {})
         process = subprocess.Popen([*map(str, command)], cwd=scratch, env=env, stdout=log, stderr=log)
         server = Server(process, port, Path(scratch))

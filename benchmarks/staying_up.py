@@ -16,7 +16,7 @@ from benchmarks.arrivals import at_fixed_rate
 from benchmarks.loads import engine_outputs, inputs_for, model_path
 from benchmarks.process import modelpool
 
-POST = (b"", {})
+POST = (b"", {"authorization": "Bearer admin"})
 
 
 def distinct_copies(folder: Path, count: int) -> list[wire.Tensors]:
@@ -59,7 +59,7 @@ def many_models() -> None:
 
 
 def load_cycles() -> None:
-    with modelpool(model_path("resnet50")) as server:
+    with modelpool(model_path("resnet50"), "--admin-key", "admin") as server:
         after = []
         for _ in range(30):
             server.answer("/models/resnet50/load", POST)

@@ -25,7 +25,8 @@ def test_schemathesis_finds_no_500(tmp_path):
     """)
     schemathesis = [Path(sys.executable).with_name("schemathesis"), "run", "--checks", "not_a_server_error"]
     options = ["--seed", "1", "--max-examples", "40", "--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
-    with serving("--access-log") as server:
+    options += ["--header", "Authorization: Bearer admin"]
+    with serving("--access-log", "--admin-key", "admin") as server:
         for chosen in ("--exclude-path-regex", "--include-path-regex"):
             command = [*schemathesis, f"{server.url}/openapi.json", *options, chosen, "/unload$"]
             result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

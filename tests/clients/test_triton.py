@@ -82,9 +82,9 @@ def test_grpc_describes_what_http_does(server, client):
             64,
             [{"name": "y", "data_type": "TYPE_FP32", "dims": ["2"]}],
         )
-        over_grpc.unload_model("iris")
+        over_grpc.unload_model("iris", headers=server.admin)
         assert {row.name: row.state for row in over_grpc.get_model_repository_index().models}["iris"] == "UNAVAILABLE"
-        over_grpc.load_model("iris")
+        over_grpc.load_model("iris", headers=server.admin)
         assert over_grpc.get_inference_statistics("iris").model_stats[0].version == "1"
 
 
@@ -105,13 +105,13 @@ def test_classification(client):
     assert result.as_numpy("output_probability").item().endswith(b":0:setosa")
 
 
-def test_the_repository_and_statistics(client):
+def test_the_repository_and_statistics(server, client):
     def state():
         return next(row["state"] for row in client.get_model_repository_index() if row["name"] == "lookup")
 
-    client.unload_model("lookup")
+    client.unload_model("lookup", headers=server.admin)
     assert (state(), client.is_model_ready("lookup")) == ("UNAVAILABLE", False)
-    client.load_model("lookup")
+    client.load_model("lookup", headers=server.admin)
     assert state() == "READY"
     client.infer("lookup", [tensor("index", np.int64([1, 2, 3]))])
     with pytest.raises(InferenceServerException, match="rejected"):
@@ -121,7 +121,7 @@ def test_the_repository_and_statistics(client):
     assert (stats["inference_count"], stats["execution_count"], counts) == (3, 2, [1, 1, 2])
     assert stats in client.get_inference_statistics()["model_stats"]
     with pytest.raises(InferenceServerException, match="config"):
-        client.load_model("lookup", config="{}")
+        client.load_model("lookup", headers=server.admin, config="{}")
 
 
 @pytest.mark.parametrize(

@@ -58,3 +58,9 @@ def drag_in(page, file, heading="Request"):
     session, data = page.context.new_cdp_session(page), {"items": [], "files": [str(file)], "dragOperationsMask": 1}
     for step in ("dragEnter", "dragOver", "drop"):
         session.send("Input.dispatchDragEvent", {"type": step, "x": box["x"] + 5, "y": box["y"] + 5, "data": data})
+
+
+def open_as_admin(go, server, view):
+    """By the link that the server prints on a terminal. `go` takes the browser to an address."""
+    go(f"{server.url}/#key={server.key_file.read_text()}")
+    go(f"{server.url}/#/{view}")
