@@ -13,6 +13,7 @@ from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
 from modelpool.runtime.engines.faults import running
 from modelpool.runtime.engines.onnx import graph, profile, providers
 from modelpool.runtime.engines.onnx.arena import Arena, shared_arena
+from modelpool.runtime.engines.onnx.divisions import with_checks
 from modelpool.runtime.engines.onnx.faults import load_error, plain, run_error
 from modelpool.runtime.engines.onnx.optimised import OptimisedCopy
 from modelpool.runtime.engines.onnx.quantised import quantise
@@ -41,11 +42,11 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
         copy = OptimisedCopy(source, providers.only_cpu(options.providers))
     arena, cache_fault = shared_arena(options.max_scratch), None
 
-    def open_model(content: Path | bytes) -> Model:
+    def open_model(content: Path | bytes, optimised: bool) -> Model:
         with phases("verify"):
             parsed = graph.parse(content)
-        with phases("optimise" if content is source else "map_weights"):
-            session = arena.within_cap(partial(open_session, content, options, optimised=content is not source))
+        with phases("map_weights" if optimised else "optimise"):
+            session = arena.within_cap(partial(open_session, content, options, optimised=optimised))
         with phases("prepare"):
             return OnnxModel(session, parsed.graph, copy, arena, options)
 
@@ -53,14 +54,14 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
         try:
             with phases("optimise"):
                 cached = copy.keep_in(options.cache)
-            return open_model(cached)
+            return open_model(cached, optimised=True)
         except Exception as error:  # noqa: BLE001 - if the model is at fault, the next try says so
             copy.discard()
             cache_fault = plain(error)
     try:
         with phases("optimise"):
-            content = _without_the_cache(source, copy, arena)
-        model = open_model(content)
+            content, optimised = _without_the_cache(source, copy, arena)
+        model = open_model(content, optimised)
     except Exception as error:
         raise load_error(error) from error
     if cache_fault:
@@ -68,15 +69,18 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
     return model
 
 
-def _without_the_cache(source: Path | bytes, copy: OptimisedCopy, arena: Arena) -> Path | bytes:
+def _without_the_cache(source: Path | bytes, copy: OptimisedCopy, arena: Arena) -> tuple[Path | bytes, bool]:
+    """Also gives whether it is optimised."""
     if arena.cap is not None:
-        return copy.path()  # weights that are not mapped would count against the cap, which is then not enforced
+        return copy.path(), True  # weights that are not mapped would count against the cap, which is then not enforced
     if isinstance(source, Path) and graph.external_files(source):
         try:
-            return copy.path()
+            return copy.path(), True
         except OSError as error:
+            if with_checks(source):
+                raise
             logger.warning("%s runs from its own weights, so don't overwrite them: %s", source.name, error.strerror)
-    return source
+    return with_checks(source) or source, False
 
 
 def _check_fully(source: Path | bytes) -> None:

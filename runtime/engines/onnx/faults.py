@@ -3,6 +3,7 @@
 import re
 
 from modelpool.runtime.engines.faults import device_fault
+from modelpool.runtime.engines.onnx.divisions import is_check
 from modelpool.runtime.errors import InvalidInputError, LoadError, ModelpoolError, TooLargeError
 
 # A status prefix, or a C++ file, line and function signature.
@@ -13,6 +14,8 @@ _LOAD_PREFIX = re.compile(r"Load model from .*? failed: ?")
 
 
 def plain(error: Exception) -> str:
+    if is_check(str(error)) and "out of data bounds" in str(error):
+        return "an integer division overflows, since it divides the smallest integer by -1"
     return " ".join(_NOISE.sub("", _LOAD_PREFIX.sub("", str(error))).split())
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from modelpool.runtime.cache import Cache, Entry
+from modelpool.runtime.engines.onnx.divisions import with_checks
 from modelpool.runtime.engines.onnx.graph import external_files
 from modelpool.runtime.engines.onnx.sessions import save_optimised
 from modelpool.runtime.engines.onnx.staging import staged
@@ -14,7 +15,7 @@ from modelpool.runtime.errors import ConflictError
 from modelpool.runtime.fingerprint import cpu_identity, digest
 
 _GRAPH = "model.onnx"
-_FORMAT = 1
+_FORMAT = 2
 
 
 class OptimisedCopy:
@@ -63,6 +64,11 @@ class OptimisedCopy:
     def _write(self, folder: Path) -> None:
         try:
             with staged(self._source, folder) as source:
+                checked = with_checks(source)
+                if checked and source is not self._source:  # a private copy, which must stay beside its weights
+                    source.write_bytes(checked)
+                elif checked:
+                    source = checked
                 save_optimised(source, folder / _GRAPH, self._for_cpu)
         finally:
             # Or another model's answers could be kept, and given, under this one's name.

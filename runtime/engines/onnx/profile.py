@@ -13,6 +13,7 @@ import orjson
 from onnxruntime.capi import _pybind_state
 
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.onnx.divisions import is_check
 from modelpool.runtime.engines.onnx.providers import compute_unit, only_cpu
 from modelpool.runtime.engines.onnx.sessions import open_session
 from modelpool.runtime.errors import TooLargeError
@@ -72,13 +73,14 @@ def planned(graph: Any, providers: Sequence[str]) -> list[Operator]:
             metadata={"kernel": f"{node.domain or 'ai.onnx'}::{node.op_type}"},
         )
         for index, node in enumerate(graph.node)
+        if not is_check(node.name)
     ]
 
 
 def measured(plan: Sequence[Operator], nodes: Sequence[Event], run: Event) -> Profile:
     by_name = {operator.node_name: operator for operator in plan}
     operators = []
-    for event in nodes:
+    for event in (event for event in nodes if not is_check(event["name"])):
         name, facts, start = event["name"].removesuffix("_kernel_time"), event["args"], event["ts"] - run["ts"]
         known = by_name.get(name) or Operator(facts["op_name"], name)
         metadata = known.metadata | {

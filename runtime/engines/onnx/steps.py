@@ -7,6 +7,7 @@ from typing import Any
 
 from modelpool.runtime.engines.crossings import EVERY_AXIS, Step, first_crossing
 from modelpool.runtime.engines.onnx import graph
+from modelpool.runtime.engines.onnx.divisions import is_check
 from modelpool.runtime.engines.onnx.runs import run_with_bfloat16
 from modelpool.runtime.engines.onnx.sessions import open_apart
 from modelpool.runtime.specs import Values
@@ -47,12 +48,12 @@ def find_crossing(optimised: Path, fewer: Values, more: Values, has_bfloat16: bo
 
 
 def _steps(node: Any, values: Values) -> Iterator[Step]:
-    if node.op_type in ("Shape", "Size"):
+    if node.op_type in ("Shape", "Size") or (is_check(node.name) and node.op_type != "Reshape"):  # which passes rows on
         return
     inner = [one for body in graph.subgraphs(node) for one in graph.every_node(body)]
     inputs = [*node.input, *(name for one in inner if one.op_type != "Shape" for name in one.input)]
     for one in inner:
-        if _SUSPECT_IN_A_BODY.fullmatch(one.op_type):
+        if _SUSPECT_IN_A_BODY.fullmatch(one.op_type) and not is_check(one.name):
             yield Step(one.op_type, _name(one), inputs, (), EVERY_AXIS)
     indices = node.input[1] if node.op_type.startswith(("Gather", "Scatter")) else None
     yield Step(node.op_type, _name(node), inputs, node.output, _along(node, values), indices)
