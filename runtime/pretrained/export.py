@@ -17,7 +17,7 @@ from modelpool.runtime.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-_RECIPE = b"export 1"  # change it when the same weights would give another graph
+_RECIPE = b"export 2"  # change it when the same weights would give another graph
 
 
 class Exported:

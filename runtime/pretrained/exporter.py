@@ -16,7 +16,7 @@ import transformers
 
 from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.pretrained.folder import CONFIG, EXPORT_RECORD, GRAPHS, read_json
+from modelpool.runtime.pretrained.folder import CONFIG, EXPORT_RECORD, GRAPHS, MODULES, read_json
 
 _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 _TOLERANCE = 1e-4  # of an output's largest value, or absolute below 1
@@ -36,7 +36,9 @@ class Exporter:
                 self._processor = transformers.AutoImageProcessor.from_pretrained(source, **_SAFELY)
             elif self._model.main_input_name == "input_ids":
                 self._processor = transformers.AutoTokenizer.from_pretrained(source, **_SAFELY)
-                self._processor.backend_tokenizer.save(str(target / "tokenizer.json"))
+                # Given no vocabulary, transformers makes one up, in which every word is unknown.
+                if self._processor.get_vocab().keys() - self._processor.get_added_vocab().keys():
+                    self._processor.backend_tokenizer.save(str(target / "tokenizer.json"))
             else:
                 raise LoadError(f"only text and image models are exported, and it takes {self._model.main_input_name}")
             self._samples = list(self._images() if self._takes_images else self._texts())
@@ -128,7 +130,7 @@ def _load(source: Path) -> tuple[Any, bool]:
     config = read_json(source, CONFIG)
     name = config["architectures"][0]
     is_encoder = name.endswith(("ForMaskedLM", "ForPreTraining")) or any(
-        module.get("type", "").endswith("Pooling") for module in read_json(source, "modules.json", list)
+        module.get("type", "").endswith("Pooling") for module in read_json(source, MODULES, list)
     )
     if "auto_map" in config or not hasattr(transformers, name):
         raise LoadError(f"{quote(name)} needs the repository's own code, which is never run")

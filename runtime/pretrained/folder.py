@@ -12,17 +12,27 @@ GRAPHS = ("model.onnx", "onnx/model.onnx")
 """The float graph's usual places. Quantised ones have other names."""
 SAFETENSORS = ("model.safetensors", "model-00001-of-*.safetensors")
 SENTENCE_CONFIGS = tuple(
-    f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
+MODULES = "modules.json"
+SENTENCE_MODEL_CONFIG = "config_sentence_transformers.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+IMAGE_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
 DESCRIPTIONS = (
     CONFIG,
-    "modules.json",
+    MODULES,
     "1_Pooling/config.json",
+    "2_Normalize/config.json",
     *SENTENCE_CONFIGS,
-    "config_sentence_transformers.json",
-    "preprocessor_config.json",
+    SENTENCE_MODEL_CONFIG,
+    IMAGE_CONFIG,
+    PROCESSOR_CONFIG,
     "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
+    CHAT_TEMPLATE,
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.txt",
@@ -48,6 +58,27 @@ def folder_of(model: Path) -> Path | None:
 def descriptions_of(model: Path) -> list[Path]:
     """Whether or not they exist."""
     return [folder / name for name in DESCRIPTIONS] if (folder := folder_of(model)) else []
+
+
+def deciding_files(folder: Path) -> list[str]:
+    """The files that change this model's answers by being there, so that a copy which lacks one is not the model."""
+    config = read_json(folder, CONFIG)
+    if not config.keys() & {"architectures", "model_type"}:
+        return []
+    if (folder / PROCESSOR_CONFIG).is_file() and "image_processor" in read_json(folder, PROCESSOR_CONFIG):
+        return []
+    if (folder / IMAGE_CONFIG).is_file() or "num_channels" in config:
+        return [IMAGE_CONFIG]
+    tokenizer = [TOKENIZER_CONFIG, "tokenizer.json"]
+    if modules := read_json(folder, MODULES, list):
+        pooling = [f"{one['path']}/{CONFIG}" for one in modules if one["type"].endswith(".Pooling")]
+        return [*pooling, sentence_config_in(folder), SENTENCE_MODEL_CONFIG, *tokenizer]
+    is_classifier = "Classification" in str(config.get("architectures")) and len(config.get("id2label") or ()) != 1
+    return tokenizer if is_classifier else [MODULES, *tokenizer, CHAT_TEMPLATE]
+
+
+def sentence_config_in(folder: Path) -> str:
+    return next((name for name in SENTENCE_CONFIGS if (folder / name).is_file()), SENTENCE_CONFIGS[0])
 
 
 def needs_export(model: Path | bytes) -> bool:

@@ -4,13 +4,14 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from modelpool.runtime.engines import choose_engine, companions
 from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.pretrained.folder import CONFIG, DESCRIPTIONS, GRAPHS, SAFETENSORS, weights_in
+from modelpool.runtime.pretrained.folder import CONFIG, DESCRIPTIONS, GRAPHS, SAFETENSORS, deciding_files, weights_in
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class _Repository:
             raise LoadError(
                 f"it has no {CONFIG} with model.onnx or model.safetensors; add a model file's path to the address"
             )
+        self._check_whole(folder, folder)
         return weights
 
     def file(self, remote: PurePosixPath) -> Path:
@@ -71,22 +73,57 @@ class _Repository:
         described = remote.parent.parent if remote.parent.name == "onnx" else remote.parent
         try:
             self._fetch_all([str(described / name) for name in DESCRIPTIONS])
-        except Exception as error:  # noqa: BLE001 - the file serves without them
+        except Exception as error:
+            if (root / described / CONFIG).is_file():  # it would get a task, from only some of its files
+                raise
             logger.warning("the files that would give %s a task can't be downloaded: %s", self._name, error)
+        self._check_whole(root / described, root)
         return path
+
+    def _check_whole(self, folder: Path, root: Path) -> None:
+        """Out of the hub's reach, `snapshot_download` checks a cached copy only if the list of files is cached too."""
+        from huggingface_hub import errors, try_to_load_from_cache
+
+        if self._is_listed():
+            return
+        for name in deciding_files(folder):
+            remote = PurePosixPath((folder / name).relative_to(root))
+            known = try_to_load_from_cache(self._name, str(remote), repo_type=self._kind, revision=self._revision)
+            if known is None:  # it is neither cached nor marked as absent
+                with suppress(errors.RemoteEntryNotFoundError):
+                    self._fetch(remote)
+
+    def _is_listed(self) -> bool:
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            return bool(get_cached_repo_tree(self._name, repo_type=self._kind, revision=self._revision))
+        except errors.CachedRepoTreeNotFoundError:
+            return False
 
     def _fetch_companions(self, path: Path, root: Path) -> None:
         for file in companions(path):
             self._fetch(PurePosixPath(file.relative_to(root)))
 
     def _fetch(self, name: PurePosixPath) -> Path:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
-        return Path(hf_hub_download(self._name, str(name), repo_type=self._kind, revision=self._revision))
+        try:
+            return Path(hf_hub_download(self._name, str(name), repo_type=self._kind, revision=self._revision))
+        except errors.LocalEntryNotFoundError as error:  # which doesn't name the file
+            raise LoadError(
+                f"{name} is not in the cache, and the hub can't be asked for it; load the model once while online"
+            ) from error
 
     def _fetch_all(self, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import errors, snapshot_download
 
-        found = snapshot_download(self._name, repo_type=self._kind, revision=self._revision, allow_patterns=patterns)
+        wanted: dict[str, Any] = {"repo_type": self._kind, "revision": self._revision, "allow_patterns": patterns}
+        try:
+            found = snapshot_download(self._name, **wanted)
+        except errors.LocalEntryNotFoundError:
+            if self._is_listed():  # given a commit, it names the missing files only when it is kept to the cache
+                snapshot_download(self._name, local_files_only=True, **wanted)
+            raise
         self._revision = Path(found).name
         return Path(found)

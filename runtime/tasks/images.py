@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.errors import LoadError
 from modelpool.runtime.pictures import check_size, example_picture, read_picture
+from modelpool.runtime.pretrained.folder import IMAGE_CONFIG, PROCESSOR_CONFIG
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tasks.facts import Facts, unsupported
 from modelpool.runtime.tasks.task import Options
 
-FILE = "preprocessor_config.json"
 _BILINEAR, _BICUBIC = 2, 3
 _SQUARE = {"height": 224, "width": 224}
 _HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -45,15 +45,19 @@ class ImageProcessor:
         if len(forward.required_inputs) != 1 or forward.only_input().dtype != "float32":
             raise LoadError("an image task needs a graph with one float32 input")
         self._input = forward.only_input()
-        name, config = _read_config(facts)
+        file, name, config = _read_config(facts)
         self._resample = Image.Resampling(config["resample"])
-        self._size = _sides(config["size"], "height" in PROCESSORS[name]["size"]) if config["do_resize"] else None
-        self._crop = _sides(config["crop_size"], True) if config.get("do_center_crop") else None
-        if name == "ConvNext" and isinstance(edge := self._size, int):
-            squashed = edge >= _SQUASHED_FROM
-            self._size, self._crop = (edge, edge) if squashed else int(edge / config["crop_pct"]), (edge, edge)
-        if self._size is None or isinstance(self._crop, int) or (isinstance(self._size, int) and not self._crop):
-            raise LoadError(f"{FILE} doesn't bring every image to one size, which is not supported")
+        is_square = config.get("default_to_square", "height" in PROCESSORS[name]["size"])
+        self._size = _sides(config["size"], is_square, file) if config["do_resize"] else None
+        crops = [_sides(config.get("crop_size"), True, file)] if config.get("do_center_crop") else []
+        if name == "ConvNext" and (edge := self._size) is not None:
+            if not isinstance(edge, int):
+                raise unsupported("for ConvNeXt, a size that is not a shortest edge,", config["size"], file)
+            self._size = (edge, edge) if edge >= _SQUASHED_FROM else int(edge / config["crop_pct"])
+            crops.insert(0, (edge, edge))
+        self._crops = [crop for crop in crops if isinstance(crop, tuple)]
+        if self._size is None or self._crops != crops or (isinstance(self._size, int) and not crops):
+            raise LoadError(f"{file} doesn't bring every image to one size, which is not supported")
         # Each of a channel's 256 levels, worked out once.
         levels = np.tile(np.arange(256) * (config["rescale_factor"] if config["do_rescale"] else 1), (3, 1))
         self._levels = levels.astype(np.float32)
@@ -61,9 +65,10 @@ class ImageProcessor:
             mean, deviation = (np.array(config[key], np.float32).reshape(-1, 1) for key in ("image_mean", "image_std"))
             self._levels = (self._levels - mean) / deviation
         resize = {"shortest_edge": self._size} if isinstance(self._size, int) else self._size
-        steps = {"processor": name, "resize": resize, "resample": self._resample.name.lower(), "crop": self._crop}
+        crop = crops[-1] if crops else None
+        steps = {"processor": name, "resize": resize, "resample": self._resample.name.lower(), "crop": crop}
         scales = {key: config[key] for key in ("image_mean", "image_std") if config["do_normalize"]}
-        facts.decide("preprocessing", (steps | scales, FILE))
+        facts.decide("preprocessing", (steps | scales, file))
 
     def example(self) -> Values:
         return {"image": np.array([example_picture()], object)}
@@ -79,38 +84,46 @@ class ImageProcessor:
         assert size is not None
         check_size(size, "is so thin that resizing it would give")
         image = image.resize(size, self._resample)
-        if isinstance(self._crop, tuple):
-            left, top = ((side - kept) // 2 for side, kept in zip(size, self._crop, strict=True))
-            image = image.crop((left, top, left + self._crop[0], top + self._crop[1]))
+        for width, height in self._crops:
+            left, top = (image.width - width) // 2, (image.height - height) // 2
+            image = image.crop((left, top, left + width, top + height))
         channels = [levels.take(band) for levels, band in zip(self._levels, image.split(), strict=True)]
         self._input.check_shape((pixels := np.stack(channels)[None]).shape)
         return {self._input.name: pixels}
 
 
-def _read_config(facts: Facts) -> tuple[str, dict[str, Any]]:
-    if not (given := {key: value for key, value in facts.file(FILE).items() if value is not None or key[:3] == "do_"}):
-        raise LoadError(f"there is no {FILE} to say how an image is prepared")
+def _read_config(facts: Facts) -> tuple[str, str, dict[str, Any]]:
+    """The file, the processor's name and its settings. As in transformers, a null replaces the class's default."""
+    nested = facts.file(PROCESSOR_CONFIG).get("image_processor")
+    file, given = (IMAGE_CONFIG, facts.file(IMAGE_CONFIG)) if nested is None else (PROCESSOR_CONFIG, nested)
+    if not given:
+        raise LoadError(f"there is no {IMAGE_CONFIG} to say how an image is prepared")
+    if "auto_map" in given:
+        raise unsupported("the repository's own code,", given["auto_map"], file)
     kind = str(facts.config.get("model_type"))
-    stated = given.get("image_processor_type") or given.get("feature_extractor_type") or _BY_MODEL_TYPE.get(kind, kind)
+    stated = given.get("image_processor_type") or given.get("feature_extractor_type")
+    stated = stated or facts.config.get("image_processor_type") or _BY_MODEL_TYPE.get(kind, kind)
     name = stated.partition("ImageProcessor")[0].removesuffix("FeatureExtractor")
     if name not in PROCESSORS:
-        raise unsupported("the image processor", stated, FILE)
+        raise unsupported("the image processor", stated, file)
     if others := [
         key
         for key, value in given.items()
         if key.startswith(("do_", "use_square")) and value and key not in _KNOWN_SWITCHES
     ]:
-        raise unsupported("the step", others[0], FILE)
-    return name, _ALWAYS | PROCESSORS[name] | given
+        raise unsupported("the step", others[0], file)
+    return file, name, _ALWAYS | PROCESSORS[name] | given
 
 
-def _sides(size: Any, is_square: bool) -> tuple[int, int] | int:
+def _sides(size: Any, is_square: bool, file: str) -> tuple[int, int] | int:
     """Width and height, or the length of the shorter side. `is_square` says which a bare number means."""
     match size:
         case int():
             return (size, size) if is_square else size
-        case [int(height), int(width)] | {"height": int(height), "width": int(width)}:
+        case [int(height), int(width)]:
+            return width, height
+        case {"height": int(height), "width": int(width), **rest} if not any(rest.values()):
             return width, height
         case {"shortest_edge": int(edge), **rest} if not any(rest.values()):
             return edge
-    raise LoadError(f"the size {quote(size)} in {FILE} is not supported")
+    raise unsupported("the size", size, file)

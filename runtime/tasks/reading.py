@@ -4,15 +4,21 @@ from collections.abc import Callable
 
 from modelpool.runtime.errors import LoadError, ModelpoolError, quote
 from modelpool.runtime.options import TaskSettings
-from modelpool.runtime.pretrained.folder import CONFIG, folder_of
+from modelpool.runtime.pretrained.folder import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    MODULES,
+    SENTENCE_MODEL_CONFIG,
+    TOKENIZER_CONFIG,
+    folder_of,
+)
 from modelpool.runtime.program import Program
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
-from modelpool.runtime.tasks.facts import DEFAULT, Facts, unsupported
+from modelpool.runtime.tasks.facts import DEFAULT, Facts, needs_chat_template, unsupported
 from modelpool.runtime.tasks.outputs import POOLINGS, Classifier, Embedder, Scorer
 from modelpool.runtime.tasks.task import Back, Front, Task
 from modelpool.runtime.tasks.text import IDS, Tokeniser
 
-_SENTENCE_CONFIG = "config_sentence_transformers.json"
 _INPUTS = {"embeddings": ("text",), "rerank": ("query", "text"), "text-classification": ("text", "text_pair")}
 _POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
@@ -46,6 +52,7 @@ def find_task(program: Program, settings: TaskSettings) -> Task | None:
 
 def _assemble(facts: Facts, forward: MethodSpec, run: Callable[[Values], Values]) -> Task:
     name = _task_name(facts, IDS in forward.inputs_by_name)
+    _refuse_other_preparation(facts, name)
     front: Front
     back: Back
     if name in _INPUTS:
@@ -77,8 +84,22 @@ def _assemble(facts: Facts, forward: MethodSpec, run: Callable[[Values], Values]
     return Task(name, MethodSpec(method, inputs, outputs), front, forward, output, back, facts.decided)
 
 
+def _refuse_other_preparation(facts: Facts, task: str) -> None:
+    """With modules.json, its own config says whether sentence-transformers uses a template. Without, it always does."""
+    facts.sentence_config()
+    if task in ("embeddings", "rerank") and not facts.modules():
+        if (facts.folder / CHAT_TEMPLATE).is_file():
+            raise needs_chat_template(CHAT_TEMPLATE)
+        if facts.file(TOKENIZER_CONFIG).get("chat_template") is not None:
+            raise needs_chat_template(TOKENIZER_CONFIG)
+
+
+def _architecture(facts: Facts) -> str:
+    return str((facts.config.get("architectures") or [""])[0])
+
+
 def _task_name(facts: Facts, takes_text: bool) -> str:
-    architecture, found = (facts.config.get("architectures") or [""])[0], None
+    architecture, found = _architecture(facts), None
     if architecture.endswith("ForSequenceClassification"):
         found = "rerank" if len(_label_names(facts)) == 1 else "text-classification"
     elif "ForImageClassification" in architecture:
@@ -86,7 +107,7 @@ def _task_name(facts: Facts, takes_text: bool) -> str:
     elif architecture.endswith("Model") and "Head" not in architecture:
         found = "embeddings" if takes_text else "image-embeddings"
     pooled = "embeddings" if "Pooling" in facts.modules() else None
-    if name := facts.decide("task", (pooled, "modules.json"), (found, CONFIG)):
+    if name := facts.decide("task", (pooled, MODULES), (found, CONFIG)):
         return str(name)
     raise LoadError(f"the architecture {quote(architecture)} in {CONFIG} has no task that is supported")
 
@@ -105,11 +126,13 @@ def _embedder(facts: Facts, forward: MethodSpec, front: Front) -> tuple[str, Emb
         if not config.get("include_prompt", True) and isinstance(front, Tokeniser) and front.has_prompts:
             raise unsupported("leaving the prompt out of the pooling,", "include_prompt", file)
     for_images = "pooler" if "pooler_output" in forward.outputs_by_name else "cls"
-    pooling = facts.decide("pooling", (stated, file), ("mean" if isinstance(front, Tokeniser) else for_images, DEFAULT))
-    normalize = facts.decide(
-        "normalize", ("Normalize" in modules if modules else None, "modules.json"), (False, DEFAULT)
+    is_causal = _architecture(facts).endswith("ForCausalLM") and facts.config.get("is_causal", True)
+    for_texts = "lasttoken" if is_causal else "mean"
+    pooling = facts.decide(
+        "pooling", (stated, file), (for_texts if isinstance(front, Tokeniser) else for_images, DEFAULT)
     )
-    dimensions = facts.decide("dimensions", (facts.file(_SENTENCE_CONFIG).get("truncate_dim"), _SENTENCE_CONFIG))
+    normalize = facts.decide("normalize", ("Normalize" in modules if modules else None, MODULES), (False, DEFAULT))
+    dimensions = facts.decide("dimensions", (facts.sentence_model_config().get("truncate_dim"), SENTENCE_MODEL_CONFIG))
     output = _output(forward, ("pooler_output",) if pooling == "pooler" else _TOKEN_VECTORS)
     if pooling != "pooler" and len(forward.output(output).shape or "any") != 3:
         raise LoadError(f"the graph's output {quote(output)} doesn't have a vector for each token")
@@ -130,13 +153,13 @@ def _activation(facts: Facts, reranks: bool = False) -> str:
     config, stated = facts.config, []
     if reranks:
         stated = [
-            (facts.file(_SENTENCE_CONFIG).get("activation_fn"), _SENTENCE_CONFIG),
+            (facts.sentence_model_config().get("activation_fn"), SENTENCE_MODEL_CONFIG),
             ((config.get("sentence_transformers") or {}).get("activation_fn"), CONFIG),
             (config.get("sbert_ce_default_activation_function"), CONFIG),
         ]
     for name, file in stated:
         if name:
-            if (activation := _ACTIVATIONS.get(name.rpartition(".")[2])) is None:
+            if (activation := _ACTIVATIONS.get(name.rpartition(".")[2])) is None or not name.startswith("torch."):
                 raise unsupported("the activation", name, file)
             return str(facts.decide("activation", (activation, file)))
     by_problem = None if reranks else _BY_PROBLEM.get(config.get("problem_type") or "")

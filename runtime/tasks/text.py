@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError, quote, unknown
-from modelpool.runtime.pretrained.folder import CONFIG, SENTENCE_CONFIGS
+from modelpool.runtime.pretrained.folder import CONFIG, SENTENCE_CONFIGS, SENTENCE_MODEL_CONFIG, TOKENIZER_CONFIG
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.runtime.tasks.facts import DEFAULT, Facts
 from modelpool.runtime.tasks.task import Options
-from modelpool.runtime.tasks.tokenizer_files import TOKENIZER_CONFIG, open_tokenizer
+from modelpool.runtime.tasks.tokenizer_files import open_tokenizer
 
 MAX_CHARACTERS = 1_000_000
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 _CHARACTERS_A_TOKEN = 6
 _TOKENS_NEAR_A_CUT = 128  # which a cut might change, so none of them is used
-_PROMPTS = "config_sentence_transformers.json"
 # Their positions begin after the padding's id.
 _TWO_POSITIONS_UNUSED = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 _NO_LIMIT = 10**8  # transformers writes 1e30 for none
@@ -42,9 +41,9 @@ class Tokeniser:
         if self._max_tokens <= max(map(len, self._layouts.values())):
             raise LoadError(f"max_tokens is {self._max_tokens}, which leaves no room beside the special tokens")
         self._truncate = facts.decide("truncate", (True, DEFAULT))
-        self._prompts = facts.file(_PROMPTS).get("prompts") or {}
-        default_prompt = self._prompts.get(facts.file(_PROMPTS).get("default_prompt_name"))
-        self.prompt = facts.decide("prompt", (default_prompt or None, _PROMPTS)) or ""
+        self._prompts = facts.sentence_model_config().get("prompts") or {}
+        default_prompt = self._prompts.get(facts.sentence_model_config().get("default_prompt_name"))
+        self.prompt = facts.decide("prompt", (default_prompt or None, SENTENCE_MODEL_CONFIG)) or ""
         self.has_prompts = bool(self.prompt or any(self._prompts.values()))
         pad_id = facts.config.get("pad_token_id") or 0
         fills = {IDS: pad_id, MASK: 0, TYPES: 0}

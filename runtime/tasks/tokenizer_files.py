@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from modelpool.runtime.errors import LoadError
+from modelpool.runtime.pretrained.folder import TOKENIZER_CONFIG
 from modelpool.runtime.tasks.facts import Facts, unsupported
 
-TOKENIZER_CONFIG = "tokenizer_config.json"
 _WORD_PIECES = ("bert", "distilbert", "electra", "mobilebert", "squeezebert", "mpnet")
 _SPELLING = {
     "do_lower_case": "lowercase",

@@ -25,6 +25,7 @@ class OpenAICall(TaskCall):
 
     def inputs(self) -> Mapping[str, Any]:
         self.pass_on("dimensions", "truncate")
+        self.options = {**self.options, "normalize": True}  # its clients take a dot product to be a cosine
         if (texts := self.fields.pop("input")) == []:
             raise InvalidInputError('"input" is an empty list; send at least one text')
         return {"text": refuse_token_ids(texts)}

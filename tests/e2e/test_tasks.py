@@ -25,6 +25,7 @@ EMBEDDINGS = [tasks.embedding(text) for text in TEXTS]
 def folder(tmp_path_factory):
     home = tmp_path_factory.mktemp("tasks")
     tasks.embedder(home / "embed")
+    tasks.embedder(home / "unscaled", {"modules.json": tasks.modules("Transformer", "Pooling")})
     tasks.embedder(home / "leaky", masked=False)
     tasks.embedder(home / "dense", {"modules.json": tasks.modules("Transformer", "Pooling", "Dense")})
     tasks.embedder(home / "vocab", {"tokenizer.json": None, "vocab.txt": "\ufeff" + "\r\n".join(tasks.WORDS)})
@@ -222,6 +223,20 @@ def test_every_way_to_send_a_text(server, tmp_path):
     close(server.post("/embed", json={"model": "embed", "inputs": texts}).json(), expected)
     (path := tmp_path / "texts.txt").write_text("\ufeff" + "\r\n".join(texts) + "\r\n", newline="")
     close(json.loads(run_cli("predict", "embed", path, "--url", server.url).stdout)["outputs"]["embedding"], expected)
+
+
+@pytest.mark.parametrize("dimensions", [None, 3])
+@pytest.mark.parametrize("model", ["unscaled", "embed"])
+def test_openais_and_teis_vectors_have_unit_length(server, model, dimensions):
+    mean = tasks.run_text(tasks.text_graph(), "a cat").mean(0)
+    unit, body = mean[:dimensions] / np.linalg.norm(mean[:dimensions]), {"model": model, "dimensions": dimensions}
+    close(server.post("/v1/embeddings", json=body | {"input": "a cat"}).json()["data"][0]["embedding"], unit)
+    (packed,) = server.post("/v1/embeddings", json=body | {"input": "a cat", "encoding_format": "base64"}).json()[
+        "data"
+    ]
+    close(np.frombuffer(base64.b64decode(packed["embedding"]), "<f4"), unit)
+    close(server.post("/embed", json=body | {"inputs": "a cat"}).json(), [unit])
+    close(server.outputs("unscaled", "a cat")["embedding"], [mean])
 
 
 def test_text_embeddings_inference(server):
