@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -23,6 +22,7 @@ from modelpool.service.errors import status_of
 from modelpool.service.keys import Keys
 from modelpool.service.observers.logs import ids_of, log_access
 from modelpool.service.observers.metrics import Metrics
+from modelpool.service.observers.otel_variables import exporter_names
 from modelpool.service.observers.payloads import PayloadLog
 from modelpool.service.observers.sampler import Sampler
 from modelpool.service.observers.traces import TraceStore
@@ -135,18 +135,18 @@ class Service:
 
 
 def _open_spans(scheduler: Scheduler) -> "Spans | None":
-    is_off = (
-        os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or os.environ.get("OTEL_TRACES_EXPORTER") == "none"
-    )
-    if is_off or not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_")):
+    """A platform may set OpenTelemetry's variables in every container, so none of them stops the server."""
+    if not (exporters := exporter_names()):
         return None
     try:
         from modelpool.service.observers.spans import Spans
 
-        return Spans(scheduler)
-    except ImportError:  # a platform may set the variable in every container
+        return Spans(scheduler, exporters)
+    except ImportError:
         logger.warning("no spans are exported, since that %s", missing_extra("otel"))
-        return None
+    except Exception as error:  # noqa: BLE001 - the SDK's own, for a value that it can't read
+        logger.warning("no spans are exported, since an OTEL_ variable is wrong: %s", error)
+    return None
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:

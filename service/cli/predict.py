@@ -9,13 +9,11 @@ from typing import Annotated
 
 import typer
 
-from modelpool.runtime.errors import InvalidInputError
+from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.service.cli.operators import print_trace
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz", ".jpg": "image/jpeg"}
 _MEDIA_TYPES |= {f".{kind}": f"image/{kind}" for kind in ("jpeg", "png", "webp")}
-_MEDIA_TYPES |= {".csv": "text/csv", ".tsv": "text/csv"}
-_MEDIA_TYPES |= dict.fromkeys((".parquet", ".pq"), "application/vnd.apache.parquet")
 _LONGEST_PART = 600
 
 
@@ -27,7 +25,7 @@ def predict(
             metavar="FILE",
             exists=True,
             dir_okay=False,
-            help="A JSON body, a .npy, a .npz, a table, an image, a .txt or a payload log.",
+            help="A JSON body, a .npy, a .npz, a table or rows of JSON, an image, a .txt or a payload log.",
         ),
     ],
     url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
@@ -39,32 +37,45 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(help="For a table: a column to copy to the output. Repeatable.")
     ] = None,
-    decimal: Annotated[str | None, typer.Option(help="For a CSV file: its decimal mark, if that is a comma.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="For a table: the decimal mark, a point or a comma.")] = None,
 ) -> None:
     """Send a file to a running server, and print the answer: as CSV for a table, and otherwise as JSON."""
-    from modelpool.service.cli.replay import replay
-    from modelpool.service.cli.scoring import TABLE_SUFFIXES, score
+    from modelpool.service.cli.replay import is_payload_log, replay
+    from modelpool.service.cli.scoring import score, send_parts
+    from modelpool.service.cli.table_files import is_table
     from modelpool.service.client import Client
 
-    if file.suffix.lower() in TABLE_SUFFIXES and not trace:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no half-written file is left
-        with Client(url, api_key=api_key, timeout=_LONGEST_PART) as client:
-            score(client, name, file, out, {"version": version, "method": method, "keep": keep, "decimal": decimal})
-        return
-    if file.suffix.lower() == ".jsonl":
-        with Client(url, api_key=api_key, timeout=_LONGEST_PART) as client:
+    is_log = is_payload_log(file)
+    has_rows = not is_log and is_table(file)
+    if ((keep or decimal) and not has_rows) or (out and (trace or not has_rows)):
+        raise InvalidInputError("--out, --keep and --decimal are for a table, and --out is not for --trace")
+    if decimal not in (None, ".", ","):
+        raise InvalidInputError(f'--decimal must be "." or ",", got {quote(decimal)}')
+    query = {
+        "model": name,
+        "version": version,
+        "method": method,
+        "trace": trace or None,
+        "keep": keep,
+        "decimal": decimal,
+    }
+    is_in_parts = is_log or has_rows
+    with Client(url, api_key=api_key, timeout=_LONGEST_PART if is_in_parts else None, retry=is_in_parts) as client:
+        if is_log:
             replay(client, name, file, version)
-        return
-    if out or keep or decimal:
-        raise InvalidInputError("--out, --keep and --decimal are for a CSV or Parquet file, without --trace")
-    query = {"model": name, "version": version, "method": method, "trace": trace or None}
-    headers = {"content-type": _MEDIA_TYPES.get(file.suffix.lower(), "application/json")}
-    with Client(url, api_key=api_key, timeout=None, retry=False) as client:
-        reply = client.request("POST", "/predict", query, _body(file), headers)
-        if trace:
+        elif has_rows and not trace:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no half-written file is left
+            score(client, file, out, query)
+        elif has_rows:
+            _, reply = next(send_parts(client, file, query, b"application/json"))
             print_trace(client.trace(reply.headers["x-trace-id"]))
         else:
-            print(reply.text)
+            headers = {"content-type": _MEDIA_TYPES.get(file.suffix.lower(), "application/json")}
+            reply = client.request("POST", "/predict", query, _body(file), headers)
+            if trace:
+                print_trace(client.trace(reply.headers["x-trace-id"]))
+            else:
+                print(reply.text)
 
 
 def _body(file: Path) -> bytes:
@@ -77,4 +88,4 @@ def _body(file: Path) -> bytes:
     with suppress(ValueError):
         if isinstance(body := json.loads(text), dict) and body.keys() & {"inputs", "instances"}:
             return text.encode()
-    return json.dumps({"inputs": text.removesuffix("\n").split("\n")}).encode()
+    return json.dumps({"inputs": [line for line in text.split("\n") if line.strip()]}).encode()

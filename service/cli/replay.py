@@ -1,7 +1,6 @@
 """Sends a payload log's requests to a version, and compares its answers with the logged ones."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,18 @@ from modelpool.runtime.values import conform
 from modelpool.service.cli.releases import print_comparison
 from modelpool.service.client import Client
 from modelpool.service.schemas import Compared, Metadata
+
+_FIELDS = ("request_id", "model", "method", "options", "inputs", "outputs")
+
+
+def is_payload_log(file: Path) -> bool:
+    """Its first line tells it from a file of rows."""
+    if file.suffix.lower() != ".jsonl" or not file.is_file():
+        return False
+    with file.open("rb") as lines, suppress(ValueError, RecursionError):
+        first = json.loads(next(filter(bytes.strip, lines), b""))
+        return isinstance(first, dict) and first.keys() >= set(_FIELDS)
+    return False
 
 
 def replay(client: Client, name: str, log: Path, version: str | None) -> None:
@@ -46,17 +57,14 @@ def replay(client: Client, name: str, log: Path, version: str | None) -> None:
 
 def _lines(log: Path) -> Iterator[dict[str, Any]]:
     with log.open("rb") as file:
-        size = log.stat().st_size or math.inf  # the server may be adding our own requests to it
+        size = log.stat().st_size  # the server may be adding our own requests to it
         for number, text in enumerate(file, 1):
             if (size := size - len(text)) < 0:
                 return
             try:
                 if text.strip():
                     line = {"columns": None} | json.loads(text)
-                    yield {
-                        key: line[key]
-                        for key in ("request_id", "model", "method", "options", "columns", "inputs", "outputs")
-                    }
+                    yield {key: line[key] for key in (*_FIELDS, "columns")}
             except (ValueError, KeyError, TypeError) as error:
                 raise InvalidInputError(f"{log.name}, line {number}: not a line of a payload log") from error
 

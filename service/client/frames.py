@@ -4,9 +4,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelpool.runtime.errors import InvalidInputError, unknown
+from modelpool.runtime.errors import InvalidInputError
 from modelpool.runtime.rows import spread
 from modelpool.runtime.specs import Array
+from modelpool.service.codecs.tables.columns import columns_named
 
 
 def is_frame(value: Any) -> bool:
@@ -16,7 +17,7 @@ def is_frame(value: Any) -> bool:
 def as_split(frame: Any, keep: Sequence[str], taken: Sequence[str]) -> dict[str, Any]:
     """MLflow's `dataframe_split`. A kept column stays here, unless it is one that the model has `taken`."""
     if lost := [name for name in keep if name not in frame.columns]:
-        raise InvalidInputError(f"keep: {unknown('column', lost[0], map(str, frame.columns))}")
+        raise InvalidInputError(f"keep: the table has no {columns_named([*map(str, lost)], map(str, frame.columns))}")
     names = [name for name in frame.columns if name not in keep or name in taken]
     if not _is_pandas(frame):
         return {"columns": names, "data": frame.select(names).fill_nan(None).rows()}

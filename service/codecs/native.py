@@ -16,7 +16,8 @@ from modelpool.service.codecs.json_reader import ARRAYS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.codecs.options import set_from_query, set_option
 from modelpool.service.codecs.tables.cells import Cells
-from modelpool.service.codecs.tables.columns import Table, read_table
+from modelpool.service.codecs.tables.columns import Table, read_table, with_numbered_columns
+from modelpool.service.codecs.tables.csv_files import CsvTable
 from modelpool.service.codecs.tables.forms import (
     CSV,
     as_array,
@@ -50,6 +51,9 @@ class NativeCall(TensorCall):
     _frame: tuple[str, Any] | None = None
     _kept: Mapping[str, Any] = {}
     _skips_unknown_columns = False
+    _header_is_optional = False
+    _has_header = True
+    """A CSV with no header gets a reply with none, so that their lines match."""
 
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
@@ -116,7 +120,11 @@ class NativeCall(TensorCall):
                 raise spec.invalid(f"expected {spec.dtype} values, got an image")
             return conform_all(method, {spec.name: body})
         if self._file_type:
-            return self._read_table(open_file(self._file_type, body, method, self.decimal), method)
+            if self._header_is_optional and self._file_type == CSV:
+                method = with_numbered_columns(method)
+            table = open_file(self._file_type, body, method, self.decimal, self._header_is_optional)
+            self._has_header = not isinstance(table, CsvTable) or table.has_header
+            return self._read_table(table, method)
         if (document := self._document) is None:
             self._refuse_keep()
             return conform_all(method, read_npz(body) if self.is_packed else {method.only_input().name: read_npy(body)})
@@ -153,7 +161,7 @@ class NativeCall(TensorCall):
 
     def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         if self._reply_type:
-            body = write_file(self._reply_type, flat_columns(method, outputs, self._kept))
+            body = write_file(self._reply_type, flat_columns(method, outputs, self._kept), self._has_header)
             kind = self._reply_type + b"; charset=utf-8" * (self._reply_type == CSV)
             return [(b"content-type", kind), *_names_of(answerer)], body
         if self._accept and self._kept:

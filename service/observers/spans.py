@@ -1,31 +1,44 @@
 """OpenTelemetry spans. They are made once a request has ended, from the times in its Record."""
 
-import os
+import logging
 import random
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from importlib import import_module
+from importlib.metadata import entry_points
 from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from modelpool.runtime.errors import LoadError, unknown
+from modelpool.runtime.errors import missing_extra
 from modelpool.runtime.job import EndedStep, Job
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.tracing import Profile
 from modelpool.service.codecs.routes import route_of
 from modelpool.service.errors import GRPC_CODES
+from modelpool.service.observers.otel_variables import EXPORTERS
 from modelpool.service.record import Record
 
-_PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
+logger = logging.getLogger(__name__)
+
 _LONGEST_FLUSH = 1000
+_B3_HEADERS = {b"b3", b"x-b3-traceid"}
+
+
+class _HeaderGetter:
+    """Propagators ask for a header in their own letter case."""
+
+    def get(self, headers: dict[bytes, bytes], name: str) -> list[str] | None:
+        return [value.decode("latin-1")] if (value := headers.get(name.lower().encode("latin-1"))) else None
+
+    def keys(self, headers: dict[bytes, bytes]) -> list[str]:
+        return [name.decode("latin-1") for name in headers]
 
 
 class _Ids(RandomIdGenerator):  # type: ignore[misc]
@@ -40,27 +53,30 @@ class _Ids(RandomIdGenerator):  # type: ignore[misc]
 class Spans:
     """The SDK's standard variables set it up. It leaves the process's global provider to whoever embeds the app."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-        if (kind := _PROTOCOLS.get(protocol or "http/protobuf")) is None:
-            raise LoadError(f"OTEL_EXPORTER_OTLP_PROTOCOL: {unknown('protocol', protocol or '', _PROTOCOLS)}")
-        exporter = import_module(f"opentelemetry.exporter.otlp.proto.{kind}.trace_exporter").OTLPSpanExporter()
+    def __init__(self, scheduler: Scheduler, exporters: Sequence[str]) -> None:
         if (resource := Resource.create()).attributes["service.name"].startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "modelpool"}))
-        self._ids, self._scheduler, self._propagator = _Ids(), scheduler, TraceContextTextMapPropagator()
+        self._ids, self._scheduler, self._propagator = _Ids(), scheduler, propagate.get_global_textmap()
+        self._parent_headers = {name.lower().encode() for name in self._propagator.fields}
+        if self._parent_headers & _B3_HEADERS:  # each B3 propagator reads both forms, but lists only its own
+            self._parent_headers |= _B3_HEADERS
         self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        installed = entry_points(group=EXPORTERS)
+        for name in exporters:
+            if name in installed.names:
+                self._provider.add_span_processor(BatchSpanProcessor(installed[name].load()()))
+            else:
+                logger.warning("the span exporter %s %s", name, missing_extra("otel"))
         self._tracer = self._provider.get_tracer("modelpool")
         # Asking the SDK about a request costs a third of a small one, so a ratio's verdict is worked out here first.
         self._bound = getattr(getattr(sampler := self._provider.sampler, "_root", sampler), "bound", 2**64)
 
     def identify(self, record: Record) -> Any:
         """Sets the record's trace id, and returns the context of its caller's span."""
-        given = {
-            name: record.head.headers.get(name.encode(), b"").decode("latin-1")
-            for name in ("traceparent", "tracestate")
-        }
-        parent = self._propagator.extract(given, Context()) if given["traceparent"] else Context()
+        parent = Context()
+        if self._may_have_parent(record):
+            with suppress(Exception):  # not every propagator survives a malformed header
+                parent = self._propagator.extract(record.head.headers, parent, _HeaderGetter())
         record.span_trace_id = (
             trace.get_current_span(parent).get_span_context().trace_id
             or record.span_trace_id
@@ -72,11 +88,14 @@ class Spans:
         for record in records:
             if record.is_inference:
                 record.span_trace_id = drawn = record.span_trace_id or random.getrandbits(128)
-                if drawn & 0xFFFF_FFFF_FFFF_FFFF < self._bound or b"traceparent" in record.head.headers:
+                if drawn & 0xFFFF_FFFF_FFFF_FFFF < self._bound or self._may_have_parent(record):
                     self._export(record)
 
     def flush(self) -> None:
         self._provider.force_flush(_LONGEST_FLUSH)
+
+    def _may_have_parent(self, record: Record) -> bool:
+        return not record.head.headers.keys().isdisjoint(self._parent_headers)
 
     def _export(self, record: Record) -> None:
         parent, now, offset = self.identify(record), time.perf_counter(), time.time_ns() - time.perf_counter_ns()

@@ -1,8 +1,10 @@
 """Spans, as an OTLP receiver on loopback gets them."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import grpc
 import pytest
@@ -112,3 +114,70 @@ def test_a_collector_that_is_away_costs_no_request(home):
         assert all(server.predict("m", [[1, 1]]).is_success for _ in range(600))
         server.process.terminate()
         assert server.process.wait(20) == 0
+
+
+@contextmanager
+def http_collector():
+    posts = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(
+                (self.path, self.headers["content-type"], self.rfile.read(int(self.headers["content-length"])))
+            )
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Collector) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.server_port}", posts
+        listener.shutdown()
+
+
+def test_each_named_exporter_gets_the_spans(home):
+    with http_collector() as (url, posts):
+        env = {"OTEL_TRACES_EXPORTER": "OTLP, zipkin,console,nothing", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}
+        env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_ZIPKIN_ENDPOINT": f"{url}/zipkin"}
+        with serving(home, env=env | {"OTEL_BSP_SCHEDULE_DELAY": "50"}) as server:
+            server.post(
+                "/models/m/predict", json={"inputs": [[1, 1]]}, headers={"traceparent": f"00-{TRACE}-{PARENT}-01"}
+            )
+            eventually(lambda: len({path for path, *_ in posts}) == 2 and f"0x{TRACE}" in server.log)
+            assert 'OTEL_TRACES_EXPORTER: "nothing" is ignored' in server.log
+    got = {path: json.loads(body) for path, kind, body in posts if kind == "application/json"}
+    assert got["/v1/traces"]["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["traceId"] == TRACE
+    assert got["/zipkin"][0]["traceId"] == TRACE
+
+
+def test_the_named_propagators_find_the_caller(home):
+    forms = [
+        {"b3": f"{TRACE}-{PARENT}-1"},
+        {"X-B3-TraceId": TRACE, "X-B3-SpanId": PARENT, "X-B3-Sampled": "1"},
+        {"uber-trace-id": f"{TRACE}:{PARENT}:0:1"},
+        {"X-Amzn-Trace-Id": f"Root=1-{TRACE[:8]}-{TRACE[8:]};Parent={PARENT};Sampled=1"},
+    ]
+    unread = [{"traceparent": f"00-{TRACE}-{PARENT}-01"}, {"uber-trace-id": "x:y"}, {"X-Amzn-Trace-Id": "Root="}]
+    env = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0"}
+    with exporting(home, OTEL_PROPAGATORS="B3, jaeger,xray,nothing", **env) as (server, receiver):
+        ids = [
+            server.post("/models/m/predict", json={"inputs": [[1, 1]]}, headers=one).headers["x-request-id"]
+            for one in unread + forms
+        ]
+        eventually(lambda: ids[-1] in receiver.text and len(receiver.spans) >= 5 * len(forms))
+    children = [span for span in receiver.spans if span.parent_span_id.hex() == PARENT]
+    assert [attributes(span)["modelpool.request_id"] for span in children] == ids[len(unread) :]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "said"),
+    [
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "pigeon", '"pigeon" is ignored'),
+        ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT must be"),
+    ],
+)
+def test_a_wrong_variable_is_logged_and_stops_nothing(home, variable, value, said):
+    with (
+        http_collector() as (url, _),
+        serving(home, env={"OTEL_EXPORTER_OTLP_ENDPOINT": url, variable: value}) as server,
+    ):
+        assert (server.outputs("m", [[1, 1]]), said in server.log) == ({"y": [[2, 2]]}, True)

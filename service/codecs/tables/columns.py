@@ -1,16 +1,20 @@
 """Which of a table's columns is which of a model's."""
 
+import difflib
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
 
-from modelpool.runtime.errors import InvalidInputError, quote, unknown
+from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import Array, MethodSpec, TensorSpec, Values
 
 _AN_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
+_MOST_NAMES, _LONGEST_COMPARED = 50, 64
 
 
 class Table(Protocol):
@@ -63,23 +67,41 @@ def _match(table: Table, specs: dict[str, TensorSpec], keep: Sequence[str], skip
     find, wanted = _finder(table.names), dict.fromkeys((*specs, *keep))
     places = {name: place for name in wanted if (place := find(name, wanted)) is not None}
     if lost := [name for name in keep if name not in places]:
-        raise InvalidInputError(f'"keep": {unknown("column", lost[0], table.names)}')
-    taken, absent = (
-        set(places.values()),
-        [name for name, spec in specs.items() if name not in places and not spec.optional],
-    )
-    for place, name in enumerate(table.names):
-        if (
-            place not in taken
-            and not skip_unknown
-            and name not in table.indexes
-            and not _AN_INDEX.fullmatch(folded(name))
-        ):
-            sentence = unknown("column", name, absent) if absent else f"unknown column {quote(name)}"
-            raise InvalidInputError(f'{sentence} (to get a column such as an id back, name it in "keep")')
-    if absent:
-        raise InvalidInputError(f"the table has no column {quote(absent[0])}; the model takes {quote([*specs])}")
+        raise InvalidInputError(f'"keep": the table has no {columns_named(lost, table.names)}')
+    taken = set(places.values())
+    absent = [name for name, spec in specs.items() if name not in places and not spec.optional]
+    extra = [
+        name
+        for place, name in enumerate(() if skip_unknown else table.names)
+        if place not in taken and name not in table.indexes and not _AN_INDEX.fullmatch(folded(name))
+    ]
+    problems = [f"the table has no {columns_named(absent)}"] if absent else []
+    if extra:
+        advice = 'to get a column such as an id back, name it in "keep"'
+        problems.append(f"unknown {columns_named(extra, absent)}; {advice}")
+    if problems:
+        raise InvalidInputError("; ".join(problems))
     return places
+
+
+def columns_named(names: Sequence[str], meant: Iterable[str] = ()) -> str:
+    """Names for a message, each with the one among `meant` that it may be a misspelling of."""
+    known, listed = {folded(name): name for name in islice(meant, _MOST_NAMES)}, []
+    for name in names[:_MOST_NAMES]:
+        near = difflib.get_close_matches(folded(name)[:_LONGEST_COMPARED], known, n=1)
+        listed.append(quote(name) + "".join(f" (did you mean {quote(known[one])}?)" for one in near))
+    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return f"column{'s' * (len(names) > 1)} {', '.join(listed)}{more}"
+
+
+def with_numbered_columns(method: MethodSpec) -> MethodSpec:
+    """A matrix of numbers takes a table with no header, though its features have no names."""
+    if method.table_columns or len(method.required_inputs) != 1:
+        return method
+    spec = method.only_input()
+    if spec.kind != "tensor" or spec.numpy_dtype.hasobject or len(shape := spec.shape or ()) != 2 or shape[1] < 1:
+        return method
+    return replace(method, inputs=(replace(spec, columns=tuple(f"feature {at}" for at in range(shape[1]))),))
 
 
 def cell_error(row: int, spec: TensorSpec, problem: str) -> InvalidInputError:

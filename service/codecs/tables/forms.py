@@ -21,9 +21,9 @@ def file_type_in(header: bytes) -> bytes | None:
     return next((kind for kind in FILE_TYPES if kind in header), None)
 
 
-def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None) -> Table:
+def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None, header_is_optional: bool) -> Table:
     if kind == CSV:
-        return CsvTable(body, specs, decimal) if (specs := method.table_columns) else Cells([], [])
+        return CsvTable(body, specs, decimal, header_is_optional) if (specs := method.table_columns) else Cells([], [])
     from modelpool.service.codecs.tables.arrow_files import ArrowTable
 
     return ArrowTable(body, kind == PARQUET)
@@ -54,9 +54,9 @@ def flat_columns(method: MethodSpec, outputs: Values, kept: Mapping[str, Any]) -
     return columns
 
 
-def write_file(kind: bytes, columns: dict[str, Any]) -> bytes:
+def write_file(kind: bytes, columns: dict[str, Any], has_header: bool) -> bytes:
     if kind == CSV:
-        return write_csv(columns)
+        return write_csv(columns, has_header)
     from modelpool.service.codecs.tables.arrow_files import write_arrow
 
     return write_arrow(columns, kind == PARQUET)
