@@ -70,22 +70,27 @@ def predict(
             _, reply = next(send_parts(client, file, query, b"application/json"))
             print_trace(client.trace(reply.headers["x-trace-id"]))
         else:
-            headers = {"content-type": _MEDIA_TYPES.get(file.suffix.lower(), "application/json")}
-            reply = client.request("POST", "/predict", query, _body(file), headers)
+            media_type, body = _body(file)
+            reply = client.request("POST", "/predict", query, body, {"content-type": media_type})
             if trace:
                 print_trace(client.trace(reply.headers["x-trace-id"]))
             else:
                 print(reply.text)
 
 
-def _body(file: Path) -> bytes:
-    if file.suffix.lower() != ".txt":
-        return file.read_bytes()
+def _body(file: Path) -> tuple[str, bytes]:
+    import numpy as np
+
+    from modelpool.service.client.bodies import encode
+
+    if (suffix := file.suffix.lower()) != ".txt":
+        return _MEDIA_TYPES.get(suffix, "application/json"), file.read_bytes()
     try:
         text = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from error
     with suppress(ValueError):
         if isinstance(body := json.loads(text), dict) and body.keys() & {"inputs", "instances"}:
-            return text.encode()
-    return json.dumps({"inputs": [line for line in text.split("\n") if line.strip()]}).encode()
+            return "application/json", text.encode()
+    texts = [line for line in text.split("\n") if line.strip()]
+    return encode(texts or np.array([], str))  # an empty list wouldn't say that it is for the method that takes text

@@ -124,6 +124,7 @@ def invoke(server, model, text):
         ("single", "1.125\n2", "-1.125 -2.0"),
         ("homes", "zip,1,3\nsize,2,4", "zip,2.0,3 size,4.0,4"),
         ("homes", "rooms,zip,size\n3,a,1", "code,area,beds a,2.0,3"),
+        ("homes", "For sale,,\nzip,size,rooms\na,1,3", "code,area,beds a,2.0,3"),
         ("words", "good", "good"),
         ("words", ",Text\n0,good", "same good"),
     ],

@@ -57,7 +57,7 @@ def delimiter_if_headerless(lines: Sequence[str], specs: Mapping[str, TensorSpec
         )
     if any(cell.strip() and is_value(cell) for cell in numbers):
         return delimiter
-    if named:
+    if named or (numbers and any(names.issubset(map(folded, row)) for row in rows)):  # a header, or a title above one
         return None
     if all(map(is_value, numbers)) and (numbers or len(rows) == 1):  # one line of text would be a header of nothing
         return delimiter

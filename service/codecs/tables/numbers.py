@@ -16,7 +16,7 @@ _WHOLE = re.compile(r"[-+]?\d{1,20}(?:\.0*)?")
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACERS = " '\u2019\u00a0\u202f"
 # Thousands, or India's lakhs, with one separator throughout.
-_GROUPS = r"[1-9]\d{0,2}(?P<separator>[%s])(?:\d{2,3}(?P=separator))*\d{3}"
+_GROUPS = r"[1-9]\d{0,2}+(?P<separator>[%s])(?:\d{2,3}(?P=separator))*\d{3}"
 _GROUPED = {
     mark: re.compile(rf"[-+]?{_GROUPS % (other + _SPACERS)}(?:[{mark}]\d*)?") for mark, other in _OTHER_MARK.items()
 }
@@ -24,10 +24,10 @@ _GROUPED = {
 
 def _cell_like(pattern: str) -> re.Pattern[str]:
     """Finds such a cell among many that are joined by NULs, which is far quicker than trying each."""
-    return re.compile(rf"\0\s*[-+]?(?:{pattern})\s*(?=\0)")
+    return re.compile(rf"\0\s*+[-+]?+(?:{pattern})\s*(?=\0)")
 
 
-_TWO_WAYS = r"[1-9]\d{0,2}[%s]\d{3}\s*(?=\0)"
+_TWO_WAYS = r"[1-9]\d{0,2}+[%s]\d{3}\s*(?=\0)"
 _KINDS = {
     **{("sure", mark): _cell_like(rf"(?!{_TWO_WAYS % mark})\d*[{mark}]\d+(?:[eE][-+]?\d+)?") for mark in ".,"},
     **{("unsure", mark): _cell_like(_TWO_WAYS % mark) for mark in ".,"},
@@ -82,11 +82,13 @@ def find_decimal(parts: Iterable[Sequence[Sequence[str]]], specs: Mapping[int, T
     first: dict[tuple[str, str], _Cell] = {}
     places, done = [*specs], 0
     for rows in parts:
-        cells = [row[place].replace("\0", "?") for row in rows for place in places]
+        cells = [row[place] for row in rows for place in places]
         text = "\0".join(["", *cells, ""])
         for kind, pattern in _KINDS.items():
-            if kind not in first and kind[1] in text and (found := pattern.search(text)):
-                row, column = divmod(at := text.count("\0", 0, found.start()), len(places))
+            is_known = kind in first or ("sure", kind[1]) in first
+            if not is_known and kind[1] in text and (found := pattern.search(text)):
+                at = next(at for at, cell in enumerate(cells) if found[0][1:] in cell.split("\0"))
+                row, column = divmod(at, len(places))
                 first[kind] = _Cell(done + row, specs[places[column]], cells[at].strip())
         done += len(rows)
     shown = sorted((mark for mark in ".," if ("sure", mark) in first), key=lambda mark: first["sure", mark].row)
