@@ -5,7 +5,7 @@ from typing import Any
 
 from modelpool.runtime.errors import InvalidInputError, unknown
 from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.service.codecs.call import Answerer, Target
+from modelpool.service.codecs.call import Answerer, Reply, Target
 from modelpool.service.codecs.native import is_image
 from modelpool.service.codecs.tasks import (
     ANYTHING,
@@ -87,6 +87,10 @@ class InferenceClientCall(TaskCall):
     def read_inputs(self, method: MethodSpec) -> Values:
         self._method = method
         return super().read_inputs(method)
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        self._method = method  # a canary's labels may not be the default's
+        return super().write_reply(answerer, method, outputs, trace_id)
 
     def inputs(self) -> Mapping[str, Any]:
         if self.task == "rerank":

@@ -12,6 +12,8 @@ from modelpool.service.codecs.v1 import V1Call
 
 
 class InvocationsCall(V1Call):
+    _header_is_optional = True  # SageMaker's CSV has none
+
     def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
         if name != "params":
             super()._read_field(document, name, node)
