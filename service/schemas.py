@@ -190,6 +190,9 @@ class JobList(Record):
 class Candidate(Record):
     version: str
     training: TrainingRecord | None
+    changes: list[str] = Field([], description="How its inputs, outputs, classes or labels differ from the default's.")
+    needs_force: bool = Field(False, description="Whether those changes would break the default's callers.")
+    error: Annotated[str, AfterValidator(worded)] | None = Field(None, description="Why it can't be compared.")
 
 
 class CandidateList(Record):

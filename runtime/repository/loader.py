@@ -21,6 +21,7 @@ from modelpool.runtime.pipeline.task import with_task
 from modelpool.runtime.pool.pool import Pool
 from modelpool.runtime.pool.scheduler import Scheduler
 from modelpool.runtime.pool.warmup import warm_up
+from modelpool.runtime.repository.in_use import using
 from modelpool.runtime.repository.model_file import ModelFile
 from modelpool.runtime.repository.scanner import Snapshot
 from modelpool.runtime.repository.succession import check_successor
@@ -43,6 +44,7 @@ class Loader:
         self._scheduler = scheduler
         self._options = options
         self._thread = ThreadPoolExecutor(1, "modelpool-load")
+        self._folders_in_use: dict[Servable, ExitStack] = {}
 
     async def load(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
         """`before` is from the version that last served. `older` would serve in this one's place, best first."""
@@ -63,7 +65,8 @@ class Loader:
         return servable
 
     async def unload(self, servable: Servable) -> None:
-        await asyncio.to_thread(servable.close)
+        with self._folders_in_use.pop(servable, ExitStack()):
+            await asyncio.to_thread(servable.close)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -86,7 +89,11 @@ class Loader:
         handler = file.handler if file.kind == "python" or was_handled or wraps_a_model(file.handler) else None
         if handler and not self._options.trust:
             raise LoadError(f"{handler.name}: it is code that runs on the server, so it needs your consent (`trust`)")
-        with ExitStack() as undo:
+        with ExitStack() as folder_in_use, ExitStack() as undo:
+            if handler and handler.parent == file.folder:
+                if handler.parent.is_symlink():  # a release moves the link, and leaves what it points at
+                    handler = handler.parent.resolve() / handler.name
+                folder_in_use.enter_context(using(handler.parent))
             if handler and file.kind == "python":
                 servable: Servable = HandlerAlone(self._start(handler, [], snapshot, undo.callback), snapshot.size)
             else:
@@ -99,6 +106,7 @@ class Loader:
             if not snapshot.is_current():
                 raise LoadError(f"{file.path.name}: it changed while it was being loaded")
             undo.pop_all()
+            self._folders_in_use[servable] = folder_in_use.pop_all()
         return servable
 
     def _check_succession(self, pool: Pool, before: Trial | None, older: Sequence[Snapshot]) -> None:

@@ -137,7 +137,7 @@ class ServedModel(Versions):
             raise ConflictError(f"version {version} of model {quote(self.name)} keeps serving, since no other loads")
 
     async def adopt(self, version: int) -> None:
-        """Take in a version that has arrived whole, under a number that a deleted one may have had."""
+        """Take in a version that has arrived whole, or has left."""
         self.wishes.forget(version)
         settled = self.listing.settled | ({version} & self.listing.versions.keys())
         self.listing = replace(self.listing, settled=settled, steady=self.listing.problem is None)

@@ -3,18 +3,19 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from modelpool.runtime.errors import ConflictError, InvalidInputError, LoadError, quote
+from modelpool.runtime.errors import ConflictError, InvalidInputError, LoadError, ModelpoolError, OverloadedError, quote
 from modelpool.runtime.options import TrialSettings, read_settings
+from modelpool.runtime.repository.changes import Change, Signature, changes_between
 from modelpool.runtime.repository.layout import could_name_a_model, drafted
 from modelpool.runtime.repository.model import ServedModel
 from modelpool.runtime.repository.model_file import ModelFile
-from modelpool.runtime.repository.places import CANDIDATES, WITHDRAWN
+from modelpool.runtime.repository.places import SETTINGS, WITHDRAWN
 from modelpool.runtime.repository.repository import Repository
 from modelpool.runtime.repository.scanner import snapshot_of
 from modelpool.runtime.repository.settings_file import written_in
@@ -22,7 +23,6 @@ from modelpool.runtime.repository.sources import Source, normal_name
 from modelpool.runtime.repository.stores import Store, draft, writing
 
 Result = TypeVar("Result")
-_SETTINGS = "model.toml"
 _REMEDY = "serve a writable folder or bucket that holds it as NAME/VERSION/model.*"
 
 
@@ -42,7 +42,7 @@ class Releases:
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._turn = asyncio.Lock()
+        self._turn, self._looking = asyncio.Lock(), asyncio.Lock()
 
     @asynccontextmanager
     async def pushing(self, name: str) -> AsyncIterator[Push]:
@@ -54,24 +54,34 @@ class Releases:
 
     async def finish(self, push: Push) -> tuple[ServedModel, int]:
         """Tries the version out, and only then puts it in place."""
-        repository, own = self._repository, push.folder / _SETTINGS
+        repository, own = self._repository, push.folder / SETTINGS
         try:
             file = await asyncio.to_thread(drafted, push.folder, push.home, push.name)
-            if own.exists() and push.home.exists() and _own_lines(own) != _own_lines(file.settings_path):
-                raise LoadError(f"its {_SETTINGS} is not the model's, which all versions share; edit that one instead")
-            file = replace(file, settings=own) if own.exists() else file
-            settings = read_settings(file.settings, repository.defaults).for_loading()
-            await repository.try_out(await asyncio.to_thread(snapshot_of, file, settings))
+            _drop_shared_settings(own, file)
+            tried = replace(file, settings=own) if own.exists() else file
+            settings = read_settings(tried.settings, repository.defaults)
+            uploaded = await asyncio.to_thread(snapshot_of, tried, settings.for_loading())
+            signature = await repository.try_out(uploaded, settings.timeout)
+            async with self._turn:
+                await repository.rescan()
+                _drop_shared_settings(own, file)  # another push may have made the model meanwhile
+                is_new = not (push.name in repository.models and repository.models[push.name].listing.released)
+                version = await self.add(push.name, push.folder, push.home, as_candidate=not is_new)
         except LoadError as error:
             raise ConflictError(f"the pushed version can't be served: {error}") from error
-        async with self._turn:
-            await repository.rescan()
-            if own.exists() and not push.home.exists():
-                await self._change(partial(push.store.put, push.home / _SETTINGS, own.read_bytes()))
-            own.unlink(missing_ok=True)
-            is_new = not (push.name in repository.models and repository.models[push.name].listing.released)
-            version = await self.add(push.name, push.folder, push.home, as_candidate=not is_new)
-        return repository.model(push.name), version
+        model = repository.model(push.name)
+        if (snapshot := model.listing.versions.get(version)) and snapshot.settings == uploaded.settings:
+            model.signatures[version] = snapshot, signature
+        return model, version
+
+    async def changes(self, model: ServedModel, version: int, is_an_order: bool = False) -> list[Change]:
+        """From the default. An admin's order waits for room to load the version, and tries a failed one again."""
+        new = await self._signature(model, version, is_an_order)
+        if isinstance(new, str):
+            raise LoadError(f"it can't load: {new}")
+        default = model.default.version if model.default else model.status()[0].version
+        old = await self._signature(model, int(default), is_an_order) if default else None
+        return changes_between(old, new) if isinstance(old, Signature) else []
 
     async def add(self, name: str, folder: Path, home: Path, as_candidate: bool = True) -> int:
         with writing():
@@ -79,20 +89,26 @@ class Releases:
         await self._repository.adopt(name, version)
         return version
 
-    async def set_trial(self, name: str, version: str, mode: str, share: float) -> ServedModel:
+    async def set_trial(self, name: str, version: str, mode: str, share: float, force: bool = False) -> ServedModel:
         async with self._turn:
             model, file = await self._find(name, version)
             if share and model.default and model.default.version == str(file.version):
                 raise ConflictError(f"version {version} of model {quote(model.name)} is the default already")
             trial = TrialSettings.model_validate({"version": file.version, "mode": mode, "share": share})
+            if share and mode == "canary" and not force:
+                self._writable(file)
+                with suppress(LoadError):  # then it answers nobody, and the trial's report says why
+                    await self._check_harmless(model, file.version)
             if share:
-                await self._write_trial(file, trial)
+                await self._change(
+                    partial(self._writable(file).set_line, file.settings_path, "trial", trial.model_dump())
+                )
             else:
                 await self._end_trial_of(model, file)
             await self._repository.adopt(model.name, file.version)
         return model
 
-    async def promote(self, name: str, version: str) -> ServedModel:
+    async def promote(self, name: str, version: str, force: bool = False) -> ServedModel:
         """The candidate is loaded first, so that one that can't serve stays a candidate."""
         async with self._turn:
             model, file = await self._find(name, version)
@@ -105,11 +121,15 @@ class Releases:
                     f"model {quote(model.name)} has a higher version, {highest}, which would stay the default"
                 )
             await self._repository.load(name, version)
-            await self._move(model, file, file.home / str(file.version))
-            await self._repository.adopt(model.name, file.version)
+            try:
+                if not force:
+                    await self._check_harmless(model, file.version)
+                await self._move(model, file, file.home / str(file.version))
+            finally:  # a refused candidate need not stay in memory
+                await self._adopt(model, file.version)
         return model
 
-    async def roll_back(self, name: str) -> ServedModel:
+    async def roll_back(self, name: str, expected: str | None = None) -> ServedModel:
         """The default's folder moves to `withdrawn/`, once the version before it has loaded."""
         async with self._turn:
             await self._repository.rescan()
@@ -117,27 +137,68 @@ class Releases:
             _check_unpinned(model)
             released = model.listing.released - model.failures.keys()
             current = int(model.default.version) if model.default else max(released, default=0)
+            if expected is not None and expected != str(current):
+                raise ConflictError(
+                    f"version {quote(expected)} of model {quote(model.name)} is not the default; {current} is"
+                )
+            if released and current not in model.listing.versions:
+                raise ConflictError(
+                    f"version {current} of model {quote(model.name)} has been withdrawn or deleted already"
+                )
             if later := [number for number in released if number > current]:
                 raise ConflictError(
                     f"version {max(later)} would answer again after a restart; load it first, or delete it"
                 )
             earlier = max(released - {current} - model.wishes.withheld, default=None)
-            if earlier is None or current not in model.listing.versions:
+            if earlier is None:
                 raise ConflictError(f"model {quote(model.name)} has no earlier version to go back to; push one")
             self._writable(file := model.listing.versions[current].file)
             await self._repository.load(name, str(earlier))
             await self._move(model, file, file.home / WITHDRAWN / str(current))
-            await self._repository.adopt(model.name, earlier)
+            await self._adopt(model, earlier)
         return model
 
     async def discard(self, name: str, version: str) -> ServedModel:
         async with self._turn:
             model, file = await self._find(name, version)
             _check_is_candidate(model, file)
-            await self._end_trial_of(model, file)  # first, since its number may be used again
-            await self._change(partial(self._writable(file).delete, file.home / CANDIDATES / _folder_of(file).name))
-            await self._repository.adopt(model.name, file.version)
+            await self._prepare_to_leave(model, file)
+            await self._change(partial(self._writable(file).delete, _folder_of(file)))
+            await self._adopt(model, file.version)
         return model
+
+    async def _adopt(self, model: ServedModel, version: int) -> None:
+        await self._repository.adopt(model.name, version)
+        await self._repository.rescan()  # which removes a folder that a handler was using until now
+
+    async def _check_harmless(self, model: ServedModel, version: int) -> None:
+        changes = await self.changes(model, version, is_an_order=True)
+        if any(change.breaks for change in changes):
+            raise ConflictError(
+                f"version {version} of model {quote(model.name)} would break the default's callers: "
+                f"{'; '.join(change.text for change in changes)}. To go ahead, add --force, or ?force=true"
+            )
+
+    async def _signature(self, model: ServedModel, version: int, is_an_order: bool) -> Signature | str:
+        """Or why it can't load. A version that this server has never loaded is tried out, once."""
+        async with self._looking:
+            snapshot, ready = model.listing.versions.get(version), model.ready.get(version)
+            if ready and (ready.snapshot == snapshot or ready.servable is model.default):
+                return Signature.of(ready.servable)
+            if snapshot is None:
+                return "its files are gone"
+            seen, known = model.signatures.get(version, (None, ""))
+            if seen == snapshot and (isinstance(known, Signature) or not is_an_order):
+                return known
+            seconds = model.listing.settings.timeout if is_an_order else 0
+            try:
+                found: Signature | str = await self._repository.try_out(snapshot, seconds)
+            except OverloadedError:
+                raise
+            except ModelpoolError as error:
+                found = str(error)
+            model.signatures[version] = snapshot, found
+            return found
 
     async def _find(self, name: str, version: str) -> tuple[ServedModel, ModelFile]:
         await self._repository.rescan()
@@ -147,16 +208,17 @@ class Releases:
         return model, snapshot.file
 
     async def _move(self, model: ServedModel, file: ModelFile, target: Path) -> None:
-        await self._end_trial_of(model, file)  # first, or a crash could leave it to begin again after the next release
+        await self._prepare_to_leave(model, file)
         await self._change(partial(self._writable(file).move, _folder_of(file), target))
+
+    async def _prepare_to_leave(self, model: ServedModel, file: ModelFile) -> None:
+        """Before its folder goes, so that a crash can't leave a trial behind, or the number free."""
+        await self._change(partial(self._writable(file).claim, file.home, file.version))
+        await self._end_trial_of(model, file)
 
     async def _end_trial_of(self, model: ServedModel, file: ModelFile) -> None:
         if (trial := model.listing.settings.trial) and trial.version == file.version:
-            await self._write_trial(file, None)
-
-    async def _write_trial(self, file: ModelFile, trial: TrialSettings | None) -> None:
-        fields = trial.model_dump() if trial else None
-        await self._change(partial(self._writable(file).set_line, file.settings_path, "trial", fields))
+            await self._change(partial(self._writable(file).set_line, file.settings_path, "trial", None, file.version))
 
     async def _change(self, change: Callable[[], Result]) -> Result:
         async with self._repository.scanning:  # a scan that straddled a rename could miss the version
@@ -203,6 +265,14 @@ class Releases:
 def _folder_of(file: ModelFile) -> Path:
     assert file.folder is not None
     return file.folder
+
+
+def _drop_shared_settings(own: Path, file: ModelFile) -> None:
+    """Only a new model takes its settings from a push."""
+    if own.exists() and file.home.exists():
+        if _own_lines(own) != _own_lines(file.settings_path):
+            raise LoadError(f"its {SETTINGS} is not the model's, which all versions share; edit that one instead")
+        own.unlink()
 
 
 def _own_lines(path: Path) -> dict[str, object]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import islice
+from time import monotonic
 
 from modelpool.runtime.errors import (
     ConflictError,
@@ -12,12 +13,15 @@ from modelpool.runtime.errors import (
     LoadError,
     NotFoundError,
     NotReadyError,
+    OverloadedError,
     quote,
     unknown,
 )
 from modelpool.runtime.options import PoolOptions
 from modelpool.runtime.pipeline.members import Members
 from modelpool.runtime.repository.budget import MemoryBudget
+from modelpool.runtime.repository.changes import Signature
+from modelpool.runtime.repository.failures import Failure
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.model import ServedModel, VersionStatus
 from modelpool.runtime.repository.model_file import ModelFile
@@ -86,11 +90,22 @@ class Repository:
         await model.unload(None if version is None else model.number_of(version))
         return model
 
-    async def try_out(self, snapshot: Snapshot) -> None:
-        """Loads a version that is not in place yet, as the next of its model, and frees it again."""
+    async def try_out(self, snapshot: Snapshot, seconds_for_room: float) -> Signature:
+        """Loads a version beside those that serve, as the next of its model, and frees it again."""
         self.budget.check_fits(snapshot.size)
-        before = model.last_trial if (model := self.models.get(snapshot.file.name)) else None
-        await self._loader.unload(await self._loader.load(snapshot, before, ()))
+        deadline = monotonic() + seconds_for_room
+        try:
+            await self.budget.reserve(snapshot.size, lambda: monotonic() < deadline)
+        except OverloadedError:
+            raise OverloadedError(f"the version can't be tried out: {Failure.for_room(snapshot).reason}") from None
+        try:
+            before = model.last_trial if (model := self.models.get(snapshot.file.name)) else None
+            servable = await self._loader.load(snapshot, before, ())
+            signature = Signature.of(servable)
+            await self._loader.unload(servable)
+        finally:
+            self.budget.release(snapshot.size)
+        return signature
 
     async def adopt(self, name: str, version: int) -> None:
         """Take in a change to a version that this server has just made."""

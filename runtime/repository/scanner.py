@@ -1,6 +1,7 @@
 """Takes stock of the sources: each model's settings, its versions, and whether their files have stopped changing."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,13 +11,16 @@ from pathlib import Path
 
 from modelpool.runtime import mlflow
 from modelpool.runtime.engines import companions
-from modelpool.runtime.errors import LoadError, quote
+from modelpool.runtime.errors import ConflictError, LoadError, quote
 from modelpool.runtime.handlers.source import own_modules
 from modelpool.runtime.options import ModelSettings, PoolOptions, read_settings
 from modelpool.runtime.pretrained.folder import descriptions_of
+from modelpool.runtime.repository.in_use import is_in_use
 from modelpool.runtime.repository.layout import model_files
 from modelpool.runtime.repository.model_file import ModelFile
+from modelpool.runtime.repository.places import CANDIDATES
 from modelpool.runtime.repository.sources import Source
+from modelpool.runtime.repository.stores import leaving_marker, remove
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +88,8 @@ class Scanner:
                 if self._previous is not None:
                     source.store.refresh()
                 for file in model_files(source):
-                    files[file.name].append(file)
+                    if not _has_left(file):
+                        files[file.name].append(file)
             except (OSError, LoadError) as error:
                 if self._previous is None:
                     raise LoadError(f"{source.path}: {getattr(error, 'strerror', error)}") from error
@@ -124,12 +129,28 @@ class Scanner:
         listing.versions = {file.version: snapshot_of(file, for_loading) for file in files}
         earlier = {number: snapshot.stamps for number, snapshot in before.versions.items()}
         listing.settled = {number for number, now in listing.versions.items() if earlier.get(number) == now.stamps}
-        listing.settled |= listing.candidates  # which arrive whole, by a rename
-        unchanged = before.settings == listing.settings and earlier.keys() <= listing.versions.keys()
+        # A candidate arrives whole, by a rename, and so does its promotion, which also ends its trial.
+        listing.settled |= listing.candidates | (before.candidates & listing.released)
+        with_this_trial = before.settings.model_copy(update={"trial": listing.settings.trial})
+        unchanged = with_this_trial == listing.settings and before.released <= listing.versions.keys()
         if any(one.store.is_whole and files[0].home.is_relative_to(one.path) for one in self._sources):
             listing.settled, unchanged = set(listing.versions), True
         listing.steady = unchanged and listing.problem is None
         return listing
+
+
+def _has_left(file: ModelFile) -> bool:
+    """Whether a release has taken its folder away, and left it only for the handlers that were using it.
+
+    Such a folder is removed here, once they have been unloaded. So is the candidate that it was promoted from.
+    """
+    folders = {file.folder, file.home / CANDIDATES / file.folder.name} if file.folder else set()
+    left = [folder for folder in folders if os.path.exists(leaving_marker(folder))]  # noqa: PTH110 - it never raises
+    for folder in left:
+        with suppress(OSError, ConflictError):  # this server may not be one that can write
+            if not is_in_use(folder):
+                remove(folder)
+    return file.folder in left
 
 
 def _mention_triton_configs(sources: Sequence[Source]) -> None:

@@ -18,10 +18,15 @@ def written_in(path: Path) -> dict[str, Any]:
     return respell(_parse(_content(path)).unwrap())
 
 
-def with_line(content: bytes, key: str, fields: Mapping[str, Any] | None) -> bytes:
-    """None removes the key. It goes on one line, since a [table] would swallow the settings added after it."""
+def with_line(content: bytes, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> bytes:
+    """None removes the key. It goes on one line, since a [table] would swallow the settings added after it.
+
+    With `version`, a line about another version stays: another server may have just written it.
+    """
     document = _parse(content)
     spelt = next((one for one in document if one.lower() == key), key)
+    if version is not None and str(respell(document.unwrap().get(spelt, {})).get("version")) != str(version):
+        return content
     if fields is None or not isinstance(document.get(spelt), tomlkit.items.InlineTable):
         document.pop(spelt, None)
     if fields is not None:
@@ -30,12 +35,12 @@ def with_line(content: bytes, key: str, fields: Mapping[str, Any] | None) -> byt
     return tomlkit.dumps(document).replace("\n", "\r\n" if b"\r\n" in content else "\n").encode()
 
 
-def set_line(path: Path, key: str, fields: Mapping[str, Any] | None) -> None:
+def set_line(path: Path, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> None:
     target = path.resolve()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")  # a running server watches the file
     try:
         with partial.open("wb") as file:
-            file.write(with_line(_content(path), key, fields))
+            file.write(with_line(_content(path), key, fields, version))
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

@@ -6,15 +6,26 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.errors import ConflictError
-from modelpool.runtime.repository.places import CANDIDATES, PUSHED, WITHDRAWN, highest_version
+from modelpool.runtime.repository.in_use import is_in_use
+from modelpool.runtime.repository.places import (
+    CANDIDATES,
+    LEAVING,
+    NUMBERS,
+    PUSHED,
+    SETTINGS,
+    WITHDRAWN,
+    highest_version,
+)
 from modelpool.runtime.repository.settings_file import set_line
 
 _DRAFT = ".draft-"
-_SECONDS_UNTIL_ABANDONED = 3600  # a younger draft may be another replica's
+SECONDS_UNTIL_ABANDONED = 3600  # a younger draft may be another replica's
+JUST_CHANGED = "another server has just changed this model; look at its status, and try again"
 
 
 class Store:
@@ -27,36 +38,80 @@ class Store:
         """Brings the folder up to date, if it is a copy."""
 
     def add(self, folder: Path, home: Path, as_candidate: bool) -> int:
-        """Makes a draft the next version, and returns its number."""
+        """Makes a draft the next version, and returns its number. A settings file in it is for a new model."""
         (folder / PUSHED).touch()
         for file in filter(Path.is_file, folder.rglob("*")):
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
-        version = highest_version(home) + 1 if as_candidate else highest_version(home, 0) + 1
-        while True:
-            try:
-                self.move(folder, target := home / (CANDIDATES if as_candidate else "") / str(version))
-            except OSError:
-                if not target.exists():
-                    raise
-                version, as_candidate = version + 1, True  # another server took the number
-            else:
-                return version
+        if not home.exists():
+            return self._add_model(folder, home, as_candidate)
+        if (folder / SETTINGS).exists():
+            raise ConflictError(JUST_CHANGED)
+        version = next(one for one in count(highest_version(home, int(as_candidate)) + 1) if self.claim(home, one))
+        self.move(folder, home / (CANDIDATES if as_candidate else "") / str(version))
+        return version
+
+    def claim(self, home: Path, version: int) -> bool:
+        """Keeps the number from being given again. False if it had been claimed before."""
+        (home / NUMBERS).mkdir(exist_ok=True)
+        try:
+            (home / NUMBERS / str(version)).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
     def move(self, folder: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        folder.rename(beside_if_withdrawn(target) if target.exists() else target)
+        if not is_in_use(folder):
+            _rename(folder, target, folder)
+            return
+        with draft(target.parent) as hidden:
+            _rename(shutil.copytree(folder, hidden / folder.name, symlinks=True), target, folder)
+        remove(folder)
 
     def delete(self, folder: Path) -> None:
-        with draft(folder.parents[1]) as hidden:
+        remove(folder)
+
+    def set_line(self, path: Path, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> None:
+        set_line(path, key, fields, version)
+
+    def _add_model(self, folder: Path, home: Path, as_candidate: bool) -> int:
+        """Its whole folder arrives by one rename, so that the settings never come without the version."""
+        if as_candidate:
+            raise ConflictError("the model's folder is gone")
+        with draft(home.parent) as hidden:
+            self.claim(hidden, 1)
+            first = folder.rename(hidden / "1")
+            if (first / SETTINGS).exists():
+                (first / SETTINGS).rename(hidden / SETTINGS)
+            try:
+                hidden.rename(home)
+            except OSError:
+                if not home.exists():
+                    raise
+                if (hidden / SETTINGS).exists():
+                    raise ConflictError(JUST_CHANGED) from None
+                return self.add(first, home, as_candidate=True)  # another server's push came first
+        return 1
+
+
+def remove(folder: Path) -> None:
+    """A version's folder that is in use is only marked. Scans then pass over it, and remove it when they can."""
+    if is_in_use(folder):
+        leaving_marker(folder).touch()
+    else:
+        with draft(folder.parent) as hidden:
             folder.rename(hidden / folder.name)
 
-    def set_line(self, path: Path, key: str, fields: Mapping[str, Any] | None) -> None:
-        set_line(path, key, fields)
 
-    def put(self, path: Path, content: bytes) -> None:
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content)
+def leaving_marker(folder: Path) -> Path:
+    return folder / f"{LEAVING}{folder.name}"
+
+
+def _rename(files: Path, target: Path, original: Path) -> None:
+    if not original.exists() or leaving_marker(original).exists():
+        raise ConflictError(JUST_CHANGED)
+    files.rename(beside_if_withdrawn(target) if target.exists() else target)
 
 
 def beside_if_withdrawn(taken: Path) -> Path:
@@ -70,7 +125,7 @@ def draft(home: Path) -> Iterator[Path]:
     folder = home / f"{_DRAFT}{uuid.uuid4().hex}"
     for other in home.glob(f"{_DRAFT}*"):
         with suppress(OSError):
-            if time.time() - max(one.stat().st_mtime for one in (other, *other.iterdir())) > _SECONDS_UNTIL_ABANDONED:
+            if time.time() - max(one.stat().st_mtime for one in (other, *other.iterdir())) > SECONDS_UNTIL_ABANDONED:
                 shutil.rmtree(other)
     try:
         with writing():
@@ -85,4 +140,4 @@ def writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConflictError(f"the model's folder can't be changed: {error.strerror}") from None
+        raise ConflictError(f"the model's folder can't be changed: {error.strerror or 'a copy failed'}") from None

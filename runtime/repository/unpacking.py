@@ -9,7 +9,7 @@ from modelpool.runtime.engines import companions, is_graph
 from modelpool.runtime.engines.tabular.files import PICKLES, is_table_model
 from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError, quote
 from modelpool.runtime.handlers.source import FILE as HANDLER
-from modelpool.runtime.repository.places import INCOMPLETE
+from modelpool.runtime.repository.places import INCOMPLETE, LEAVING
 
 MAX_FILES = 10_000
 _CODE = (*PICKLES, ".pt2", ".py", ".pyc", ".so")
@@ -74,6 +74,7 @@ def _extract(upload: Path, folder: Path, limit: int) -> None:
 
 def _place(folder: Path, name: str) -> Path:
     path = PurePosixPath(name)
-    if path.is_absolute() or not path.parts or ".." in path.parts or not name.isprintable() or path.name == INCOMPLETE:
+    is_a_marker = any(part == INCOMPLETE or part.startswith(LEAVING) for part in path.parts)
+    if path.is_absolute() or not path.parts or ".." in path.parts or not name.isprintable() or is_a_marker:
         raise InvalidInputError(f"{quote(name)} is not a name inside the version's folder")
     return folder / path

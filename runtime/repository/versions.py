@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from modelpool.runtime.errors import ModelpoolError, OverloadedError, quote
 from modelpool.runtime.repository.budget import MemoryBudget
+from modelpool.runtime.repository.changes import Signature
 from modelpool.runtime.repository.failures import Failure
 from modelpool.runtime.repository.loader import Loader
 from modelpool.runtime.repository.policy import Held, Wishes, decide
@@ -34,6 +35,8 @@ class Versions:
         self.ready: dict[int, Ready] = {}
         self.default: Servable | None = None
         self.failures: dict[int, Failure] = {}
+        self.signatures: dict[int, tuple[Snapshot, Signature | str]] = {}
+        """What each version showed when it was last loaded, or why it couldn't be."""
         self.loading: asyncio.Task[None] | None = None
         self.unloading: dict[asyncio.Task[None], Snapshot] = {}
         self.events: Counter[str] = Counter()
@@ -159,6 +162,7 @@ class Versions:
         self.failures = {number: one for number, one in self.failures.items() if versions.get(number) == one.snapshot}
         if versions:
             self.wishes.named &= self.listing.candidates
+            self.signatures = {number: one for number, one in self.signatures.items() if number in versions}
             for _, servable in self.ready.values():
                 servable.set_limits(settings.timeout, settings.max_queue)
 
@@ -199,7 +203,7 @@ class Versions:
             logger.warning("%s version %d: %s", quote(self.name), number, servable.warning)
         if replaced := self.ready.get(number):
             self._retire(replaced)
-        self.ready[number] = loaded
+        self.ready[number], self.signatures[number] = loaded, (loaded.snapshot, Signature.of(servable))
         self.failures.pop(number, None)
         self.events["loaded"] += 1
 

@@ -19,6 +19,10 @@ Version = Annotated[str, typer.Argument(metavar="VERSION")]
 Url = Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")]
 Key = Annotated[str | None, typer.Option(envvar=["MODELPOOL_ADMIN_KEY", "MODELPOOL_API_KEY"], help="The server's key.")]
 Share = Annotated[float, typer.Option(min=0, max=1, help="The share of requests, from 0 to 1. 0 ends the trial.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Go ahead although its changes would break the default's callers.")
+]
+From = Annotated[str | None, typer.Option("--from", metavar="VERSION", help="Fail unless this version is the default.")]
 
 
 def _client(url: str, key: str | None) -> "Client":
@@ -54,24 +58,26 @@ def shadow(name: Name, version: Version, share: Share = 1, url: Url = _LOCAL, ad
     status(name, url=url, admin_key=admin_key)
 
 
-def canary(name: Name, version: Version, share: Share, url: Url = _LOCAL, admin_key: Key = None) -> None:
+def canary(
+    name: Name, version: Version, share: Share, force: Force = False, url: Url = _LOCAL, admin_key: Key = None
+) -> None:
     """Let a version answer a share of requests."""
     with _client(url, admin_key) as client:
-        client.canary(name, version, share=share)
+        client.canary(name, version, share=share, force=force)
     status(name, url=url, admin_key=admin_key)
 
 
-def promote(name: Name, version: Version, url: Url = _LOCAL, admin_key: Key = None) -> None:
+def promote(name: Name, version: Version, force: Force = False, url: Url = _LOCAL, admin_key: Key = None) -> None:
     """Make a candidate the default."""
     with _client(url, admin_key) as client:
-        client.promote(name, version)
+        client.promote(name, version, force=force)
     status(name, url=url, admin_key=admin_key)
 
 
-def rollback(name: Name, url: Url = _LOCAL, admin_key: Key = None) -> None:
+def rollback(name: Name, from_version: From = None, url: Url = _LOCAL, admin_key: Key = None) -> None:
     """Withdraw the default version for good. The one before it answers."""
     with _client(url, admin_key) as client:
-        client.rollback(name)
+        client.rollback(name, from_version=from_version)
     status(name, url=url, admin_key=admin_key)
 
 

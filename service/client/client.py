@@ -3,7 +3,8 @@
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote as percent_encode
@@ -159,7 +160,7 @@ class Client:
         """Upload a file or a folder as a candidate. `progress` gets the bytes sent so far, and their total."""
         package = Package(Path(path))
 
-        def chunks() -> Iterator[bytes]:
+        def chunks() -> Generator[bytes, None, None]:
             sent = 0
             for chunk in package:
                 yield chunk
@@ -167,23 +168,28 @@ class Client:
                 if progress:
                     progress(sent, package.size)
 
-        reply = self.request("POST", _route(model, "versions"), None, chunks(), package.headers, math.inf)
+        with closing(chunks()) as body:  # which ends the packing, if the upload fails
+            reply = self.request("POST", _route(model, "versions"), None, body, package.headers, math.inf)
         return Pushed.model_validate_json(reply.content)
 
     def shadow(self, model: str, version: str | int, *, share: float = 1) -> Release:
         return Release.model_validate_json(self._ask("POST", model, "versions", version, "shadow", share=share))
 
-    def canary(self, model: str, version: str | int, *, share: float) -> Release:
-        return Release.model_validate_json(self._ask("POST", model, "versions", version, "canary", share=share))
+    def canary(self, model: str, version: str | int, *, share: float, force: bool = False) -> Release:
+        content = self._ask("POST", model, "versions", version, "canary", share=share, force=force)
+        return Release.model_validate_json(content)
 
     def release(self, model: str) -> Release:
         return Release.model_validate_json(self._ask("GET", model, "release"))
 
-    def promote(self, model: str, version: str | int) -> list[ModelStatus]:
-        return ModelList.model_validate_json(self._ask("POST", model, "versions", version, "promote")).models
+    def promote(self, model: str, version: str | int, *, force: bool = False) -> list[ModelStatus]:
+        """`force` goes ahead although the version's changes would break the default's callers."""
+        content = self._ask("POST", model, "versions", version, "promote", force=force)
+        return ModelList.model_validate_json(content).models
 
-    def rollback(self, model: str) -> list[ModelStatus]:
-        return ModelList.model_validate_json(self._ask("POST", model, "rollback")).models
+    def rollback(self, model: str, *, from_version: Version = None) -> list[ModelStatus]:
+        """With `from_version`, it raises ConflictError unless that is the default."""
+        return ModelList.model_validate_json(self._ask("POST", model, "rollback", **{"from": from_version})).models
 
     def discard(self, model: str, version: str | int) -> list[ModelStatus]:
         return ModelList.model_validate_json(self._ask("DELETE", model, "candidates", version)).models

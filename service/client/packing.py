@@ -5,6 +5,7 @@ import hashlib
 import os
 import tarfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from modelpool.runtime.errors import InvalidInputError
@@ -27,17 +28,21 @@ class Package:
         }
 
     def __iter__(self) -> Iterator[bytes]:
-        for name, path in self._files.items():
-            try:
-                with path.open("rb") as file:
-                    (member := tarfile.TarInfo(name)).size = os.fstat(file.fileno()).st_size
-                    yield member.tobuf()
-                    while chunk := file.read(_CHUNK):
-                        yield chunk
-            except OSError as error:
-                raise InvalidInputError(f"{path}: {error.strerror}") from error
-            yield bytes(-member.size % tarfile.BLOCKSIZE)
-        yield bytes(2 * tarfile.BLOCKSIZE)
+        """tarfile writes and an upload reads, so a pipe joins them. Closing its reading end stops the writer."""
+        reading, writing = os.pipe()
+        with ThreadPoolExecutor(1) as thread, os.fdopen(reading, "rb") as stream:
+            packing = thread.submit(self._pack, writing)
+            while chunk := stream.read(_CHUNK):
+                yield chunk
+        packing.result()
+
+    def _pack(self, descriptor: int) -> None:
+        with os.fdopen(descriptor, "wb") as pipe, tarfile.open(fileobj=pipe, mode="w|", dereference=True) as archive:
+            for name, path in self._files.items():
+                try:
+                    archive.add(path, name)
+                except OSError as error:
+                    raise InvalidInputError(f"{path}: {error.strerror or error}") from error
 
 
 def _in_folder(folder: Path) -> dict[str, Path]:

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from modelpool.service.state import DEMO
+from support import models
 from support.browser import choose, follow, press, shows
 from support.server import eventually, npz, serving
 from support.training import shifted_digits
@@ -96,3 +97,25 @@ def test_the_demo_says_first_what_fine_tuning_needs(phone):
         shows(phone, 'move "digits.onnx" to "digits/1/model.onnx"')
         expect(phone.get_by_role("button", name="Train")).to_have_count(0)
         phone.goto("about:blank")
+
+
+def test_changes_that_break_callers_are_shown_first_and_a_rollback_names_its_version(phone, kinds, home):
+    models.save(models.scale(1), home / "other inputs/1/model.onnx")
+    models.save(models.two_inputs(), home / "other inputs/candidates/2/model.onnx")
+    eventually(lambda: kinds.states("other inputs").get("1") == "ready")
+    phone.expected, asked = ["status of 409"], []
+    phone.on(
+        "dialog", lambda dialog: (asked.append(dialog.message), dialog.accept() if asked[1:] else dialog.dismiss())
+    )
+    phone.goto(f"{kinds.url}/#/models/other inputs/releases")
+    press(phone, "Canary")
+    shows(phone, "would break the default's callers")
+    assert ("is new, and required" in asked[0], kinds.get("/models/other inputs/release").json()["trial"]) == (
+        True,
+        None,
+    )
+    press(phone, "Promote")
+    shows(phone, "Version 2, the default")
+    with phone.expect_request(re.compile(r"/rollback\?from=2$")):
+        press(phone, "Roll back")
+    shows(phone, "Version 1, the default")

@@ -1,15 +1,21 @@
 """Replicas on one bucket, in a real S3 server on loopback."""
 
+import random
 import subprocess
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from itertools import count
 
 import httpx
 import pytest
 from obstore.store import S3Store
 
+from modelpool.runtime import ModelpoolError
+from modelpool.runtime.repository import buckets
 from modelpool.service import Client
-from support import models
+from support import models, reading_handler
 from support.programs import HAPROXY, background, need
 from support.server import eventually, free_port, run_cli, serving
 from support.traffic import traffic
@@ -144,3 +150,179 @@ def test_credentials_reach_no_message(s3):
     assert (done.returncode, "s3://bucket/other can't be used" in done.stderr) == (1, True)
     assert KEY not in done.stderr
     assert "secret" not in done.stderr + run_cli("serve", "s3://key:secret@bucket/other", env=s3[0]).stderr
+
+
+def test_a_handler_keeps_its_files_through_each_release_on_every_replica(s3):
+    env, store = s3
+    for name, text in reading_handler.FILES.items():
+        store.put(f"code/reads/{name}", text.encode())
+    arguments = "s3://bucket/code", "--trust-models", "--poll-interval", 0.2
+    with serving(*arguments, env=env) as one, serving(*arguments, env=env) as other, Client(one.url) as client:
+        reading_handler.release_under_traffic(client, one, other)
+
+
+class Watched:
+    """The real store, which calls `before` with each operation's name and key."""
+
+    def __init__(self, store):
+        self.store, self.before = store, lambda *_: None
+
+    def __getattr__(self, name):
+        def call(key, *arguments, **options):
+            self.before(name, key)
+            return getattr(self.store, name)(key, *arguments, **options)
+
+        return call
+
+
+@pytest.fixture
+def replica(s3, tmp_path, monkeypatch):
+    """Makes a server's view of a prefix that has versions 1 and 2 of `m`, the second as a candidate."""
+    for name, value in s3[0].items():
+        monkeypatch.setenv(name, value)
+    for key in ("1/model.onnx", "candidates/2/model.onnx", "candidates/2/weights", "candidates/2/empty"):
+        s3[1].put(f"{tmp_path.name}/m/{key}", b"" if key.endswith("empty") else key.encode())
+
+    def make():
+        bucket = buckets.Bucket(f"s3://bucket/{tmp_path.name}", tmp_path / "cache")
+        bucket._store = Watched(bucket._store)
+        return bucket
+
+    return make
+
+
+def keys_in(bucket):
+    return {one["path"] for page in bucket._store.store.list() for one in page if ".numbers" not in one["path"]}
+
+
+def promote(bucket):
+    bucket.move(bucket.folder / "m/candidates/2", bucket.folder / "m/2")
+
+
+PROMOTED = {"m/1/model.onnx", *(f"m/2/{name}" for name in ("model.onnx", "weights", "empty", ".whole"))}
+
+
+class WithFolderMarkers(Watched):
+    """SeaweedFS keeps real folders. S3 lists a marker, which the library gives without its slash, and can't get."""
+
+    def list(self, prefix=None, **options):
+        found = [one for page in self.store.list(prefix, **options) for one in page]
+        paths = ("", "m", "m/1", "m/candidates", "m/candidates/2", "m/candidates/2/nothing", "new")
+        marker = {"size": 0, "e_tag": "0", "last_modified": datetime.now(UTC)}
+        return [found, [marker | {"path": path} for path in paths if path.startswith(prefix or "")]]
+
+
+def test_folder_markers_stop_neither_a_sync_nor_a_move(replica, caplog):
+    bucket = replica()
+    bucket._store = WithFolderMarkers(bucket._store.store)
+    bucket.refresh()
+    bucket.refresh()
+    assert "can't be used" not in caplog.text
+    promote(bucket)
+    bucket.refresh()
+    assert {str(one.relative_to(bucket.folder)) for one in bucket.folder.rglob("*") if one.is_file()} == PROMOTED
+
+
+def test_a_move_that_loses_the_bucket_at_any_step_leaves_no_marker(replica):
+    bucket = replica()
+    before, steps = keys_in(bucket), iter(())
+
+    def fail(*_):
+        if next(steps, None) is None:
+            raise ConnectionRefusedError
+
+    for most in range(100):
+        steps, bucket._store.before = iter(range(most)), fail
+        with suppress(ModelpoolError):
+            promote(bucket)
+        bucket._store.before = lambda *_: None
+        bucket.refresh()
+        if (now := keys_in(bucket)) != before:
+            break
+    assert (most > 3, now - before) == (True, PROMOTED - before)
+
+
+def test_a_killed_servers_marker_is_cleared_in_time_and_another_tools_stays(replica, monkeypatch):
+    dying, other = replica(), replica()
+    other._store.put("m/5/.incomplete", b"")
+    before = keys_in(other)
+
+    def die(*_):
+        if "m/2/model.onnx" in keys_in(other):
+            raise ConnectionRefusedError
+
+    dying._store.before = die
+    with pytest.raises(ModelpoolError):
+        promote(dying)
+    other.refresh()
+    assert "m/2/.incomplete" in keys_in(other)
+    monkeypatch.setattr(buckets, "SECONDS_UNTIL_ABANDONED", -60, raising=False)
+    other.refresh()
+    assert keys_in(other) == before
+
+
+@pytest.mark.parametrize("step", range(14))
+def test_a_move_that_another_replica_overtakes_at_any_step_loses_nothing(replica, step):
+    slow, quick, steps = replica(), replica(), count()
+
+    def overtake(*_):
+        if next(steps) == step:
+            with suppress(ModelpoolError):
+                promote(quick)
+
+    slow._store.before = overtake
+    with suppress(ModelpoolError):
+        promote(slow)
+    slow.refresh()
+    assert keys_in(slow) == PROMOTED
+
+
+def test_replicas_keep_each_others_settings_lines(replica):
+    one, other = replica(), replica()
+
+    def write_first(operation, _):
+        if operation == "put":
+            one._store.before = lambda *_: None
+            other.set_line(other.folder / "m/model.toml", key, {"version": 3})
+
+    for key in ("tuned", "other"):  # noqa: B007 - before the file exists, and after
+        one._store.before = write_first
+        one.set_line(one.folder / "m/model.toml", "trial", {"version": 2})
+    written = {"trial": {"version": 2}, "tuned": {"version": 3}, "other": {"version": 3}}
+    assert tomllib.loads(bytes(one._store.get("m/model.toml").bytes()).decode()) == written
+    other.set_line(other.folder / "m/model.toml", "trial", None, 9)
+    assert tomllib.loads(bytes(one._store.get("m/model.toml").bytes()).decode()) == written
+
+
+def test_an_object_too_large_for_one_copy_is_moved(replica, monkeypatch):
+    """S3 copies at most 5 GiB at once. Here the limit is 1 MB."""
+    monkeypatch.setattr(buckets, "_LARGEST_COPY", 10**6, raising=False)
+    (bucket := replica())._store.put("m/candidates/2/weights", weights := random.Random(0).randbytes(12 * 10**6))
+
+    def refuse(operation, key):
+        if operation == "copy" and bucket._store.store.head(key)["size"] > 10**6:
+            raise OSError("<Code>InvalidRequest</Code>")
+
+    bucket._store.before = refuse
+    promote(bucket)
+    assert (keys_in(bucket), bytes(bucket._store.get("m/2/weights").bytes()) == weights) == (PROMOTED, True)
+
+
+def test_a_first_push_brings_its_settings_only_with_its_files_and_no_number_comes_twice(replica, tmp_path):
+    one, other = replica(), replica()
+    models.save(models.scale(1), (draft := tmp_path / "draft") / "model.onnx").with_suffix(".toml").write_text("")
+    before = keys_in(one)
+
+    def fail(operation, key):
+        if operation == "put" and key.endswith(".onnx"):
+            raise ConnectionRefusedError
+
+    one._store.before = fail
+    with pytest.raises(ModelpoolError):
+        one.add(draft, one.folder / "new", as_candidate=False)
+    assert keys_in(one) == before
+    assert other.add(draft, other.folder / "new", as_candidate=False) == 2
+    assert keys_in(one) - before == {"new/model.toml", "new/2/model.onnx", "new/2/.whole"}
+    (draft / "model.toml").unlink()
+    other.delete(other.folder / f"new/candidates/{other.add(draft, other.folder / 'new', as_candidate=True)}")
+    assert (third := replica()).add(draft, third.folder / "new", as_candidate=True) == 4

@@ -1,5 +1,7 @@
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -66,3 +68,15 @@ def test_a_model_whose_requests_are_all_alike_counts_as_used(tmp_path):
         for name in "aabaac":
             server.outputs(name, [[1, 2]])
         assert [server.states(name)["1"] for name in "abc"] == ["ready", "unloaded", "ready"]
+
+
+def test_a_pushs_trial_run_needs_room_in_the_budget(tmp_path):
+    path = models.save(models.slow(), tmp_path / "models/a/1/model.onnx")
+    models.save(models.slow(), tmp_path / "b/model.onnx").with_suffix(".toml").write_text("timeout = 0.3")
+    archive = Path(shutil.make_archive(tmp_path / "b", "tar", tmp_path / "b")).read_bytes()
+    with serving(tmp_path / "models", "--memory-budget", path.stat().st_size, "--clones", 1) as server:
+        with server.hanging("a"), server.hanging("a"):
+            eventually(lambda: server.meta("a")["pool"]["queued"])
+            assert_error(server.post("/models/b/versions", content=archive), 429, "--memory-budget")
+        assert eventually(lambda: server.post("/models/b/versions", content=archive).status_code == 201)
+        assert (server.metric("modelpool_evictions_total", model="a"), server.predict("a", [1]).status_code) == (1, 200)

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +12,9 @@ import pytest
 
 from modelpool.runtime import ConflictError, InvalidInputError
 from modelpool.service import Client, ForbiddenError
-from support import models
-from support.server import assert_error, eventually, run_cli, serving
+from modelpool.service.errors import UnreachableError
+from support import models, reading_handler, tasks
+from support.server import COMMAND, assert_error, eventually, run_cli, serving
 from support.traffic import traffic
 
 USERS_LINES = "# mine\r\ntimeout = 30 # seconds\r\n"
@@ -169,8 +171,10 @@ def test_a_canary_gets_columns_in_its_own_order_and_must_give_the_same_outputs(s
             json.dumps({"flavors": {"onnx": {"data": "model.onnx"}}, "signature": signature})
         )
         client.push("order", tmp_path / str(number))
-    for version, answerer in ((2, "2"), (3, "1")):
-        client.canary("order", version, share=1)
+    for version, answerer, change in ((2, "2", "in another order"), (3, "1", 'the output "y" is gone')):
+        with pytest.raises(ConflictError, match=change):
+            client.canary("order", version, share=1)
+        client.canary("order", version, share=1, force=True)
         reply = server.post("/models/order/predict", json={"instances": [{"a": 1, "b": 2}]}).json()
         assert (reply["version"], reply["outputs"]) == (answerer, {"y": [102]})
 
@@ -184,6 +188,112 @@ def test_a_rollback_withdraws_the_version_that_answers_and_overwrites_nothing(se
     eventually(lambda: server.states("back") == {"3": "failed"})
     client.rollback("back")
     assert (server.states("back"), len([*(home / "back/withdrawn").iterdir()])) == ({"2": "ready"}, 2)
+
+
+def test_two_rollbacks_of_one_version_withdraw_only_that_one(server, client, tmp_path):
+    for factor in (1, 2, 3):
+        if (pushed := client.push("once", models.save(models.scale(factor), tmp_path / "m.onnx"))).candidate:
+            client.promote("once", pushed.version)
+    with ThreadPoolExecutor() as threads:
+        replies = [*threads.map(server.post, ["/models/once/rollback?from=3"] * 2)]
+    assert sorted(reply.status_code for reply in replies) == [200, 409]
+    assert "is not the default; 2 is" in run_cli("rollback", "once", "--from", 3, "--url", server.url).stderr
+    assert client.rollback("once", from_version=2)[0].version == "1"
+
+
+def test_no_number_is_given_twice(server, client, home, tmp_path):
+    path = models.save(models.scale(1), home / "count/1/model.onnx")
+    models.save(models.scale(2), home / "count/candidates/2/model.onnx")
+    client.discard("count", 2)
+    client.promote("count", third := client.push("count", path).version)
+    client.rollback("count")
+    shutil.rmtree(home / "count/withdrawn")
+    assert (third, client.push("count", path).version) == ("3", "4")
+    assert_error(server.delete("/models/count/candidates/2"), 404, "unknown version")
+
+
+def graph(inputs="float[N, 2] x", outputs="float[N, 2] y", body="y = Identity(x)"):
+    return lambda folder: models.save(models.build(f"({inputs}) => ({outputs}) {{ {body} }}"), folder / "model.onnx")
+
+
+def zipmap(*classes):
+    body = f"y = ai.onnx.ml.ZipMap<classlabels_strings = {json.dumps(classes)}>(x)"
+    return graph(outputs="seq(map(string, float)) y", body=body)
+
+
+def labelled(*labels):
+    return lambda folder: tasks.classifier(folder, labels)
+
+
+CHANGES = {
+    "nothing": (graph(), graph(body="y = Neg(x)"), None, False),
+    "name": (graph(), graph("float[N, 2] z", body="y = Neg(z)"), 'the input "x" is gone', True),
+    "width": (graph(), graph("float[N, 3] x", "float[N, 3] y"), "[-1, 3], and was float32 [-1, 2]", True),
+    "rows": (graph(), graph("float[1, 2] x", "float[1, 2] y"), "[1, 2], and was", True),
+    "precision": (graph(), graph("double[N, 2] x", "double[N, 2] y"), "is float64", False),
+    "whole": (graph(), graph("int64[N, 2] x", body="y = Cast<to = 1>(x)"), "is int64", True),
+    "more": (graph(), graph(outputs="float[N, 2] y, float[N, 2] z", body="y = Neg(x) z = Abs(x)"), "is new", False),
+    "classes": (zipmap("no", "yes"), zipmap("yes", "no"), 'in another order: ["yes", "no"]', True),
+    "labels": (labelled("bad", "good"), labelled("good", "bad"), 'in another order: ["good", "bad"]', True),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_candidate_lists_its_changes_and_needs_force_if_they_break_callers(server, client, home, name):
+    old, new, change, breaks = CHANGES[name]
+    old(home / f".{name}/1")
+    new(home / f".{name}/candidates/2")
+    (home / f".{name}").rename(home / name)
+    client.load(name)
+    (candidate,) = server.get(f"/models/{name}/candidates").json()["candidates"]
+    assert (candidate["needs_force"], candidate["error"]) == (breaks, None)
+    assert change in " ".join(candidate["changes"]) if change else candidate["changes"] == []
+    for order in ("canary?share=1", "promote") if breaks else ():
+        assert_error(server.post(f"/models/{name}/versions/2/{order}"), 409, change, "--force")
+        assert (client.release(name).default, client.release(name).trial) == ("1", None)
+    if name == "name":
+        assert run_cli("promote", name, 2, "--force", "--url", server.url).returncode == 0
+    else:
+        client.promote(name, 2, force=breaks)
+    assert client.release(name).default == "2"
+
+
+def test_a_handler_keeps_its_files_through_each_release_on_every_server(server, client, home):
+    for name, text in reading_handler.FILES.items():
+        (path := home / ".reads" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    (home / ".reads").rename(home / "reads")
+    with serving(home / "reads", "--trust-models", "--poll-interval", 0.5) as replica:
+        reading_handler.release_under_traffic(client, server, replica)
+        eventually(lambda: not (home / "reads/2").exists() and not [*(home / "reads/candidates").iterdir()])
+    assert (home / "reads/withdrawn/2/number.txt").read_text() == "2"
+
+
+def test_a_first_push_that_is_killed_leaves_no_settings(tmp_path):
+    """The server dies at the rename that would put the version in place."""
+    (home := tmp_path / "models").mkdir()
+    models.save(models.scale(1), tmp_path / "new/model.onnx").with_suffix(".toml").write_text("timeout = 7")
+    dying = f"""if True:
+        import os, runpy, sys
+        def die(event, arguments):
+            if event == "os.rename" and str(arguments[1]).startswith({str(home / "m")!r}):
+                os._exit(9)
+        sys.addaudithook(die)
+        runpy.run_module("modelpool.service", run_name="__main__")
+    """
+    with serving(home, command=[COMMAND[0], "-c", dying]) as server, Client(server.url) as client:
+        with pytest.raises(UnreachableError):
+            client.push("m", tmp_path / "new")
+        assert (server.process.wait(), (home / "m").exists()) == (9, False)
+
+
+def test_a_first_push_brings_the_settings_and_later_ones_must_agree(client, home, tmp_path):
+    (settings := models.save(models.scale(1), tmp_path / "model.onnx").with_suffix(".toml")).write_text("timeout = 7")
+    assert [client.push("set", tmp_path).version for _ in range(2)] == ["1", "2"]
+    assert [*(home / "set").rglob("*.toml")] == [home / "set/model.toml"]
+    settings.write_text("timeout = 8")
+    with pytest.raises(ConflictError, match="is not the model's"):
+        client.push("set", tmp_path)
 
 
 def test_two_pushes_at_once_get_two_versions(client, tmp_path):

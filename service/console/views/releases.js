@@ -1,6 +1,6 @@
 // Releasing a version: push it, compare it on live traffic, and promote it or roll it back.
 
-import { address, get, link, request } from "../api.js";
+import { address, get, link, post, request } from "../api.js";
 import { action, actions, card, errorLine, facts, h, note, state, tiles } from "../dom.js";
 import { filePicker, numberField, uploader } from "../fields.js";
 import { duration, number } from "../format.js";
@@ -8,14 +8,31 @@ import { read, versionsOf } from "../live.js";
 import { draft, follow, panel } from "../state.js";
 import { table } from "../table.js";
 
+/** Promotes a candidate, or starts its canary. If its changes would break callers, it lists them and asks. */
+export async function letAnswer(name, version, how, query) {
+  const send = (force) => post(address(["models", name, "versions", version, how], { ...query, force }));
+  try {
+    await send();
+  } catch (error) {
+    if (error.status !== 409) throw error;
+    const { candidates } = await get(address(["models", name, "candidates"]));
+    const { needs_force, changes } = candidates.find((one) => one.version === version) ?? {};
+    if (!needs_force) throw error;
+    const list = changes.map((change) => `• ${change}`).join("\n");
+    if (!confirm(`Version ${version} would break the default's callers:\n\n${list}\n\nGo ahead?`)) throw error;
+    await send(true);
+  }
+}
+
 export function releases({ name, signal }) {
   const [held, errors] = [draft(["releases", name], { shadow: "100", canary: "10" }), errorLine()];
 
   /** A button that changes the model's versions. If there is a `warning`, it asks first. */
-  const change = (label, route, { warning, method = "POST", query, ...attributes } = {}) => {
+  const change = (label, route, { warning, method = "POST", query, answers, ...attributes } = {}) => {
     const work = async () => {
       if (warning && !confirm(warning)) return;
-      await request(address(["models", name, ...route], query?.()), { method });
+      if (answers) await letAnswer(name, ...route.slice(1), query?.());
+      else await request(address(["models", name, ...route], query?.()), { method });
       await read();
     };
     return action(label, errors, work, attributes);
@@ -64,9 +81,12 @@ function versionCard({ name, version, candidate, failed }, served, held, change)
       if (!(share > 0 && share <= 100)) throw new Error(`${label} share: give a percentage above 0, up to 100.`);
       return { share: share / 100 };
     };
-    return actions(change(label, ["versions", version, mode], { query }), field);
+    return actions(change(label, ["versions", version, mode], { query, answers: mode === "canary" }), field);
   };
-  const rollBack = { warning: `Withdraw version ${version}? If there is an earlier one, it will answer.` };
+  const rollBack = {
+    warning: `Withdraw version ${version}? If there is an earlier one, it will answer.`,
+    query: () => ({ from: version }),
+  };
   const discard = { method: "DELETE", warning: `Delete the files of candidate ${version}?` };
   return card(
     null,
@@ -74,7 +94,7 @@ function versionCard({ name, version, candidate, failed }, served, held, change)
       h("h2", {}, title),
       failed ? state("failed") : h("a", { href: link(["models", name, "try"], { version }) }, "Try this version"),
       isDefault && served.canChange && change("Roll back", ["rollback"], rollBack),
-      candidate && change("Promote", ["versions", version, "promote"], { class: "primary" }),
+      candidate && change("Promote", ["versions", version, "promote"], { class: "primary", answers: true }),
       candidate && change("Discard", ["candidates", version], discard),
     ),
     candidate && !failed && [trial("Shadow", "shadow"), trial("Canary", "canary")],

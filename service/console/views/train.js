@@ -1,12 +1,13 @@
 // Fine-tuning: start a job, follow it, and promote its candidate.
 
-import { address, get, link, post, request } from "../api.js";
+import { address, get, link, request } from "../api.js";
 import { legend, lineChart } from "../charts.js";
 import { action, actions, card, errorLine, facts, h, note, show, state } from "../dom.js";
 import { filePicker, numberField, uploader } from "../fields.js";
 import { number, percent } from "../format.js";
 import { read, versionsOf } from "../live.js";
 import { bound, draft, follow, panel } from "../state.js";
+import { letAnswer } from "./releases.js";
 
 const SETTINGS = { layers: "Layers", epochs: "Most epochs", learning_rate: "Learning rate" };
 
@@ -94,10 +95,10 @@ function jobProgress({ state: stateName, progress: { phase, done, total }, error
   return [stateName === "running" && [note(`${words} of ${total}`), bar], errorLine(error), lossChart(epochs)];
 }
 
-function candidateCard(name, { version, training: { parent, settings, finished_at, report } }) {
+function candidateCard(name, { version, changes, training: { parent, settings, finished_at, report } }) {
   const errors = errorLine();
   const promote = async () => {
-    await post(address(["models", name, "versions", version, "promote"]));
+    await letAnswer(name, version, "promote");
     await read();
     location.hash = link(["models", name]);
   };
@@ -113,6 +114,7 @@ function candidateCard(name, { version, training: { parent, settings, finished_a
     errors,
     facts([
       ["Warning", report.best_epoch ? null : "No epoch lowered the held-out loss, so the weights are unchanged."],
+      ["Changes", changes.join("; ") || null],
       ["Held-out accuracy", change("accuracy", percent)],
       ["Held-out loss", change("loss", number)],
       ...origin(parent, settings),

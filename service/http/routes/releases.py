@@ -16,6 +16,8 @@ from modelpool.service.settings import worded
 
 router = APIRouter(tags=["Releases"])
 Share = Annotated[float, Query(ge=0, le=1, description="Of the requests that name no version. 0 ends the trial.")]
+Force = Annotated[bool, Query(description="Go ahead although its changes would break the default's callers.")]
+Expected = Annotated[str | None, Query(alias="from", description="Gets 409 unless this version is the default.")]
 _UPLOAD: dict[str, Any] = {
     "requestBody": {"content": {"application/x-tar": BINARY, "application/octet-stream": BINARY}}
 }
@@ -60,22 +62,22 @@ async def shadow(service: TheService, name: str, version: str, share: Share = 1)
 
 
 @router.post("/models/{name}/versions/{version}/canary", dependencies=[ADMIN_ONLY])
-async def canary(service: TheService, name: str, version: str, share: Share) -> Release:
+async def canary(service: TheService, name: str, version: str, share: Share, force: Force = False) -> Release:
     """Let this version answer a share of requests."""
-    await service.releases.set_trial(name, version, "canary", share)
+    await service.releases.set_trial(name, version, "canary", share, force)
     return await release(service, name)
 
 
 @router.post("/models/{name}/versions/{version}/promote", dependencies=[ADMIN_ONLY])
-async def promote(service: TheService, name: str, version: str) -> ModelList:
+async def promote(service: TheService, name: str, version: str, force: Force = False) -> ModelList:
     """Make a candidate the default."""
-    return ModelList.model_validate({"models": (await service.releases.promote(name, version)).status()})
+    return ModelList.model_validate({"models": (await service.releases.promote(name, version, force)).status()})
 
 
 @router.post("/models/{name}/rollback", dependencies=[ADMIN_ONLY])
-async def roll_back(service: TheService, name: str) -> ModelList:
+async def roll_back(service: TheService, name: str, expected: Expected = None) -> ModelList:
     """Withdraw the default version for good. The one before it answers."""
-    return ModelList.model_validate({"models": (await service.releases.roll_back(name)).status()})
+    return ModelList.model_validate({"models": (await service.releases.roll_back(name, expected)).status()})
 
 
 @router.delete("/models/{name}/candidates/{version}", dependencies=[ADMIN_ONLY])

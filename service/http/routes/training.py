@@ -7,8 +7,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field, model_validator
 
-from modelpool.runtime.errors import ConflictError, InvalidInputError, quote, unknown
+from modelpool.runtime.errors import ConflictError, InvalidInputError, ModelpoolError, quote, unknown
 from modelpool.runtime.repository.candidates import check_trainable, record_of
+from modelpool.runtime.repository.model import ServedModel
+from modelpool.runtime.repository.model_file import ModelFile
+from modelpool.runtime.repository.releases import Releases
 from modelpool.runtime.training_records import TrainingOptions
 from modelpool.service.http.routes.common import ADMIN_ONLY, TheService, gateway_and_exchange, refusal_of
 from modelpool.service.http.routes.inference import BINARY
@@ -74,13 +77,22 @@ async def cancel_job(service: TheService, id: str) -> Job:
 
 @router.get("/models/{name}/candidates")
 async def list_candidates(service: TheService, name: str) -> CandidateList:
-    """The versions that wait to be promoted, newest first, each with the record of its training."""
-    listing = service.repository.model(name).listing
+    """The versions that wait to be promoted, newest first, each with its changes and the record of its training."""
+    listing = (model := service.repository.model(name)).listing
     files = [listing.versions[number].file for number in sorted(listing.candidates, reverse=True)]
-    records = await asyncio.to_thread(lambda: {str(file.version): record_of(file) for file in files})
-    found = CandidateList(candidates=[Candidate(version=version, training=one) for version, one in records.items()])
+    found = CandidateList(candidates=[await _candidate(service.releases, model, file) for file in files])
     if listing.versions:
         found.refusal = await asyncio.to_thread(
             refusal_of, check_trainable, listing.versions[max(listing.versions)].file
         )
     return found
+
+
+async def _candidate(releases: Releases, model: ServedModel, file: ModelFile) -> Candidate:
+    version, training = str(file.version), await asyncio.to_thread(record_of, file)
+    try:
+        changes = await releases.changes(model, file.version)
+    except ModelpoolError as error:
+        return Candidate(version=version, training=training, error=str(error))
+    texts, breaks = [change.text for change in changes], any(change.breaks for change in changes)
+    return Candidate(version=version, training=training, changes=texts, needs_force=breaks)
