@@ -217,15 +217,17 @@ class Bucket(Store):
         return True
 
     def _copy(self, key: str, target: str, size: int) -> None:
-        if size <= _LARGEST_COPY:
+        if not size:  # it may be an empty folder's marker, which can't be copied
+            self._store.put(target, b"")
+        elif size <= _LARGEST_COPY:
             self._store.copy(key, target)
-            return
-        file = self._own / "large object"  # one name, so that a killed server leaves no more than one
-        try:
-            self._download(key, file)
-            self._upload(file, target)
-        finally:
-            file.unlink(missing_ok=True)
+        else:
+            file = self._own / "large object"  # one name, so that a killed server leaves no more than one
+            try:
+                self._download(key, file)
+                self._upload(file, target)
+            finally:
+                file.unlink(missing_ok=True)
 
     def _upload(self, file: Path, key: str) -> None:
         part_size = max(_SMALLEST_PART, file.stat().st_size // _MOST_PARTS + 1)
@@ -263,13 +265,17 @@ class Bucket(Store):
             for key, part in parts.items():
                 self._download(key, part)
             for key, part in parts.items():
+                # Some servers answer for an empty folder's marker as for an empty file, so it was copied as one.
+                for marker in filter(Path.is_file, (self.folder / key).parents[: key.count("/")]):
+                    marker.unlink()
                 (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
                 part.replace(self.folder / key)
         finally:
             for part in self._own.glob("*.part"):
                 part.unlink()
         for key in old.keys() - new.keys():
-            (path := self.folder / key).unlink(missing_ok=True)
+            if (path := self.folder / key).is_file():
+                path.unlink()
             with suppress(OSError):
                 for parent in path.parents[: key.count("/")]:
                     parent.rmdir()

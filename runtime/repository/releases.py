@@ -269,7 +269,7 @@ def _folder_of(file: ModelFile) -> Path:
 
 def _drop_shared_settings(own: Path, file: ModelFile) -> None:
     """Only a new model takes its settings from a push."""
-    if own.exists() and file.home.exists():
+    if own.exists() and file.home.is_dir():
         if _own_lines(own) != _own_lines(file.settings_path):
             raise LoadError(f"its {SETTINGS} is not the model's, which all versions share; edit that one instead")
         own.unlink()

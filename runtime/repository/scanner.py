@@ -130,13 +130,19 @@ class Scanner:
         earlier = {number: snapshot.stamps for number, snapshot in before.versions.items()}
         listing.settled = {number for number, now in listing.versions.items() if earlier.get(number) == now.stamps}
         # A candidate arrives whole, by a rename, and so does its promotion, which also ends its trial.
-        listing.settled |= listing.candidates | (before.candidates & listing.released)
+        promoted = before.candidates & listing.released
+        listing.settled |= {one for one in promoted if _sizes(listing.versions[one]) == _sizes(before.versions[one])}
+        listing.settled |= listing.candidates
         with_this_trial = before.settings.model_copy(update={"trial": listing.settings.trial})
         unchanged = with_this_trial == listing.settings and before.released <= listing.versions.keys()
         if any(one.store.is_whole and files[0].home.is_relative_to(one.path) for one in self._sources):
             listing.settled, unchanged = set(listing.versions), True
         listing.steady = unchanged and listing.problem is None
         return listing
+
+
+def _sizes(snapshot: Snapshot) -> list[int | None]:
+    return [stamp[0] if stamp else None for stamp in snapshot.stamps]
 
 
 def _has_left(file: ModelFile) -> bool:

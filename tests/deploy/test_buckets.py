@@ -23,6 +23,14 @@ from support.traffic import traffic
 KEY, SECRET = "AKIDFORTESTS", "not-a-real-secret"
 
 
+def put_by_curl(env, path):
+    """For what obstore can't make: a bucket, and a key that ends in a slash."""
+    signed = "--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY}:{SECRET}"
+    headers = "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-H", "content-length: 0"
+    url = f"{env['AWS_ENDPOINT_URL']}/{path}"
+    return not subprocess.call(["curl", "-sf", "--noproxy", "*", "-XPUT", *signed, *headers, url])
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     """The variables that reach the server, and a client."""
@@ -40,22 +48,7 @@ def s3(tmp_path_factory):
     command = need("weed", "seaweedfs"), "server", "-s3", f"-dir={folder}", *options, *ports
     with background(*command, env=env, cwd=folder, stderr=subprocess.DEVNULL):
         env["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
-        signed = (
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-            "--user",
-            f"{KEY}:{SECRET}",
-            "-H",
-            "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-        )
-        eventually(
-            lambda: (
-                not subprocess.call(
-                    ["curl", "-sf", "--noproxy", "*", "-XPUT", *signed, f"{env['AWS_ENDPOINT_URL']}/bucket"]
-                )
-            ),
-            90,
-        )
+        eventually(lambda: put_by_curl(env, "bucket"), 90)
         options = {
             "endpoint": env["AWS_ENDPOINT_URL"],
             "access_key_id": KEY,
@@ -203,7 +196,7 @@ PROMOTED = {"m/1/model.onnx", *(f"m/2/{name}" for name in ("model.onnx", "weight
 
 
 class WithFolderMarkers(Watched):
-    """SeaweedFS keeps real folders. S3 lists a marker, which the library gives without its slash, and can't get."""
+    """The library lists a marker without its slash. SeaweedFS answers for that key, and S3 itself does not."""
 
     def list(self, prefix=None, **options):
         found = [one for page in self.store.list(prefix, **options) for one in page]
@@ -212,15 +205,33 @@ class WithFolderMarkers(Watched):
         return [found, [marker | {"path": path} for path in paths if path.startswith(prefix or "")]]
 
 
-def test_folder_markers_stop_neither_a_sync_nor_a_move(replica, caplog):
+def test_a_folder_that_was_made_empty_and_filled_later_is_served(s3):
+    env, store = s3
+    assert all(put_by_curl(env, f"bucket/made/{key}") for key in ("", "early/", "m/", "m/1/"))
+    store.put("made/early/1/model.onnx", content := models.scale(1).SerializeToString())
+    with serving("s3://bucket/made", "--poll-interval", 0.1, env=env) as server:
+        assert server.outputs("early", [[1, 2]])["y"] == [[1, 2]]
+        store.put("made/m/1/model.onnx", content)
+        eventually(lambda: version_of(server) == "1")
+        assert "can't be used" not in server.log
+
+
+@pytest.mark.parametrize("server", ["SeaweedFS", "S3"])
+def test_folder_markers_stop_neither_a_sync_nor_a_move(s3, replica, caplog, tmp_path, server):
     bucket = replica()
-    bucket._store = WithFolderMarkers(bucket._store.store)
+    if server == "S3":
+        bucket._store = WithFolderMarkers(bucket._store.store)
+    else:
+        assert all(
+            put_by_curl(s3[0], f"bucket/{tmp_path.name}/m/{key}") for key in ("", "candidates/2/", "candidates/2/no/")
+        )
     bucket.refresh()
     bucket.refresh()
     assert "can't be used" not in caplog.text
     promote(bucket)
     bucket.refresh()
-    assert {str(one.relative_to(bucket.folder)) for one in bucket.folder.rglob("*") if one.is_file()} == PROMOTED
+    assert {str(one.relative_to(bucket.folder)) for one in bucket.folder.glob("m/[12]/*")} >= PROMOTED
+    assert not (bucket.folder / "m/candidates/2/model.onnx").exists()
 
 
 def test_a_move_that_loses_the_bucket_at_any_step_leaves_no_marker(replica):

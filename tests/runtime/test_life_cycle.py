@@ -51,6 +51,7 @@ def play(scene):
 class FakeServable(SimpleNamespace):
     lease, release, set_limits = Servable.lease, Servable.release, Servable.set_limits
     task, warning, handler, problem = None, None, (), Servable.problem
+    method, methods = Servable.method, None
 
 
 class World:
