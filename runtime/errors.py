@@ -21,6 +21,10 @@ class InvalidInputError(ModelpoolError):
     """The caller's names, shapes or values are wrong."""
 
 
+class ShapeError(InvalidInputError):
+    """An input's shape is not one that the model takes."""
+
+
 class NotFoundError(ModelpoolError):
     """There is no model, version, method or record by that name."""
 

@@ -22,7 +22,6 @@ class Keys:
         self._admin = _digests(settings.admin_key, settings.admin_key_file)
         self._any = self._api | self._admin
         self.required = bool(self._api)
-        self.has_admin = bool(self._admin)
         self.in_use = bool(self._api or self._admin)
 
     def check(self, record: Record) -> None:

@@ -7,8 +7,17 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.errors import EngineError, LoadError, ModelpoolError, NotFoundError, NotReadyError, quote
-from modelpool.runtime.job import Job, Outcome
+from modelpool.runtime.errors import (
+    EngineError,
+    InvalidInputError,
+    LoadError,
+    ModelpoolError,
+    NotFoundError,
+    NotReadyError,
+    ShapeError,
+    quote,
+)
+from modelpool.runtime.job import AwaitedJob, Job, Outcome
 from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.definition import Definition
 from modelpool.runtime.pipeline.flight import Flight, Step
@@ -34,6 +43,21 @@ class Pipeline(Composite):
         self._misfit: str | None = None
         self._take(wire(definition, [leases[one] for one in self.members]))
         self.own_example = _example(self._wiring, leases)
+
+    async def try_out(self, leases: Leases) -> None:
+        """Runs the example, unless that would call a handler that is serving. Raises if no input could pass."""
+        if self.own_example is None or any(member.handler for member in leases.values()):
+            return
+        job = AwaitedJob(METHOD, self.own_example, (), perf_counter() + self.timeout)
+        job.leases = leases
+        try:
+            await self.run(job)
+        except (InvalidInputError, EngineError) as error:
+            # Other values could pass, and so could other shapes, if the inputs can have them.
+            has_one_shape = all(spec.shape and -1 not in spec.shape[1:] for spec in self.own_method.inputs)
+            if isinstance(error, ShapeError) and has_one_shape:
+                raise LoadError(f"the trial run failed: {error}") from error
+            self.warning = f"it is untried, since made-up inputs didn't run: {error}"
 
     def problem(self) -> str | None:
         try:

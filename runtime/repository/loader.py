@@ -78,7 +78,10 @@ class Loader:
         except ModelpoolError as error:
             raise LoadError(str(error)) from None
         try:
-            return Pipeline(definition, self.members, leases)
+            pipeline = Pipeline(definition, self.members, leases)
+            pipeline.set_limits(snapshot.settings.timeout, snapshot.settings.max_queue)
+            await pipeline.try_out(leases)
+            return pipeline
         finally:
             release(leases)
 

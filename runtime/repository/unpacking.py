@@ -42,9 +42,8 @@ def unpack(upload: Path, filename: str | None, folder: Path, limit: int) -> None
         _companions(folder, model)
 
 
-def code_in(folder: Path, trusts_skops: bool) -> Path | None:
-    suffixes = (*_CODE, ".skops") if trusts_skops else _CODE
-    return next((path for path in folder.rglob("*") if path.suffix.lower() in suffixes), None)
+def code_in(folder: Path) -> Path | None:
+    return next((path for path in folder.rglob("*") if path.suffix.lower() in _CODE), None)
 
 
 def _companions(folder: Path, model: Path) -> list[Path]:

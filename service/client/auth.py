@@ -15,11 +15,22 @@ def local_admin_key(url: httpx.URL) -> str | None:
 class LocalAdminKey(httpx.Auth):
     """Sends a local server's own admin key if the caller gave no key, or gave one that admin routes refuse."""
 
+    _prefers_local = False
+
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
-        has_a_key = "authorization" in request.headers
-        if has_a_key and (yield request).status_code != httpx.codes.FORBIDDEN:
-            return
-        if key := local_admin_key(request.url):
-            request.headers["authorization"] = f"Bearer {key}"
-        if key or not has_a_key:
-            yield request
+        given = request.headers.get("authorization", "").removeprefix("Bearer ")
+        key = local_admin_key(request.url) if self._prefers_local or not given else None
+        reply = yield _with_key(request, key)
+        if reply.status_code == httpx.codes.FORBIDDEN and (local := local_admin_key(request.url)) not in (
+            None,
+            key,
+            given,
+        ):
+            self._prefers_local = True
+            yield _with_key(request, local)
+
+
+def _with_key(request: httpx.Request, key: str | None) -> httpx.Request:
+    if key:
+        request.headers["authorization"] = f"Bearer {key}"
+    return request

@@ -19,10 +19,12 @@ from modelpool.runtime.memory import Shrinkage
 from modelpool.runtime.npy import read_npz, write_npz
 from modelpool.runtime.specs import Array
 from modelpool.runtime.tracing import Operator, Trace
+from modelpool.service.client.auth import LocalAdminKey
 from modelpool.service.client.bodies import Split, encode
 from modelpool.service.client.frames import as_frame, as_split, is_frame
 from modelpool.service.client.packing import Package
 from modelpool.service.errors import STATUSES, UnreachableError
+from modelpool.service.key_file import is_loopback
 from modelpool.service.schemas import (
     Candidate,
     CandidateList,
@@ -74,10 +76,10 @@ class Client:
         retry: bool = True,
         **httpx_options: Any,
     ) -> None:
-        try:
-            self._http = httpx.Client(base_url=url if "://" in url else f"http://{url}", **httpx_options)
-        except httpx.InvalidURL as error:
-            raise UnreachableError(f"{quote(url)} is not a URL: {error}") from error
+        if is_loopback((base_url := parse_url(url)).host):  # its admin key must not go to a proxy
+            direct = {f"all://{base_url.netloc.decode()}": None}
+            httpx_options = {"auth": LocalAdminKey(), "mounts": direct} | httpx_options
+        self._http = httpx.Client(base_url=base_url, **httpx_options)
         if api_key:
             self._http.headers["authorization"] = f"Bearer {api_key.strip()}"
         self._timeout, self._retry = timeout, retry
@@ -114,6 +116,8 @@ class Client:
                 trace=trace,
                 truncate=truncate,
             )
+            if answer.version != meta.version:  # a canary's classes may be in another order
+                meta = self.metadata(answer.model, version=answer.version, method=method)
             return as_frame(answer, {spec.name: spec.classes for spec in meta.outputs}, inputs, keep)
         if keep:
             raise InvalidInputError("`keep` is for a DataFrame, sent to a model that takes a table")
@@ -159,6 +163,7 @@ class Client:
     def push(self, model: str, path: str | Path, *, progress: Callable[[int, int], None] | None = None) -> Pushed:
         """Upload a file or a folder as a candidate. `progress` gets the bytes sent so far, and their total."""
         package = Package(Path(path))
+        self.jobs()  # so that the key is settled before an upload that can't be sent twice
 
         def chunks() -> Generator[bytes, None, None]:
             sent = 0
@@ -270,6 +275,13 @@ class Client:
 
     def _ask(self, http_method: str, model: str, *route: str | int, **query: Any) -> bytes:
         return self.request(http_method, _route(model, *route), query).content
+
+
+def parse_url(url: str) -> httpx.URL:
+    try:
+        return httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        raise UnreachableError(f"{quote(url)} is not a URL: {error}") from error
 
 
 def _route(*parts: str | int) -> str:

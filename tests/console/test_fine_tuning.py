@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from modelpool.service.state import DEMO
 from support import models
-from support.browser import choose, follow, press, shows
+from support.browser import choose, follow, open_as_admin, press, shows
 from support.server import eventually, npz, serving
 from support.training import shifted_digits
 
@@ -25,7 +25,7 @@ def jobs(server):
 
 
 def test_an_upload_shows_its_progress_and_can_be_cancelled(phone, kinds, data):
-    phone.goto(f"{kinds.url}/#/models/digits/train")
+    open_as_admin(phone.goto, kinds, "models/digits/train")
     choose(phone, data)
     before, session = jobs(kinds), phone.context.new_cdp_session(phone)
     slow = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 3000}
@@ -49,7 +49,7 @@ def test_train_with_the_settings_and_the_base_that_are_shown_and_promote(phone, 
     (candidate := home / "digits/candidates/2").mkdir(parents=True)
     shutil.copy(DEMO, candidate / "model.onnx")
     eventually(lambda: "2" in kinds.states("digits"))
-    phone.goto(f"{kinds.url}/#/models/digits/try?version=2")
+    open_as_admin(phone.goto, kinds, "models/digits/try?version=2")
     follow(phone, "Fine-tune")
     expect(phone.get_by_label("Start from")).to_have_value("1")
     phone.get_by_label("Start from").select_option("2")
@@ -82,7 +82,7 @@ def test_any_loss_is_drawn_inside_its_chart(phone, kinds, home, losses):
         shutil.copy(DEMO, folder / "model.onnx")
     (folder / "training.json").write_text(json.dumps(record | {"report": report | {"best_epoch": 1, "epochs": epochs}}))
     eventually(lambda: "2" in kinds.states(name))
-    phone.goto(f"{kinds.url}/#/models/{name}/train")
+    open_as_admin(phone.goto, kinds, f"models/{name}/train")
     expect(phone.locator(".chart polyline")).to_have_count(2)
     boxes = phone.locator(".chart :is(polyline, text)").evaluate_all(
         "all => all.map((one) => one.getBBox()).map(({ x, y, height }) => [x, y, y + height])"
@@ -93,7 +93,7 @@ def test_any_loss_is_drawn_inside_its_chart(phone, kinds, home, losses):
 
 def test_the_demo_says_first_what_fine_tuning_needs(phone):
     with serving() as server:
-        phone.goto(f"{server.url}/#/models/digits/train")
+        open_as_admin(phone.goto, server, "models/digits/train")
         shows(phone, 'move "digits.onnx" to "digits/1/model.onnx"')
         expect(phone.get_by_role("button", name="Train")).to_have_count(0)
         phone.goto("about:blank")
@@ -107,7 +107,7 @@ def test_changes_that_break_callers_are_shown_first_and_a_rollback_names_its_ver
     phone.on(
         "dialog", lambda dialog: (asked.append(dialog.message), dialog.accept() if asked[1:] else dialog.dismiss())
     )
-    phone.goto(f"{kinds.url}/#/models/other inputs/releases")
+    open_as_admin(phone.goto, kinds, "models/other inputs/releases")
     press(phone, "Canary")
     shows(phone, "would break the default's callers")
     assert ("is new, and required" in asked[0], kinds.get("/models/other inputs/release").json()["trial"]) == (

@@ -8,7 +8,7 @@ from selenium.common import WebDriverException
 from selenium.webdriver.support.wait import WebDriverWait
 
 from support import models
-from support.browser import PHONE
+from support.browser import PHONE, open_as_admin
 from support.programs import ROOT, need
 from support.samples import images
 from support.server import eventually
@@ -88,7 +88,7 @@ def test_integers_a_copy_and_files(firefox, kinds, tmp_path):
 def test_a_release_and_a_pipeline(firefox, kinds, home, tmp_path):
     models.save(models.scale(1), home / "fox/1/model.onnx")
     eventually(lambda: kinds.states("fox") == {"1": "ready"})
-    firefox.get(f"{kinds.url}/#/models/fox/releases")
+    open_as_admin(firefox.get, kinds, "models/fox/releases")
     firefox.type_in("input[type=file]", models.save(models.scale(2), tmp_path / "new.onnx"))
     for text in ("Push", "Shadow"):
         firefox.click(text)

@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from support import models
-from support.browser import follow, press, shows
+from support.browser import follow, open_as_admin, press, shows
 from support.server import eventually, serving
 from support.traffic import traffic
 
@@ -149,7 +149,7 @@ def test_a_version_is_pushed_compared_promoted_and_rolled_back(phone, kinds, hom
     phone.on("dialog", lambda dialog: dialog.accept())
     publish(home / "fraud/1", 1)
     eventually(lambda: kinds.states("fraud") == {"1": "ready"})
-    phone.goto(f"{kinds.url}/#/models/fraud/releases")
+    open_as_admin(phone.goto, kinds, "models/fraud/releases")
     (junk := tmp_path / "junk.onnx").write_text("not a model")
     push(junk)
     shows(phone, "not an ONNX model")
@@ -171,5 +171,5 @@ def test_a_version_is_pushed_compared_promoted_and_rolled_back(phone, kinds, hom
     push(new)
     press(phone, "Discard")
     eventually(lambda: kinds.states("fraud") == {"1": "ready"})
-    phone.goto(f"{kinds.url}/#/models/floats/releases")
+    open_as_admin(phone.goto, kinds, "models/floats/releases")
     shows(phone, "is served from a lone file")

@@ -44,6 +44,7 @@ BROKEN = {
         TOPIC.replace('"first"', '"plus"'),
         'step "plus": its input "x" takes float32 [-1, 1], but "vector" is float32 [-1, 8]',
     ),
+    "width": (CHAIN.replace('"times"', '"widen"'), 'trial run failed: step "plus": input "x": expected shape [-1, 1]'),
     "twice": ('[[step]]\nmodel = "times"\n[[step]]\nmodel = "plus"', 'gives "y" too'),
     "key": (CHAIN + "metod = 1", 'step 2: unknown key "metod"'),
 }
@@ -71,6 +72,11 @@ def server(tmp_path_factory):
     home = members(tmp_path_factory.mktemp("pipelines"))
     arithmetic(home / "first.onnx", "Add", 1, width=8)
     tasks.embedder(home / "embed")
+    widen = """(float[N, 1] x) => (float[N, M] y) {
+        one = Shape<start = 1>(x)  same = Abs(one)  three = Add(same, two)  times = Concat<axis = 0>(one, three)
+        y = Tile(x, times)
+    }"""
+    models.save(models.build(widen, two=np.int64([2])), home / "widen.onnx")
     for name in ("left", "right"):
         (home / name).mkdir()
         (home / name / "handler.py").write_text(MEETING)

@@ -316,7 +316,6 @@ def test_two_pushes_at_once_get_two_versions(client, tmp_path):
         ("", b"junk", {}, 400, "tar archive"),
         ("?filename=m.onnx", b"junk", {}, 409, "can't be served"),
         ("?filename=m.onnx", b"junk", {"content-digest": "sha-256=:AAAA:"}, 400, "doesn't match"),
-        ("?filename=m.pkl", pickle.dumps(1), {}, 403, "--admin-key"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -344,3 +343,20 @@ def test_what_cannot_be_done_says_why(server, client, tmp_path):
     with pytest.raises(ForbiddenError, match=r"handler\.py"):
         client.push("single", path)
     assert_error(server.post("/models/.hidden/versions?filename=m.onnx", content=b"x"), 400, "can't be a model's name")
+
+
+def test_a_canarys_labels_are_its_own(client, server, home):
+    tasks.classifier(home / "mood/1")
+    tasks.classifier(home / "mood/candidates/2", tasks.LABELS[::-1])
+    eventually(lambda: server.post("/models/mood/load").is_success)
+    client.canary("mood", 2, share=1, force=True)
+    eventually(lambda: server.predict("mood", {"text": "a cat"}).json()["version"] == "2")
+    best = tasks.run_text(tasks.text_graph(3), "a cat").argsort()[::-1]
+    (ranked,) = server.post("/models/mood", json={"inputs": "a cat"}).json()
+    assert [one["label"] for one in ranked] == [tasks.LABELS[::-1][at] for at in best]
+
+
+def test_pushed_code_needs_consent(tmp_path):
+    with serving(tmp_path) as server:
+        assert_error(server.post("/models/m/versions?filename=m.pkl", content=pickle.dumps(1)), 403, "--trust-models")
+    assert files_in(tmp_path) == []

@@ -33,10 +33,8 @@ async def push(service: TheService, request: Request, name: str, filename: str |
         if digest := request.headers.get("content-digest"):
             await asyncio.to_thread(check_digest, upload, digest)
         await asyncio.to_thread(unpack, upload, filename, draft.folder, settings.max_push)
-        if (code := code_in(draft.folder, settings.trust_models)) and not (
-            gateway.keys.has_admin and settings.trust_models
-        ):
-            raise ForbiddenError(f"{quote(code.name)} can run code, so the server needs --trust-models and --admin-key")
+        if not settings.trust_models and (code := code_in(draft.folder)):
+            raise ForbiddenError(f"{quote(code.name)} can run code, so the server needs --trust-models")
         model, version = await service.releases.finish(draft)
     return Pushed(name=model.name, version=str(version), candidate=version in model.listing.candidates)
 
