@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from modelpool.runtime.specs import Values
+from modelpool.runtime.specs import PARAMS, Values
 from modelpool.runtime.tracing import Profile
+from modelpool.runtime.values import converted
 
 Outcome: TypeAlias = Values | Exception
 
@@ -35,7 +36,7 @@ class Job(ABC):
     pads = False
     """Whether its inputs are one row of a tokeniser's, which may be padded."""
     options: Mapping[str, Any] = {}
-    """What it asks of a task, such as `truncate`."""
+    """What it asks of a task, such as `truncate`, or of an MLflow model: `params`."""
     leases: Mapping[Any, Any] | None = None
     """Within a pipeline, the version of each member that the whole request sees."""
 
@@ -50,6 +51,11 @@ class Job(ABC):
     """For one that is made of steps."""
     notes: Mapping[str, Any] = {}
     """What the reply should mention beside the outputs, such as which rows were truncated."""
+
+    def engine_inputs(self) -> Values:
+        """For a run of its own."""
+        inputs = converted(self.inputs)
+        return inputs | {PARAMS: self.options["params"]} if "params" in self.options else inputs
 
     @abstractmethod
     def finish(self, outcome: Outcome) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Sequence
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -18,6 +19,10 @@ Values: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["tensor", "sequence", "map", "records", "json"]
 
 DEFAULT_METHOD = "forward"
+PARAMS = "\0params"
+"""Among an engine's inputs: a request's own values for the method's `params`."""
+UNSEEN = "\0unseen"
+"""Among its outputs: for each row and each of the method's `categorical` columns, whether the value is new to it."""
 MAX_RANK = 32
 # An empty tensor costs no bytes to send, yet its other axes still size the work and the reply.
 MAX_EMPTY_EXTENT = 2**20
@@ -27,6 +32,11 @@ DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "bool", "string"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
+
+
+def folded(name: str) -> str:
+    """A column's name, whatever its case and spacing. LightGBM writes underscores for the spaces in one."""
+    return "_".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 def checked_dtype(name: str, dtype: str) -> str:
@@ -66,6 +76,8 @@ class TensorSpec:
     """For a table's column: None is a missing value, and a column of numbers takes booleans as 0 and 1."""
     unused: bool = False
     """For a column that the model drops. Whatever is sent for it is passed over."""
+    if_absent: float | str | None = None
+    """For an optional column: what stands for it in a row that lacks it."""
     columns: tuple[str, ...] | None = None
     """For an input of [rows, features], the features' names, if its settings give them."""
 
@@ -120,6 +132,10 @@ class MethodSpec:
     planned_bytes: int | None = None
     is_open_ended: bool = False
     """Whether a run may give other outputs, or other types, than those listed, as a user's own code may."""
+    categorical: tuple[str, ...] = ()
+    """The columns whose categories it knows."""
+    params: tuple[str, ...] = ()
+    """Those of its MLflow signature."""
 
     @cached_property
     def inputs_by_name(self) -> dict[str, TensorSpec]:
@@ -150,6 +166,20 @@ class MethodSpec:
             return {name: TensorSpec(name, first.dtype, (-1,), nullable=first.nullable) for name in first.columns}
         specs = {spec.name: spec for spec in self.inputs if spec.shape != () or not spec.optional}
         return specs if all(one.kind == "tensor" and one.shape in ((-1,), (-1, 1)) for one in specs.values()) else {}
+
+    def respelled(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The inputs, with a table's columns under the model's own spelling of their names."""
+        if given.keys() <= self.inputs_by_name.keys():
+            return given
+        values = dict(given)
+        absent = [spec.name for spec in self.inputs if spec.nullable and spec.name not in given]
+        spellings = [*map(folded, absent)]
+        for name in (name for name in given if isinstance(name, str) and name not in self.inputs_by_name):
+            if spellings.count(spelling := folded(name)) == 1:
+                if (own := absent[spellings.index(spelling)]) in values:
+                    raise InvalidInputError(f"the column {quote(own)} is given twice, once as {quote(name)}")
+                values[own] = values.pop(name)
+        return values
 
     def input(self, name: str) -> TensorSpec:
         if spec := self.inputs_by_name.get(name):

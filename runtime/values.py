@@ -59,6 +59,7 @@ def concatenate(parts: list[Any]) -> Array:
 
 
 def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
+    inputs = method.respelled(inputs)
     values = {
         name: conform(method.input(name), value) for name, value in inputs.items() if not method.input(name).unused
     }

@@ -39,6 +39,10 @@ class LoadOptions:
     """The folder of the model's own file, of which a worker has only a copy."""
     mlflow: MlflowModel | None = None
 
+    def declared_columns(self) -> list[str]:
+        """Every column that the settings or an MLflow signature name."""
+        return [*self.columns, *dict(self.column_types), *(self.mlflow.column_types if self.mlflow else ())]
+
 
 class Batching(NamedTuple):
     is_safe: bool

@@ -8,7 +8,6 @@ from modelpool.runtime.pool.batcher import Batcher
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.program import Program
 from modelpool.runtime.tracing import Profile
-from modelpool.runtime.values import converted
 
 
 class Batch:
@@ -31,7 +30,8 @@ class Batch:
         try:
             self.predictor = predictor = self.predictor or self._program.predictor()
             if first.traced and not self.withdrawn:
-                outputs, self.profile = predictor.trace_validated(first.method, converted(first.inputs), first.outputs)
+                wanted = self._batcher.engine_outputs(first)
+                outputs, self.profile = predictor.trace_validated(first.method, first.engine_inputs(), wanted)
                 self.outcomes = [outputs]
             else:
                 self.outcomes = self._batcher.run(predictor, self.jobs, self.withdrawn)

@@ -11,8 +11,7 @@ from modelpool.runtime.job import Job, Outcome
 from modelpool.runtime.pool.collator import Collator, MixedRowsError, check_rows
 from modelpool.runtime.predictor import Predictor
 from modelpool.runtime.sameness import same
-from modelpool.runtime.specs import Values
-from modelpool.runtime.values import converted
+from modelpool.runtime.specs import UNSEEN, Values
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +35,18 @@ class Batcher:
         """Seconds that rechecks may take. Batches earn them, for as long as the model serves."""
 
     def run(self, predictor: Predictor, jobs: Sequence[Job], withdrawn: Container[Job]) -> Sequence[Outcome]:
+        outputs = self.engine_outputs(jobs[0])
         if len(jobs) > 1 and self.enabled:
             with suppress(InvalidInputError):  # some member's numbers don't convert
                 stacked, rows = self.collator.join([job.inputs for job in jobs]), [job.rows for job in jobs]
                 if answer := self.run_stacked(
-                    predictor, stacked, jobs[0].outputs, rows, lambda: all(job in withdrawn for job in jobs)
+                    predictor, stacked, outputs, rows, lambda: all(job in withdrawn for job in jobs)
                 ):
                     return self.collator.split(answer, rows, stacked)
-        return [_run_alone(predictor, job, withdrawn) for job in jobs]
+        return [_run_alone(predictor, job, outputs, withdrawn) for job in jobs]
+
+    def engine_outputs(self, job: Job) -> Sequence[str]:
+        return (*job.outputs, UNSEEN) if self.collator.method.categorical else job.outputs
 
     def run_stacked(
         self,
@@ -94,10 +97,10 @@ def check_same(together: Sequence[Values], alone: Sequence[Values]) -> None:
                 raise MixedRowsError(f"output {quote(name)} changed when rows ran together")
 
 
-def _run_alone(predictor: Predictor, job: Job, withdrawn: Container[Job]) -> Outcome:
+def _run_alone(predictor: Predictor, job: Job, outputs: Sequence[str], withdrawn: Container[Job]) -> Outcome:
     if job in withdrawn:
         return DeadlineExceededError("the caller has left")
     try:
-        return predictor.run_validated(job.method, converted(job.inputs), job.outputs)
+        return predictor.run_validated(job.method, job.engine_inputs(), outputs)
     except ModelpoolError as error:
         return error.with_traceback(None)

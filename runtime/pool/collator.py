@@ -47,31 +47,35 @@ class Collator:
         self.row_axes: dict[str, list[int]] = {}
         """For each output that has been measured, the axes that follow the request's rows."""
         self._names = [spec.name for spec in method.required_inputs]
+        self._optional_columns = [one.name for one in method.inputs if one.optional and one.nullable and not one.unused]
+        self._joinable = {*self._names, *self._optional_columns}
 
     def obstacle(self) -> str | None:
         """Why the method's requests can't be joined, going by its specs."""
         for spec in self.method.required_inputs:
             if spec.kind != "tensor" or not spec.shape or spec.shape[0] != -1:
                 return f"input {quote(spec.name)} has no free first axis"
-        return None if self._names else "the model needs no inputs"
+        return None if self._joinable else "the model needs no inputs"
 
     def covered(self, inputs: Values) -> Values:
-        return {name: inputs[name] for name in self._names}
+        return {name: value for name, value in inputs.items() if name in self._joinable}
 
     def covers(self, inputs: Values) -> bool:
-        """Only required inputs are probed, so a request with any other runs alone."""
-        return len(inputs) == len(self._names)
+        """Only required inputs and columns are probed, so a request with any other runs alone."""
+        return len(inputs) == len(self._names) or inputs.keys() <= self._joinable
 
     def measure(self, job: Job, batchable: bool) -> None:
         """Sets the job's size in bytes, its rows and, if it can share a batch, its key."""
         inputs = job.inputs
         job.size, rows = size_of(inputs), count_rows(inputs)
         job.rows = rows or 1
-        if batchable and rows and self.covers(inputs):
+        if batchable and rows and self.covers(inputs) and "params" not in job.options:
             job.key = (job.outputs, *[inputs[name].shape[1:] for name in self._names])
+            if self._optional_columns:
+                job.key = job.key, frozenset(inputs)
 
     def join(self, requests: Sequence[Values]) -> Values:
-        return {name: concatenate([request[name] for request in requests]) for name in self._names}
+        return {name: concatenate([request[name] for request in requests]) for name in requests[0]}
 
     def split(self, values: Values, rows: Sequence[int], joined: Values) -> list[Values]:
         """Each request's part of a run's outputs, or of its inputs, which are `joined`."""

@@ -22,7 +22,7 @@ from modelpool.runtime.pool.scheduler import Scheduler, Work
 from modelpool.runtime.program import Program
 from modelpool.runtime.samples import guesses
 from modelpool.runtime.servable import Servable, Trial
-from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.specs import UNSEEN, MethodSpec, Values
 from modelpool.runtime.tracing import Operator
 from modelpool.runtime.values import converted
 
@@ -251,6 +251,9 @@ class Pool(Servable):
                 outcome = DeadlineExceededError("the run ended after the deadline")
             elif type(outcome) is dict:
                 answered.append(job)
+                if (unseen := outcome.pop(UNSEEN, None)) is not None and unseen.any():
+                    counts = zip(self.methods[job.method].categorical, unseen.sum(0).tolist(), strict=True)
+                    job.notes = {"unseen": {name: count for name, count in counts if count}}
             job.finish(outcome)
         if not job.spare:
             self.stats.count_run(batch.jobs, answered)

@@ -95,9 +95,10 @@ class Call(ABC):
         self.options = {**self.options, "truncate": allowed}
 
     def remarks(self) -> dict[str, Any]:
-        """A reply's fields for the rows whose text was cut, and for the versions that a pipeline used."""
+        """A reply's fields for cut texts, for categories that a model has not seen, and for a pipeline's versions."""
         rows = np.flatnonzero(self.notes["truncated"]).tolist() if "truncated" in self.notes else None
-        return {name: value for name, value in (("truncated", rows), ("members", self.notes.get("members"))) if value}
+        remarks = {"truncated": rows, "unseen": self.notes.get("unseen"), "members": self.notes.get("members")}
+        return {name: value for name, value in remarks.items() if value}
 
     def is_heavy(self, method: MethodSpec | None = None) -> bool:
         """Whether reading its options, or its inputs for a method, could hold up the event loop."""

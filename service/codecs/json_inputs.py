@@ -1,6 +1,7 @@
 """A request's tensors, given by column (`inputs`) or by row (`instances`)."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -8,6 +9,8 @@ from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
 from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
 from modelpool.service.codecs.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
+from modelpool.service.codecs.tables.cells import Cells
+from modelpool.service.codecs.tables.columns import read_table
 
 
 def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: MethodSpec) -> Values:
@@ -16,8 +19,10 @@ def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: Me
     if instances is not None:
         values = _rows(document, instances, method)
     elif _is_by_name(inputs, method):
-        values = {}
-        for name, node in document.fields(inputs, '"inputs"').items():
+        values, fields = {}, method.respelled(document.fields(inputs, '"inputs"'))
+        if method.inputs and method.inputs[0].columns and method.inputs[0].name not in fields:
+            return read_table(as_table(fields), method, ())[0]
+        for name, node in fields.items():
             if not (spec := method.input(name)).unused:
                 values[name] = document.tensor(node, spec)
     else:
@@ -26,6 +31,15 @@ def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: Me
     document.finish()
     method.check_complete(values)
     return values
+
+
+def as_table(fields: Mapping[str, Any]) -> Cells:
+    """Columns by name, or one row's values."""
+    columns = [value if isinstance(value, list) else [value] for value in map(plain, fields.values())]
+    if len({*map(len, columns)}) > 1:
+        counts = dict(zip(fields, map(len, columns), strict=True))
+        raise InvalidInputError(f"the columns must have the same number of rows, got {quote(counts)}")
+    return Cells([*fields], columns)
 
 
 def given_in_json(node: Any) -> Given:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from modelpool.runtime.errors import InvalidInputError
+from modelpool.runtime.errors import InvalidInputError, unknown
+from modelpool.runtime.mlflow import SECOND_PROBABILITY
 from modelpool.runtime.servable import Servable
 from modelpool.runtime.specs import MethodSpec, Values
 from modelpool.service.codecs.call import JSON_TYPE, Answerer, Reply
-from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.service.codecs.json_inputs import are_records, as_table
+from modelpool.service.codecs.json_reader import ARRAYS, OBJECTS, JsonDocument, plain
 from modelpool.service.codecs.json_writer import dumps
 from modelpool.service.codecs.v1 import V1Call
 
@@ -15,8 +17,8 @@ class InvocationsCall(V1Call):
     def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
         if name != "params":
             super()._read_field(document, name, node)
-        elif plain(node):
-            raise InvalidInputError('"params" is not supported, and must be empty')
+        elif node is not None and (params := document.fields(node, '"params"')):
+            self.options = {**self.options, "params": {name: plain(value) for name, value in params.items()}}
 
     def choose(self, servable: Servable) -> MethodSpec:
         method = super().choose(servable)
@@ -24,7 +26,22 @@ class InvocationsCall(V1Call):
         self._predicts, self._flavour = properties.get("predicts"), properties.get("mlflow_flavour")
         self._is_a_frame = self._file_type is not None or self._frame is not None
         self._skips_unknown_columns = "mlflow_signature" in properties  # as MLflow does
+        for name in (name for name in self.options.get("params", ()) if name not in method.params):
+            raise InvalidInputError(
+                f'"params" are those of an MLflow signature: {unknown("param", name, method.params)}'
+            )
         return method
+
+    def read_inputs(self, method: MethodSpec) -> Values:
+        """MLflow makes a table of `inputs` that are records, or columns by name, or one row's values by name."""
+        if self._predicts and method.table_columns and self._document and self._instances is None and not self._frame:
+            if are_records(self._inputs, method):
+                self._inputs, self._instances = None, self._inputs
+            elif isinstance(self._inputs, OBJECTS):
+                fields = self._document.fields(self._inputs, '"inputs"')
+                if any(name not in method.inputs_by_name or not isinstance(fields[name], ARRAYS) for name in fields):
+                    return self._read_table(as_table(fields), method)
+        return super().read_inputs(method)
 
     def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         is_for_mlflow = self._is_a_frame or (self._flavour and self._predicts)
@@ -34,15 +51,12 @@ class InvocationsCall(V1Call):
         if not is_for_mlflow:  # an ONNX folder, whose callers may read either name
             reply |= {"predictions": outputs, "outputs": outputs if len(outputs) > 1 else next(iter(outputs.values()))}
         elif self._predicts and not self.outputs and not self.keep:
-            value = outputs[self._predicts]
-            is_one_probability = (
-                self._flavour != "sklearn" and self._predicts == "probabilities" and value.shape[1:] == (2,)
-            )
-            reply["predictions"] = value[:, 1] if is_one_probability else value
+            is_one_column = self._predicts == SECOND_PROBABILITY
+            reply["predictions"] = outputs["probabilities"][:, 1] if is_one_column else outputs[self._predicts]
         else:
             flat = {
                 name: one.ravel() if getattr(one, "shape", ())[1:] == (1,) else one for name, one in outputs.items()
             }
             columns = self._with_kept(flat)
             reply["predictions"] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return [JSON_TYPE], dumps(reply)
+        return [JSON_TYPE], dumps(reply | self.remarks() if self.notes else reply)

@@ -248,14 +248,9 @@ def test_columns_reach_the_library_as_they_were_in_training(tmp_path):
         answer(make_pipeline(*steps), table[["k", "s"]])
 
 
-def test_trust_and_other_versions(home, expected, tmp_path):
+def test_trust(home, expected, tmp_path):
     with pytest.raises(LoadError, match=r"needs your consent.*skops\.io\.dump"):
         load(home / "forest.joblib")
     skops.io.dump(joblib.load(home / "histogram.pkl"), tmp_path / "trees.skops")
     with pytest.raises(LoadError, match="skops doesn't trust"):
         load(tmp_path / "trees.skops")
-    installed = import_module("sklearn").__version__.encode()
-    (tmp_path / "old.pkl").write_bytes((home / "histogram.pkl").read_bytes().replace(installed, b"0" + installed[1:]))
-    with serving(tmp_path / "old.pkl", "--trust-models", "--clones", "1") as server:
-        assert "saved by scikit-learn 0." in server.meta("old")["warning"]
-        assert "saved by scikit-learn 0." in server.log

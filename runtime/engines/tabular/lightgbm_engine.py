@@ -1,7 +1,7 @@
 """Runs LightGBM's text files."""
 
-from collections.abc import Collection
-from functools import partial
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,33 +9,54 @@ import lightgbm
 
 from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.engines.faults import loading
-from modelpool.runtime.engines.tabular.booster import BoosterModel
-from modelpool.runtime.engines.tabular.table_model import Column, version_warning
+from modelpool.runtime.engines.tabular.booster import BoosterModel, classified
+from modelpool.runtime.engines.tabular.column import Column, unnamed_columns
+from modelpool.runtime.engines.tabular.versions import check_written_by
 from modelpool.runtime.errors import LoadError
+from modelpool.runtime.mlflow import SECOND_PROBABILITY
 from modelpool.runtime.phases import Phases
+from modelpool.runtime.specs import Array, Values
 
 _PROBABILITIES = ("binary", "multiclass", "multiclassova")
+# A feature's values, if they are categories or may be an ordered category's codes.
+_MAYBE_CODES = re.compile(r"^feature_infos=(?:.* )?(?:-?\d+(?::|\s)|\[0:\d+\])", re.MULTILINE)
 
 
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
     with phases("prepare"), loading("LightGBM"):
         text = source.read_text("utf-8-sig")  # which also undoes Windows line ends, as the trees' sizes need
-        # It would load the trees that are there, and take categories for numbers.
-        if not text.startswith("tree") or "end of parameters" not in text or "\nend of trees" not in text:
-            raise LoadError("it is not a whole LightGBM model, as `save_model` writes it")
+        _check_whole(text)
+        check_written_by("lightgbm", text.partition("\nversion=v")[2].partition("\n")[0], lightgbm.__version__)
         booster = lightgbm.Booster(model_str=text.rstrip() + "\n")
     marked = [name for name, kind in options.column_types if kind == "category"]
-    columns = columns_of(booster, list(options.mlflow.column_types) if options.mlflow else [], marked)
+    columns = columns_of(booster, options.declared_columns(), marked)
     is_named = [column.name for column in columns] != [f"Column_{at}" for at in range(len(columns))]
-    predict, classifies = (
-        partial(booster.predict, num_threads=options.threads),
-        booster.params.get("objective") in _PROBABILITIES,
-    )
-    model = BoosterModel(columns, is_named, predict, classifies, False, False, options)
-    model.warning = version_warning(
-        "LightGBM", options.mlflow.saved_by if options.mlflow else None, lightgbm.__version__
-    )
-    return model
+    if not is_named and not booster.pandas_categorical:
+        columns = unnamed_columns(len(columns), "Column_", options)
+    classifies = (objective := booster.params.get("objective")) in _PROBABILITIES
+
+    def predict(rows: Array, _: Mapping[str, Any]) -> Values:  # MLflow gives LightGBM no params
+        scores = booster.predict(rows, num_threads=options.threads)
+        return classified(scores) if classifies else {"prediction": scores}
+
+    for_mlflow = SECOND_PROBABILITY if objective == "binary" else "probabilities"
+    predicts = (for_mlflow if options.mlflow else "label") if classifies else "prediction"
+    return BoosterModel(columns, is_named, predict, predicts, False, options)
+
+
+def _check_whole(text: str) -> None:
+    """LightGBM would load the trees that are there, and take categories for numbers."""
+    body, end, rest = text.partition("\nend of parameters")
+    if not text.startswith("tree") or not end or "\nend of trees" not in body:
+        raise LoadError("it is not a whole LightGBM model, as `save_model` writes it")
+    # Only Python writes the last line, and only the command line names the training data.
+    if "\npandas_categorical:" in rest or re.search(r"\n\[data: [^]]", body):
+        return
+    if rest != "\n" or _MAYBE_CODES.search(body):
+        raise LoadError(
+            "it is not a whole LightGBM model: its last line, which lists the categories, is missing; copy it again, "
+            "or, if Python didn't save it, add the line pandas_categorical:null"
+        )
 
 
 def columns_of(booster: Any, spellings: Collection[str], marked: Collection[str]) -> list[Column]:

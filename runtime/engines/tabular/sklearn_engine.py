@@ -1,47 +1,58 @@
 """Runs a saved scikit-learn estimator, or any that behaves as one."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-import sklearn
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from modelpool.runtime.engines.contract import Batching, LoadOptions, Model
 from modelpool.runtime.engines.faults import failing_as
+from modelpool.runtime.engines.tabular.column import Column, declare_types, unnamed_columns
+from modelpool.runtime.engines.tabular.dates import by_offset
 from modelpool.runtime.engines.tabular.sklearn_files import open_estimator
-from modelpool.runtime.engines.tabular.sklearn_reading import ColumnReader, crosses_rows, parts_of
-from modelpool.runtime.engines.tabular.table_model import (
-    MATRIX,
-    Column,
-    Stage,
-    TableModel,
-    declare_types,
-    specs_of,
-    version_warning,
+from modelpool.runtime.engines.tabular.sklearn_reading import (
+    ColumnReader,
+    columns_of_dicts,
+    crosses_rows,
+    first_step,
+    parts_of,
 )
+from modelpool.runtime.engines.tabular.sklearn_trial import fault_for_any_input
+from modelpool.runtime.engines.tabular.table_model import MATRIX, Stage, TableModel, specs_of
 from modelpool.runtime.errors import InvalidInputError, LoadError, quote
 from modelpool.runtime.phases import Phases
 from modelpool.runtime.sameness import same
 from modelpool.runtime.specs import Array, TensorSpec, Values
 
 _MOST_GUESSES = 32
+_VARIED_ROWS = 64
+_OUTPUTS = {"predict_log_proba": "log_probabilities", "predict_joint_log_proba": "joint_log_probabilities"}
+
+
+class _Form(NamedTuple):
+    """One way to give an estimator its input."""
+
+    dtypes: Mapping[str, str]
+    flat: Literal["array", "series"] | None = None
+    """For one that takes a list of texts, and would read a table's header in its place."""
 
 
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
     with phases("prepare"):
-        estimator, saved_by = open_estimator(source, options)
+        estimator = open_estimator(source, options)
         if not hasattr(estimator, "predict") and not hasattr(estimator, "transform"):
             raise LoadError(f"it holds a {type(estimator).__name__}, which has neither `predict` nor `transform`")
         if type(estimator).__name__ == "Booster":
             raise LoadError("it holds a pickled Booster; save that with `booster.save_model`, which needs no pickle")
         with failing_as(LoadError, "its columns can't be read"):
-            model = EstimatorModel(estimator, options)
-    model.warning = version_warning("scikit-learn", saved_by, sklearn.__version__) or model.warning
-    return model
+            return EstimatorModel(estimator, options)
 
 
 class EstimatorModel(TableModel):
@@ -56,46 +67,80 @@ class EstimatorModel(TableModel):
         if suspect := next(filter(None, map(crosses_rows, parts)), None):
             reason = f'it holds {quote(suspect)}, which may look across rows; if it doesn\'t, set batching = "on"'
             self.batching = Batching(False, reason)
-        steps = (
-            [one for one in estimator.steps if one[1] not in (None, "passthrough")]
-            if type(estimator) is Pipeline
-            else []
-        )
-        *before, (last_name, self._last) = steps or [("estimator", estimator)]
-        names = _column_names(before[0][1] if before else self._last, options)
-        self._is_named = bool(names)
-        columns = [
-            Column(name) for name in names or (f"x{at}" for at in range(getattr(estimator, "n_features_in_", 1)))
-        ]
-        reader = ColumnReader(columns, [name for name, kind in options.column_types if kind == "category"])
-        reader.use(reader.follow(estimator, columns))
+        columns = self._read_columns(estimator, options)
         declare_types(columns, options)
+        *before, (last_name, self._last) = _steps_of(estimator)
         stages: list[Stage] = [(type(step).__name__, name, step.transform) for name, step in before]
         stages = [("Columns", "columns", self._table), *stages, (type(self._last).__name__, last_name, self._answer)]
-        super().__init__(
-            columns, None if names else _matrix_spec(columns, hasattr(estimator, "n_features_in_")), stages
-        )
-        self._guess_types()
-        asked = options.mlflow.predict_fn if options.mlflow else "predict"
-        self.describe("probabilities" if asked == "predict_proba" else self._first_output())
-        if suspect and not self.matrix:
-            unsure = (one for one in columns if one.is_guessed and not one.is_unused)
-            self._maybe_integers = [one.name for one in unsure if one.dtype == "float64"]
+        super().__init__(columns, None, stages, options)
+        predicts = self._choose_output(options.mlflow.predict_fn if options.mlflow else "predict")
+        self.describe(predicts, self._find_a_form())
+        unsure = {one.name: one.dtype for one in columns if one.is_guessed and not one.is_unused}
+        if suspect and unsure and not self.matrix:
+            self._maybe_integers = [name for name, dtype in unsure.items() if dtype == "float64"]
+            self.warning = f"these columns' types are guesses, {quote(unsure)}; its settings file can set column_types"
+
+    def _read_columns(self, estimator: Any, options: LoadOptions) -> list[Column]:
+        first = first_step(estimator)
+        self._has_width, self._is_given_names = hasattr(first, "n_features_in_"), bool(options.columns)
+        self._dict_keys = columns_of_dicts(first) if isinstance(first, DictVectorizer) else {}
+        names = _column_names(_steps_of(estimator)[0][1], options)
+        self._is_named = bool(names or self._dict_keys)
+        if self._dict_keys:
+            return [*self._dict_keys.values()]
+        width = first.n_features_in_ if self._has_width else len(options.columns) or 1
+        columns = [*map(Column, names)] or unnamed_columns(width, "x", options)
+        reader = ColumnReader(columns, [name for name, kind in options.column_types if kind == "category"])
+        reader.use(reader.follow(estimator, columns))
+        for pipeline, step, inner in reader.after_users_code:
+            at = next(at for at, (_, one) in enumerate(pipeline.steps) if one is step)
+            respelling = (f"categories for {pipeline.steps[at][0]}", FunctionTransformer(partial(self._respell, inner)))
+            pipeline.steps = [*pipeline.steps[:at], respelling, *pipeline.steps[at:]]
+            self.inner_columns = [*self.inner_columns, *inner.values()]
+        return columns
+
+    def _choose_output(self, predict_fn: str) -> str:
+        """The output for MLflow's `pyfunc_predict_fn`."""
+        self._predict_fn = None
+        if predict_fn == "predict":
+            return self._first_output()
+        if predict_fn == "score" or len(self._classes()) > 1 or not hasattr(self._last, predict_fn):
+            raise LoadError(f"its pyfunc_predict_fn, {quote(predict_fn)}, doesn't give one answer for each row")
+        if predict_fn == "predict_proba" and self._classes() and not _takes_params(self._last.predict_proba):
+            return "probabilities"
+        self._predict_fn = predict_fn
+        return _OUTPUTS.get(predict_fn, predict_fn)
 
     def outputs(self, answer: Values | None) -> tuple[TensorSpec, ...]:
         if not (classes := self._classes()):
-            return specs_of(answer, {}) if answer else (TensorSpec(self._first_output(), "float64", None),)
+            unknown = (self._first_output(), *["score"] * self._finds_outliers())
+            return specs_of(answer, {}) if answer else tuple(TensorSpec(name, "float64", None) for name in unknown)
         if answer is None:
             answer = {"label": _plain(np.array([[*classes.values()][0][:1]], object)[0])}  # noqa: RUF015
             answer |= {
                 name: np.empty((1, len(own))) for name, own in classes.items() if hasattr(self._last, "predict_proba")
             }
+            if self._predict_fn:
+                answer[_OUTPUTS.get(self._predict_fn, self._predict_fn)] = np.empty((1, len([*classes.values()][0])))  # noqa: RUF015
+        classes |= {name: classes["probabilities"] for name in _OUTPUTS.values() if "probabilities" in classes}
         fitting = {
             name: own for name, own in classes.items() if name in answer and answer[name].shape[1:] == (len(own),)
         }
         return specs_of(answer, fitting)
 
     def _through(self, inputs: Values, marks: list[float]) -> Values:
+        dated = [one for one in self._dated if one.name in inputs]
+        answer: Values = {}
+        for rows, dates in by_offset(dated, inputs) if dated else ():
+            part = self._either_way(inputs | dates, [] if answer else marks)
+            if answer and any(len(value) != len(rows) for value in part.values()):
+                raise InvalidInputError("the model's answer is not by row, so its dates must have one UTC offset")
+            for name, value in answer.items():
+                value[rows] = part[name][rows]
+            answer = answer or {name: value.copy() for name, value in part.items()}
+        return answer or self._either_way(inputs, marks)
+
+    def _either_way(self, inputs: Values, marks: list[float]) -> Values:
         """A user's own code may treat 4 and 4.0 differently, and nothing says which of them it was trained on."""
         answer = super()._through(inputs, marks)
         if whole := {name: inputs[name].astype(np.int64) for name in self._maybe_integers if _is_whole(inputs[name])}:
@@ -110,28 +155,96 @@ class EstimatorModel(TableModel):
                 )
         return answer
 
-    def _guess_types(self) -> None:
-        """Nothing says what a user's own step takes. If numbers don't run, text is tried."""
-        guessed = [one for one in self.columns if one.is_guessed and not one.is_unused and one.dtype == "float64"]
-        if not guessed or self.matrix:
-            return
-        for texts in ([], *([one] for one in guessed[:_MOST_GUESSES]), guessed, []):
-            for column in guessed:
-                column.dtype = "string" if column in texts else "float64"
-            with suppress(InvalidInputError):
-                self._through(self.made_up(), [])
-                break
-        if not self.batching or not self.batching.is_safe:
-            types = {column.name: column.dtype for column in guessed}
-            self.warning = f"these columns' types are guesses, {quote(types)}; its settings file can set column_types"
+    def _find_a_form(self) -> Values:
+        """Takes the first form in which made-up rows run, and gives those rows."""
+        forms, errors, errors_if_empty = [*self._forms()], list[BaseException](), list[BaseException]()
+        for rows in (1, _VARIED_ROWS, 0):
+            for form in forms:
+                self._take(form)
+                try:
+                    self._through(example := self.made_up(rows), [])
+                except InvalidInputError as error:
+                    (errors if rows else errors_if_empty).append(error.__cause__ or error)
+                else:
+                    if rows and not self._reads_the_header():
+                        return example
+        self._take(forms[0])
+        all_failed = len(errors) == 2 * len(forms)
+        if all_failed and (
+            fault := fault_for_any_input(errors, errors_if_empty * (len(errors_if_empty) == len(forms)))
+        ):
+            raise LoadError(f"it fails on every input, with {fault}")
+        return self.made_up()
+
+    def _forms(self) -> Iterator[_Form]:
+        """Nothing says what a user's own step takes, or that a step such as KMeans was fitted on float32."""
+        dtypes = {one.name: one.dtype for one in self.columns}
+        numbers = [one for one in self.columns if one.dtype == "float64" and not one.categories]
+        guessed = [one.name for one in numbers if one.is_guessed and not one.is_unused]
+        yield _Form(dtypes)
+        if numbers:
+            yield _Form(dtypes | {one.name: "float32" for one in numbers})
+        for dtype in ("string", "datetime") if guessed and self._is_named else ():
+            for names in (*([name] for name in guessed[:_MOST_GUESSES]), guessed):
+                yield _Form(dtypes | dict.fromkeys(names, dtype))
+        if len(dtypes) == 1 and not self._has_width and (guessed or "string" in dtypes.values()):
+            yield _Form(dict.fromkeys(dtypes, "string"), "array")
+            yield _Form(dict.fromkeys(dtypes, "string"), "series")
+
+    def _take(self, form: _Form) -> None:
+        for column in self.columns:
+            column.dtype = form.dtypes[column.name]
+        self._flat, self._dated = form.flat, [one for one in self.columns if one.dtype == "datetime"]
+        dtypes = {*form.dtypes.values()}
+        if dtypes == {"string"} and len(self.columns) == 1 and not self._has_width and not self._is_named:
+            self._flat = form.flat or "array"
+        # No one array holds several types.
+        if self._is_named or len(dtypes) > 1 or self._dated or (self._flat and self._is_given_names):
+            self.matrix = None
+        else:
+            shape = (-1,) if self._flat else (-1, len(self.columns) if self._has_width else -1)
+            self.matrix = TensorSpec(MATRIX, dtypes.pop(), shape, nullable=True)
+
+    def _reads_the_header(self) -> bool:
+        """Looping over a table gives its columns' names, so a vectorizer finds one text in it."""
+        if self._flat or self._has_width or len(self.columns) > 1:
+            return False
+        try:
+            return len(self._through(self.made_up(2), [])[self._first_output()]) == 1
+        except InvalidInputError:
+            return False
 
     def _table(self, inputs: Values) -> Any:
-        if self.matrix:
-            matrix = inputs[MATRIX]
-            return np.where(pd.isna(matrix), self.columns[0].missing, matrix) if matrix.dtype.hasobject else matrix
+        if self._dict_keys:
+            cells = zip(*(inputs[column.name].tolist() for column in self.columns), strict=True)
+            return [dict(zip(self._dict_keys, row, strict=True)) for row in cells]
+        if self.matrix or self._flat:
+            array = inputs[MATRIX if self.matrix else self.columns[0].name]
+            array = np.where(pd.isna(array), self.columns[0].missing, array) if array.dtype.hasobject else array
+            return pd.Series(array, dtype=object) if self._flat == "series" else array
+        for column in (one for one in self._dated if one.is_categorical):
+            dates = inputs[column.name]
+            self.count_unseen(column, dates.notna() & ~dates.isin([*map(pd.Timestamp, column.categories)]))
         rows = len(next(iter(inputs.values())))
         table = pd.DataFrame({one.name: _series(one, inputs.get(one.name), rows) for one in self.columns}, copy=False)
         return table if self._is_named else table.to_numpy()
+
+    def _respell(self, columns: Mapping[int, Column], made: Any) -> Any:
+        """A step between a user's own and the next."""
+        table = made.copy() if isinstance(made, pd.DataFrame) else np.array(made, object)
+        is_changed = False
+        for at, column in columns.items():
+            given = np.asarray(getattr(table, "iloc", table)[:, at], object)
+            values, unseen = column.respell(given)
+            self.count_unseen(column, unseen)
+            if values is given and not column.cut_names:
+                continue
+            is_changed = True
+            if isinstance(table, pd.DataFrame):
+                table.isetitem(at, _series(column, values, len(values)) if column.is_coded else values)
+            else:
+                table[:, at] = values
+        return table if is_changed else made
 
     def _answer(self, table: Any) -> Values:
         last, name = self._last, self._first_output()
@@ -140,7 +253,16 @@ class EstimatorModel(TableModel):
             given = last.predict_proba(table)
             tables = given if isinstance(given, list) else [given]
             answer |= zip(_probability_names(given), map(_plain, tables), strict=True)
+        if self._finds_outliers():
+            answer["score"] = _plain(last.decision_function(table))
+        if self._predict_fn:
+            function = getattr(last, self._predict_fn)
+            params = {"params": dict(self.params)} if _takes_params(function) else {}
+            answer[_OUTPUTS.get(self._predict_fn, self._predict_fn)] = _plain(function(table, **params))
         return answer
+
+    def _finds_outliers(self) -> bool:
+        return hasattr(self._last, "decision_function") and self._first_output() == "prediction"
 
     def _first_output(self) -> str:
         return "output" if not hasattr(self._last, "predict") else "label" if self._classes() else "prediction"
@@ -151,6 +273,17 @@ class EstimatorModel(TableModel):
         each = classes if isinstance(classes, list) and np.ndim(classes[0]) else [classes]
         names = _probability_names(classes if each is classes else None)
         return {name: np.asarray(own).tolist() for name, own in zip(names, each, strict=True)}
+
+
+def _steps_of(estimator: Any) -> list[tuple[str, Any]]:
+    steps = estimator.steps if type(estimator) is Pipeline else []
+    return [one for one in steps if one[1] not in (None, "passthrough")] or [("estimator", estimator)]
+
+
+def _takes_params(function: Any) -> bool:
+    """MLflow gives them only to an argument of that name, and not to `**params`."""
+    argument = inspect.signature(function).parameters.get("params")
+    return argument is not None and argument.kind is not argument.VAR_KEYWORD
 
 
 def _is_whole(values: Array) -> bool:
@@ -180,30 +313,23 @@ def _column_names(first: Any, options: LoadOptions) -> list[str]:
         return []
     signed = list(options.mlflow.column_types) if options.mlflow else []
     if hasattr(first, "booster_"):
-        names = [{one.replace(" ", "_"): one for one in signed}.get(name, name) for name in names]
-    return names or signed or ([] if hasattr(first, "n_features_in_") else [name for name, _ in options.column_types])
-
-
-def _matrix_spec(columns: list[Column], has_width: bool) -> TensorSpec | None:
-    """None for columns of several types, which no one array can hold."""
-    if len(dtypes := {column.dtype for column in columns}) > 1:
-        return None
-    shape = (-1, len(columns)) if has_width else (-1,) if dtypes == {"string"} else (-1, -1)
-    return TensorSpec(MATRIX, dtypes.pop(), shape, nullable=True)
+        names = [{one.replace(" ", "_"): one for one in options.declared_columns()}.get(name, name) for name in names]
+    typed = [] if hasattr(first, "n_features_in_") else [name for name, _ in options.column_types]
+    return names or signed or (list(options.columns or typed) if typed else [])
 
 
 def _series(column: Column, values: Array | None, rows: int) -> Any:
     if values is None:
         return np.full(rows, np.nan)
     if column.dtype == "datetime":
-        return pd.to_datetime(values, format="ISO8601")
+        return values
     if column.categories and type(column.categories[0]) is bool:
         values, given = values.astype(object), values
-        values[given == 1], values[given == 0] = True, False
-    elif column.as_objects and column.dtype == "float64":
-        values = values.astype(object)
+        values[given == 1], values[given == 0], values[pd.isna(given)] = True, False, column.missing
+    elif column.as_objects and values.dtype.kind == "f":
+        values = np.where(np.isnan(values), column.missing, values.astype(object))
     if column.is_coded:
-        known = pd.Index([one for one in column.categories if not isinstance(one, bytes)])
+        known = pd.Index(column.categories)
         unseen = pd.Index([*dict.fromkeys(values[~pd.isna(values) & ~pd.Index(values).isin(known)])])
         return pd.Categorical(values, known.append(unseen) if len(unseen) else known)
     if column.dtype == "string":

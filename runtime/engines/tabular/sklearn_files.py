@@ -1,13 +1,13 @@
 """Opens a saved estimator. A pickle gets here only with the user's consent."""
 
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.tabular.files import is_pickle
+from modelpool.runtime.engines.tabular.versions import check_pickled_by, saved_versions
 from modelpool.runtime.errors import LoadError, missing_extra, quote
 
 _PACKAGES = {
@@ -17,27 +17,26 @@ _PACKAGES = {
 }
 
 
-def open_estimator(source: Path, options: LoadOptions) -> tuple[Any, str | None]:
-    """Also gives the version of scikit-learn that saved it, if that is another."""
+def open_estimator(source: Path, options: LoadOptions) -> Any:
     if options.trust and options.home:  # where its owner's own modules may be
         sys.dont_write_bytecode = True
         sys.path += [str(options.home), str(options.home / "code")]
-    with loading("scikit-learn"), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with loading("scikit-learn"):
+        for package, version in saved_versions(source).items():
+            check_pickled_by(package, version)
         try:
-            estimator = _unpickle(source) if is_pickle(source) else _open_skops(source, options.trust)
+            return _unpickle(source) if is_pickle(source) else _open_skops(source, options.trust)
         except ModuleNotFoundError as error:
             raise _missing_module((error.name or "").partition(".")[0]) from error
         except AttributeError as error:
-            if "__main__" not in str(error):
+            lookup = error.__context__ if isinstance(error.__context__, AttributeError) else error  # pickle rewords it
+            if lookup.obj is not sys.modules["__main__"]:
                 raise
             raise LoadError(
-                f"it uses code from the script that saved it ({str(error).partition(' on <')[0]}); "
-                "move that code to a module beside the model, import it from there, and save the model again"
+                f"it uses {quote(lookup.name)}, which was defined in the script or notebook that saved it (__main__); "
+                f"move {quote(lookup.name)} to a module, such as steps.py, import it from there, save the model again, "
+                "and put that module's file beside the model"
             ) from error
-    return estimator, next(
-        filter(None, (getattr(one.message, "original_sklearn_version", None) for one in caught)), None
-    )
 
 
 def _unpickle(source: Path) -> Any:

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from modelpool.runtime.engines.tabular.table_model import Column, is_missing
+from modelpool.runtime.engines.tabular.column import Column, is_missing
 
 Fed: TypeAlias = Sequence[Column | None]
 """What a step is given, by position: a request's own column, or None for one that an earlier step has made."""
@@ -20,6 +21,7 @@ _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 _THEIR_DATA = ("builtins", "collections", "ctypes", "numpy", "pandas", "pyarrow", "scipy")
 # They draw at random, or iterate until all the rows together have settled.
 _NOT_ROW_WISE = ("DummyClassifier", "IterativeImputer", "LatentDirichletAllocation", "MiniBatchNMF", "NMF")
+_NO_CATEGORY = "\0"
 # Histogram boosting encodes its categories in the first.
 _INNER = ("_preprocessor", "regressor_", "estimators_", "calibrated_classifiers_", "estimator_", "estimator")
 
@@ -55,6 +57,24 @@ def crosses_rows(part: Any) -> str | None:
     return None if is_known else type(part).__name__
 
 
+def first_step(estimator: Any) -> Any:
+    if isinstance(estimator, Pipeline):
+        return first_step(next(one for _, one in estimator.steps if one not in (None, "passthrough")))
+    return first_step(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
+
+
+def columns_of_dicts(vectorizer: Any) -> dict[Any, Column]:
+    """By their keys. A DictVectorizer calls a number's feature "age", and a text's "plan=basic"."""
+    columns: dict[Any, Column] = {}
+    for feature in vectorizer.feature_names_:
+        key, is_text, text = feature.partition(vectorizer.separator) if isinstance(feature, str) else (feature, "", "")
+        column = columns.setdefault(key, Column(str(key), is_optional=True, if_absent=0))
+        if is_text:
+            column.dtype, column.if_absent, column.aliases = "string", _NO_CATEGORY, {_NO_CATEGORY: _NO_CATEGORY}
+            column.categories.append(text)
+    return columns
+
+
 class ColumnReader:
     """Follows the columns from step to step, until each meets a step that shows its type.
 
@@ -65,6 +85,8 @@ class ColumnReader:
         self._by_name, self._marked = {column.name: column for column in columns}, marked
         self._typed: set[str] = set()
         self._is_past_users_code = False
+        self.after_users_code: list[tuple[Any, Any, dict[int, Column]]] = []
+        """Each a pipeline, its step that follows a user's own, and by position that step's columns of categories."""
         for column in columns:
             column.is_guessed = column.is_unused = True
 
@@ -72,12 +94,20 @@ class ColumnReader:
         """What the next step is given. None stands for what a user's own step has made, which may have kept names."""
         if step is None or step == "passthrough" or (type(step) is FunctionTransformer and step.func is None):
             return fed
+        if isinstance(step, Pipeline):
+            was_past = self._is_past_users_code
+            for at, (_, one) in enumerate(step.steps):
+                if fed is None:
+                    self._read_afresh(step, at)
+                fed = self.follow(one, fed)
+            self._is_past_users_code = self._is_past_users_code if fed else was_past
+            return fed
+        if fed is None and isinstance(step, DictVectorizer):
+            for like in columns_of_dicts(step).values():
+                if (column := self._by_name.get(like.name)) and column.name not in self._typed:
+                    column.dtype = like.dtype
         if fed is None and hasattr(step, "feature_names_in_"):
             fed, self._is_past_users_code = [self._by_name.get(name) for name in step.feature_names_in_], True
-        if isinstance(step, Pipeline):
-            for _, one in step.steps:
-                fed = self.follow(one, fed)
-            return fed
         if isinstance(step, ColumnTransformer):
             return fed and self._split(step, fed)
         if _package(step) == "sklearn" and hasattr(step, "best_estimator_"):
@@ -85,7 +115,7 @@ class ColumnReader:
         self.use(fed)
         if inner := _inner_estimators(step):
             for one, picked in inner if fed else ():
-                if fed and any(column and column.name not in self._typed for column in fed):
+                if fed and any(column and (column.categories or column.name not in self._typed) for column in fed):
                     self.follow(one, fed if picked is None else _pick(fed, picked))
             return []
         if _package(step) not in _LIBRARIES or (type(step) is FunctionTransformer and crosses_rows(step.func)):
@@ -95,6 +125,17 @@ class ColumnReader:
     def use(self, fed: Fed | None) -> None:
         for column in filter(None, fed or ()):
             column.is_unused = False
+
+    def _read_afresh(self, pipeline: Any, at: int) -> None:
+        """A user's own step may have changed a column's spelling, so its categories hold only for what that made."""
+        step = pipeline.steps[at][1]
+        names = [*getattr(step, "feature_names_in_", ())]
+        if not names and any(hasattr(part, "categories_") for part in parts_of(step)):
+            names = [f"x{place}" for place in range(getattr(step, "n_features_in_", 0))]
+        if columns := [*map(Column, names)]:
+            ColumnReader(columns, self._marked).follow(pipeline[at:], columns)
+        if found := {place: one for place, one in enumerate(columns) if one.is_categorical and one.dtype != "datetime"}:
+            self.after_users_code.append((pipeline, step, found))
 
     def _split(self, step: Any, fed: Fed) -> Fed:
         made: list[Column | None] = []
@@ -113,13 +154,20 @@ class ColumnReader:
                     column.missing = None if step.missing_values is None else column.missing
                     column.dtype = "string" if isinstance(fill, str) else column.dtype
                     column.is_guessed = self._is_past_users_code
+                    if isinstance(marker := step.missing_values, str | int | float) and not is_missing(marker):
+                        column.aliases[marker] = marker
             return [column for column, _ in filled]  # it drops a column that it never saw a value of
         for column, like in zip(fed, self._columns_of(step, len(fed)), strict=False):
             if column and column.name not in self._typed:
                 self._typed.add(column.name)
                 column.dtype, column.categories, column.is_coded = like.dtype, like.categories, like.is_coded
                 column.missing, column.as_objects = like.missing and column.missing, like.as_objects
-                column.is_guessed = self._is_past_users_code
+                column.cut_names, column.refuses_unseen = like.cut_names, like.refuses_unseen
+                column.is_guessed = column.is_past_users_code = self._is_past_users_code
+                column.aliases |= like.aliases
+            elif column and not self._is_past_users_code and like.categories:  # another step reads it too
+                column.categories = column.categories or like.categories
+                column.aliases |= {one: one for one in like.categories}
         return []
 
     def _columns_of(self, step: Any, count: int) -> list[Column]:
@@ -133,12 +181,17 @@ class ColumnReader:
             return lightgbm_engine.columns_of(step.booster_, self._by_name, self._marked)
         if hasattr(step, "build_analyzer"):
             return [Column("", "string")]
-        columns = [] if isinstance(step, MissingIndicator) else [Column("") for _ in range(count)]
+        dtype = "float32" if _was_fitted_on_float32(step) else "float64"
+        columns = [] if isinstance(step, MissingIndicator) else [Column("", dtype) for _ in range(count)]
         for column, known in zip(columns, getattr(step, "categories_", ()), strict=False):
             column.take_categories((known.astype("M8[us]") if known.dtype.kind == "M" else known).tolist())
-            column.dtype = "float32" if known.dtype == np.float32 else column.dtype
             column.missing, column.as_objects = None if None in known.tolist() else np.nan, known.dtype.hasobject
         return columns
+
+
+def _was_fitted_on_float32(step: Any) -> bool:
+    fitted = (value for name, value in getattr(step, "__dict__", {}).items() if name.endswith("_"))
+    return any(isinstance(value, np.ndarray) and value.dtype == np.float32 for value in fitted)
 
 
 def _pick(fed: Fed, positions: Sequence[int]) -> Fed:

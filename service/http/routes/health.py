@@ -1,6 +1,7 @@
 """Probes and metrics. They wait in no queue."""
 
 import asyncio
+from importlib.metadata import version
 
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
@@ -18,12 +19,19 @@ async def live() -> Health:
     return Health(status="ok")
 
 
+@router.get("/health")
 @router.get("/ping")
 @router.get("/readyz")
 async def ready(service: TheService) -> Health:
     """The server can take requests; otherwise 503, with the reason."""
     service.check_ready()
     return Health(status="ready")
+
+
+@router.get("/version", response_class=PlainTextResponse)
+async def server_version() -> str:
+    """modelpool's version, where MLflow's server gives its own."""
+    return version("modelpool")
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -1,0 +1,48 @@
+"""Reads columns of ISO 8601 dates."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta, timezone
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from modelpool.runtime.engines.tabular.column import Column
+from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.specs import Array, Values
+
+_MOST_OFFSETS = 64
+
+
+def by_offset(columns: Sequence[Column], inputs: Values) -> Iterator[tuple[Array, Values]]:
+    """For each UTC offset, the rows that have it, and all the rows' dates in it.
+
+    A pandas column has one time zone, and in UTC a model that reads the hour would see another time of day.
+    """
+    instants, offsets = zip(*(_read(column, inputs[column.name]) for column in columns), strict=True)
+    of_rows = list(zip(*offsets, strict=True))
+    if len(kinds := dict.fromkeys(of_rows) or {(None,) * len(columns): None}) > _MOST_OFFSETS:
+        raise InvalidInputError(f"the dates have over {_MOST_OFFSETS} mixes of UTC offsets; send fewer rows at once")
+    for kind in kinds:
+        dates = {
+            column.name: utc.tz_convert(None if offset is None else timezone(offset))
+            for column, utc, offset in zip(columns, instants, kind, strict=True)
+        }
+        yield np.array([one == kind for one in of_rows], bool), dates
+
+
+def _read(column: Column, values: Array) -> tuple[Any, list[timedelta | None]]:
+    """The dates in UTC, and each one's offset. A missing date takes the first date's."""
+    instants = pd.to_datetime(values, format="ISO8601", utc=True, errors="coerce")
+    offsets: dict[str, timedelta | None] = {}
+    first = None
+    for row, (text, is_unread) in enumerate(zip(values.tolist(), instants.isna(), strict=True)):
+        if text in offsets or text in (None, "", "NaT"):
+            continue
+        if is_unread or text.isalpha():  # pandas reads "now" and "today"
+            raise column.invalid(row, f"expected a date such as 2024-01-31 or 2024-01-31T12:00:00, got {quote(text)}")
+        offsets[text], first = pd.Timestamp(text).utcoffset(), first or text
+        if (offsets[text] is None) != (offsets[first] is None):
+            raise column.invalid(row, f"only one of {quote(text)} and {quote(first)} has a UTC offset")
+    usual = offsets[first] if first else None
+    return instants, [offsets.get(text, usual) for text in values.tolist()]

@@ -1,0 +1,69 @@
+"""Files that older releases of the libraries really saved."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xgboost
+
+from modelpool.runtime import LoadError, load
+
+OLD = ["scikit-learn==1.3.2", "xgboost-cpu==2.1.1", "lightgbm==3.3.5", "skops==0.9.0", "numpy<2"]
+SAVE = """
+import json, pickle, zipfile, joblib, lightgbm, numpy as np, xgboost
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import Ridge
+import skops.io
+X = np.random.default_rng(0).random((200, 2)); y = X[:, 0] > X[:, 1]
+forest = RandomForestClassifier(3).fit(X, y)
+joblib.dump(forest, "forest.joblib"); joblib.dump(forest, "zlib.joblib", 3); joblib.dump(forest, "xz.joblib", ("xz", 1))
+for protocol in (0, 2, 5):
+    open(f"protocol{protocol}.pkl", "wb").write(pickle.dumps(forest, protocol))
+skops.io.dump(Ridge().fit(X, y), "ridge.skops")
+boosted = xgboost.XGBRegressor(n_estimators=3).fit(X, y)
+joblib.dump(boosted, "boosted.joblib"); boosted.save_model("boosted.ubj")
+light = lightgbm.LGBMRegressor(n_estimators=3).fit(X, y)
+joblib.dump(light, "light.joblib"); light.booster_.save_model("light.txt")
+answers = {"X": X, "boosted.ubj": boosted.predict(X), "light.txt": light.predict(X)}
+json.dump({name: value.tolist() for name, value in answers.items()}, open("answers", "w"))
+"""
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    home = tmp_path_factory.mktemp("old")
+    packages = [word for package in OLD for word in ("--with", package)]
+    uv = [sys.executable, "-m", "uv", "run", "--quiet", "--isolated", "--no-project", "--python", sys.executable]
+    subprocess.run([*uv, *packages, "python", "-I", "-c", SAVE], cwd=home, check=True)
+    return home
+
+
+@pytest.mark.parametrize(
+    ("name", "requirement"),
+    [
+        *((f"{name}.joblib", "scikit-learn==1.3.2") for name in ("forest", "zlib", "xz")),
+        *((f"protocol{number}.pkl", "scikit-learn==1.3.2") for number in (0, 2, 5)),
+        ("ridge.skops", "scikit-learn==1.3.2"),
+        ("boosted.joblib", "xgboost==2.1.1"),
+        ("light.joblib", r"lightgbm==3\.\*"),
+    ],
+)
+def test_a_pickle_from_another_release_is_refused(old, name, requirement):
+    with pytest.raises(LoadError, match=f"run pip install '{requirement}'"):
+        load(old / name, trust=True)
+
+
+@pytest.mark.parametrize("name", ["boosted.ubj", "light.txt"])
+def test_a_librarys_own_file_from_an_earlier_release_gives_that_releases_answers(old, name):
+    answers = json.loads((old / "answers").read_text())
+    with load(old / name) as program:
+        np.testing.assert_allclose(program.predictor()(np.array(answers["X"])), answers[name], rtol=1e-6)
+
+
+def test_an_xgboost_file_from_a_later_release_is_refused(tmp_path):
+    saved = json.loads(xgboost.train({}, xgboost.DMatrix(np.eye(2), [0, 1]), 1).save_raw("json"))
+    (tmp_path / "new.json").write_text(json.dumps(saved | {"version": [99, 1, 0]}))
+    with pytest.raises(LoadError, match=r"run pip install 'xgboost==99\.1\.0'"):
+        load(tmp_path / "new.json")
