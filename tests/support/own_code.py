@@ -39,6 +39,12 @@ def second_part(table):
     return table["plan"].str.split("-", expand=True)[[1]].astype(float).to_numpy()
 
 
+def two_parts(table):
+    table = table.copy()
+    table[["letter", "number"]] = table["plan"].str.split("-", expand=True)
+    return table[["number"]].astype(float)
+
+
 def dummies(table):
     return pd.get_dummies(table)
 

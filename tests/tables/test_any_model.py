@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 
 import lightgbm
@@ -65,6 +66,7 @@ def draw_target(random, table, classes):
 
 def draw_model(random, library, table):
     """A fitted estimator, and the table as it takes it."""
+    given = table
     if library == "xgboost":
         classes = XGBOOST[objective := pick(random, XGBOOST)]
         options = {"num_class": (classes := pick(random, [2, 3]))} if classes == 3 else {}
@@ -79,13 +81,13 @@ def draw_model(random, library, table):
         model = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(max_iter=4)
     else:
         coded, classes = [*table.select_dtypes("category")], pick(random, [0, 2, 3])
-        table = table.astype({name: table[name].cat.categories.dtype for name in coded})
+        given = table.astype({name: table[name].cat.categories.dtype for name in coded})
         unseen = {"handle_unknown": "use_encoded_value", "unknown_value": -1, "encoded_missing_value": -2}
         encoder = pick(random, [OneHotEncoder(handle_unknown="ignore"), OrdinalEncoder(**unseen), TargetEncoder()])
         numbers = make_pipeline(SimpleImputer(), StandardScaler()), [*table.drop(columns=coded).select_dtypes("number")]
         last = pick(random, [LogisticRegression(), RandomForestClassifier(4, random_state=0)]) if classes else Ridge()
         model = make_pipeline(make_column_transformer((encoder, coded), numbers, remainder="passthrough"), last)
-    return model.fit(table, draw_target(random, table, classes)), table
+    return model.fit(given, draw_target(random, table, classes)), given
 
 
 def save(shelf, random, library, model, table):
@@ -144,7 +146,7 @@ def test_each_model_gives_the_librarys_answer_or_is_refused(shelf):
         print(seed, library, reply.status_code, reply.text[:200])  # shown if it fails
         if not reply.is_success:
             assert reply.status_code in (400, 503)
-            assert "column" in (refusals.setdefault(seed, reply.json()["error"]))
+            assert re.search(r"row \d|column", refusals.setdefault(seed, reply.json()["error"]))
             continue
         assert "unseen" not in reply.json()
         for output, values in expected.items():

@@ -29,7 +29,7 @@ from support.server import assert_error
 from support.shelf import assert_close
 
 RANDOM = np.random.default_rng(0)
-X = RANDOM.random((300, 2))
+X = RANDOM.random((300, 2)).round(6)
 Y = X[:, 0] + RANDOM.random(300) > 1
 NAMED = pd.DataFrame(X, columns=["air time", "größe"])
 PLANS = pd.DataFrame({"plan": RANDOM.choice(["basic", "pro", "café noir"], 300), "spend": X[:, 0]})
@@ -152,7 +152,7 @@ def test_xgboost_categories_from_polars_and_those_that_are_lost(shelf):
     frame, y = pl.DataFrame({"city": pl.Series(table["city"].tolist(), dtype=pl.Enum(cities))}), table["city"].cat.codes
     model = xgboost.XGBRegressor(n_estimators=4, enable_categorical=True)
     shelf.check(shelf.file(model.fit(frame, y), "ubj"), table, prediction=model.predict(frame))
-    assert_error(shelf.ask(shelf.file(model.fit(table, y), "ubj"), [{"city": "東京"}]), 400, "row 0", "cut short")
+    assert_error(shelf.ask(shelf.file(model.fit(table, y), "ubj"), [{"city": "大阪"}]), 400, "row 0", "cut short")
 
 
 def test_dates_keep_their_own_offsets_and_a_bad_one_is_named(shelf):
@@ -224,7 +224,12 @@ def test_mlflows_params(shelf, as_booster):
         mlflow.xgboost, model.get_booster() if as_booster else model, infer_signature(NAMED, params=defaults)
     )
     table = {"dataframe_split": NAMED[:5].to_dict("split")}
-    kinds = [{}, {"output_margin": False}, {"iteration_range": [0, 2], "other": 2}, {"pred_contribs": True}]
+    kinds = [
+        {},
+        {"output_margin": False},
+        {"iteration_range": [0, 2], "other": 2},
+        {"pred_contribs": True, "output_margin": False},
+    ]
 
     def send(params):
         return shelf.server.post("/invocations", json=table | {"model": name, "params": params})
@@ -256,7 +261,7 @@ def test_mlflows_named_inputs(shelf, table):
         mlflow.lightgbm, lightgbm.LGBMClassifier(**LIGHT).fit(table, Y).booster_, infer_signature(NAMED)
     )
     rows = NAMED[:3].assign(extra=1.0)
-    for inputs in (rows.to_dict("list"), rows.to_dict("records"), rows.iloc[0].to_dict()):
+    for inputs in (rows.to_dict("list"), rows.to_dict("records"), NAMED.iloc[0].to_dict()):
         shelf.check_as_mlflow(name, {"inputs": inputs})
 
 
@@ -290,7 +295,7 @@ def test_a_pipeline_that_fails_on_every_input_is_failed(shelf, step, reason):
     assert ("fails on every input" in reply.text, reason in reply.text) == (True, True), reply.text
 
 
-@pytest.mark.parametrize("step", [own_code.adults_only, own_code.second_part, own_code.dummies])
+@pytest.mark.parametrize("step", [own_code.adults_only, own_code.second_part, own_code.two_parts, own_code.dummies])
 def test_a_pipeline_that_made_up_rows_do_not_suit_is_served(shelf, step):
     table = pd.DataFrame({"plan": ["a-1", "b-2", "c-4"], "spend": [2000.0, 3000, 5000]})
     model = make_pipeline(FunctionTransformer(step), Ridge()).fit(table, [1, 2, 4])

@@ -26,8 +26,11 @@ class CutName(NamedTuple):
     """The last whole name, if the names are in order."""
 
     def fits(self, text: str) -> bool:
-        is_like = text.encode().startswith(self.start) if self.start else not text.isascii()
-        return is_like and len(text) == self.length and text > self.follows
+        if len(text) != self.length:
+            return False
+        if not self.start:
+            return not text.isascii() and text > self.follows
+        return any(one.encode().startswith(self.start) for one in (text, text.lower(), text.upper(), text.title()))
 
 
 @dataclass
@@ -86,14 +89,14 @@ class Column:
         )
 
     def example(self, rows: int = 1) -> Array:
-        """One plain value, or several that differ."""
+        """One plain value, or several that differ, whose dates have a time zone."""
         values: Sequence[Any] = range(20, 20 + rows) if rows > 1 else [1]
         if self.categories or self.dtype == "bool":
             values = self.categories[:rows] or [True, False]
         elif self.dtype == "string":
             values = [f"text {number}" for number in values] if rows > 1 else ["text"]
         elif self.dtype == "datetime":
-            values = [f"{2024 - row % 50}-01-31T12:00:00" for row in range(rows)]
+            values = [f"{2024 - row % 50}-01-31T12:00:00{'Z' * (rows > 1)}" for row in range(rows)]
         return np.resize(np.array(values, self.spec().numpy_dtype), rows)
 
     def invalid(self, row: int, problem: str) -> InvalidInputError:

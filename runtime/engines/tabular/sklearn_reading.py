@@ -21,7 +21,7 @@ _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 _THEIR_DATA = ("builtins", "collections", "ctypes", "numpy", "pandas", "pyarrow", "scipy")
 # They draw at random, or iterate until all the rows together have settled.
 _NOT_ROW_WISE = ("DummyClassifier", "IterativeImputer", "LatentDirichletAllocation", "MiniBatchNMF", "NMF")
-_NO_CATEGORY = "\0"
+_NO_CATEGORY = "\uffff"
 # Histogram boosting encodes its categories in the first.
 _INNER = ("_preprocessor", "regressor_", "estimators_", "calibrated_classifiers_", "estimator_", "estimator")
 

@@ -8,6 +8,9 @@ from sklearn.exceptions import NotFittedError
 from modelpool.runtime.engines.faults import plain
 
 _WRONG_COLUMNS = re.compile(r"has \d+ features, but|feature names should match|columns are missing|shape mismatch")
+_TOO_FEW_PARTS = re.compile(
+    r"^IndexError|^KeyError: [^a-z]*\d|Index\(\[\d|Length mismatch|same length as key|to unpack"
+)
 
 
 def fault_for_any_input(with_rows: Sequence[BaseException], without_rows: Sequence[BaseException]) -> str | None:
@@ -18,10 +21,8 @@ def fault_for_any_input(with_rows: Sequence[BaseException], without_rows: Sequen
     if len(misfits := {_worded(error) for error in with_rows if _WRONG_COLUMNS.search(str(error))}) == 1:
         return misfits.pop()
     # An empty table has no value to object to, though a step that splits a text finds no parts in it.
-    first = with_rows[0]
-    lacks_a_part = isinstance(first, IndexError) or (isinstance(first, KeyError) and int in map(type, first.args))
-    is_constant = bool(without_rows) and len({*map(_worded, (*with_rows, *without_rows))}) == 1
-    return _worded(first) if is_constant and not lacks_a_part else None
+    first, *others = {*map(_worded, (*with_rows, *without_rows))}
+    return first if without_rows and not others and not _TOO_FEW_PARTS.search(first) else None
 
 
 def _is_broken_code(error: BaseException) -> bool:

@@ -82,7 +82,8 @@ class TableModel(WorkerModel):
             try:
                 answer = self._through(inputs, marks)
             except InvalidInputError as error:
-                raise self._cell_at_fault(inputs) or error from None
+                is_the_librarys = error.__cause__ is not None  # ours name their cell already
+                raise (self._cell_at_fault(inputs) if is_the_librarys else None) or error from None
         profile = Profile.end_to_end(self.plan(method), (np.diff(marks) * 1e6).tolist()) if timed else Profile([], 0)
         wanted = outputs or [name for name in answer if name != UNSEEN]
         return {name: answer[name] for name in wanted}, Profile(profile.operators, profile.duration_us)
@@ -121,9 +122,9 @@ class TableModel(WorkerModel):
 
     def _cell_at_fault(self, inputs: Values) -> InvalidInputError | None:
         """The first missing or unknown value that, put in a row that runs, stops it from running."""
-        if self.example is None:
-            return None
         unseen = {name: self._unseen[:, at] for name, at in self._counted.items()}
+        if self.example is None or not self._runs(self.example):  # it may not, with this request's params
+            return None
         for at, column in enumerate(self.columns):
             name, cell = (
                 (MATRIX, np.s_[:, at] if inputs[MATRIX].ndim > 1 else ...) if self.matrix else (column.name, ...)
@@ -134,9 +135,7 @@ class TableModel(WorkerModel):
             for row in (row for row in (missing, strange) if row is not None and name in self.example and values):
                 trial = {key: value.copy() for key, value in self.example.items()}
                 trial[name][cell] = values[row]
-                try:
-                    self._through(trial, [])
-                except InvalidInputError:
+                if not self._runs(trial):
                     what = (
                         "a missing value"
                         if row == missing
@@ -144,6 +143,13 @@ class TableModel(WorkerModel):
                     )
                     return column.invalid(row, f"the model can't take {what}")
         return None
+
+    def _runs(self, inputs: Values) -> bool:
+        try:
+            self._through(inputs, [])
+        except InvalidInputError:
+            return False
+        return True
 
 
 def specs_of(answer: Mapping[str, Array], classes: Mapping[str, Sequence[Any]]) -> tuple[TensorSpec, ...]:
