@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError, quote, unknown
+from modelpool.runtime.errors import InvalidInputError, LoadError, ShapeError, TooLargeError, quote, unknown
 
 Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = dict[str, Any]
@@ -106,7 +106,7 @@ class TensorSpec:
                     break
             else:
                 return
-        raise self.invalid(f"expected shape {list(self.shape)}, got {list(shape)}")
+        raise ShapeError(f"input {quote(self.name)}: expected shape {list(self.shape)}, got {list(shape)}")
 
     def as_tensor(self, value: Any) -> Array:
         """An output as one array, for formats that hold nothing else. Records become [rows, classes]."""
