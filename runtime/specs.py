@@ -167,20 +167,6 @@ class MethodSpec:
         specs = {spec.name: spec for spec in self.inputs if spec.shape != () or not spec.optional}
         return specs if all(one.kind == "tensor" and one.shape in ((-1,), (-1, 1)) for one in specs.values()) else {}
 
-    def respelled(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The inputs, with a table's columns under the model's own spelling of their names."""
-        if given.keys() <= self.inputs_by_name.keys():
-            return given
-        values = dict(given)
-        absent = [spec.name for spec in self.inputs if spec.nullable and spec.name not in given]
-        spellings = [*map(folded, absent)]
-        for name in (name for name in given if isinstance(name, str) and name not in self.inputs_by_name):
-            if spellings.count(spelling := folded(name)) == 1:
-                if (own := absent[spellings.index(spelling)]) in values:
-                    raise InvalidInputError(f"the column {quote(own)} is given twice, once as {quote(name)}")
-                values[own] = values.pop(name)
-        return values
-
     def input(self, name: str) -> TensorSpec:
         if spec := self.inputs_by_name.get(name):
             return spec
@@ -212,3 +198,18 @@ class MethodSpec:
         if not names:
             return () if self.is_open_ended else self.output_names
         return tuple({self.output(name).name: None for name in names})
+
+
+def respelled(method: MethodSpec, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The inputs, with a table's columns under the model's own spelling of their names."""
+    if given.keys() <= method.inputs_by_name.keys():
+        return given
+    values = dict(given)
+    absent = [spec.name for spec in method.inputs if spec.nullable and spec.name not in given]
+    spellings = [*map(folded, absent)]
+    for name in (name for name in given if isinstance(name, str) and name not in method.inputs_by_name):
+        if spellings.count(spelling := folded(name)) == 1:
+            if (own := absent[spellings.index(spelling)]) in values:
+                raise InvalidInputError(f"the column {quote(own)} is given twice, once as {quote(name)}")
+            values[own] = values.pop(name)
+    return values

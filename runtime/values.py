@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values, respelled
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MOST_TEXTS_MEASURED = 1024  # since this is done on the event loop
@@ -59,7 +59,7 @@ def concatenate(parts: list[Any]) -> Array:
 
 
 def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
-    inputs = method.respelled(inputs)
+    inputs = respelled(method, inputs)
     values = {
         name: conform(method.input(name), value) for name, value in inputs.items() if not method.input(name).unused
     }

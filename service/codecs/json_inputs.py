@@ -7,7 +7,7 @@ from typing import Any
 
 from modelpool.runtime.choosing import Given
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
+from modelpool.runtime.specs import MethodSpec, TensorSpec, Values, respelled
 from modelpool.service.codecs.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
 from modelpool.service.codecs.tables.cells import Cells
 from modelpool.service.codecs.tables.columns import read_table
@@ -19,7 +19,7 @@ def read_tensors(document: JsonDocument, inputs: Any, instances: Any, method: Me
     if instances is not None:
         values = _rows(document, instances, method)
     elif _is_by_name(inputs, method):
-        values, fields = {}, method.respelled(document.fields(inputs, '"inputs"'))
+        values, fields = {}, respelled(method, document.fields(inputs, '"inputs"'))
         if method.inputs and method.inputs[0].columns and method.inputs[0].name not in fields:
             return read_table(as_table(fields), method, ())[0]
         for name, node in fields.items():
