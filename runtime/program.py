@@ -88,7 +88,7 @@ def _name_columns(model: Model, options: LoadOptions) -> None:
             **model.methods,
             method.name: replace(method, inputs=(replace(method.inputs[0], columns=names),)),
         }
-    elif options.columns:
+    elif options.columns and options.columns != tuple(method.inputs_by_name):
         raise LoadError(
             f"its {len(names)} columns must differ, and fit one input of [rows, features]; it takes {shapes}"
         )

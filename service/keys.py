@@ -11,7 +11,7 @@ from modelpool.service.record import Record
 from modelpool.service.settings import Settings
 
 _OPEN_PATHS = {"/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready", "/ping"}
-_OPEN_PATHS |= {"/", "/docs", "/openapi.json"}
+_OPEN_PATHS |= {"/version", "/", "/docs", "/openapi.json"}
 _OPEN_FOLDERS = ("/docs/", "/console/")
 _WHERE = "if the server was given none, `modelpool key` prints the one that it made"
 

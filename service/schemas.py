@@ -48,6 +48,9 @@ class PredictReply(Record):
     outputs: dict[str, Any]
     trace_id: str | None = None
     truncated: list[int] | None = Field(None, description="The rows whose text was cut, if any was.")
+    unseen: dict[str, int] | None = Field(
+        None, description="By column, how many rows have a category new to the model."
+    )
     members: dict[str, str] | None = Field(None, description="For a pipeline, the version of each model that it used.")
 
 

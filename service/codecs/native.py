@@ -136,9 +136,9 @@ class NativeCall(TensorCall):
                 return self._read_table(Cells.from_rows(names, rows), method)
             inputs = rows
         elif frame and (instances := frame[1]):
-            return self._read_table(open_records(document, instances, quote(frame[0])), method)
+            return self._read_table(open_records(document, instances, quote(frame[0]), method), method)
         if inputs is None and are_records(instances, method):
-            return self._read_table(open_records(document, instances, '"instances"'), method)
+            return self._read_table(open_records(document, instances, '"instances"', method), method)
         self._refuse_keep()
         return read_tensors(document, inputs, instances, method)
 

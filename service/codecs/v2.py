@@ -132,7 +132,7 @@ class V2Call(TensorCall):
         """A parameter can't be a list or an object."""
         parameters = {"trace_id": trace_id} if trace_id else {}
         for name, remark in self.remarks().items() if self.notes else ():
-            parameters[name] = urlencode(remark) if name == "members" else ",".join(map(str, remark))
+            parameters[name] = urlencode(remark) if isinstance(remark, dict) else ",".join(map(str, remark))
         return parameters
 
 

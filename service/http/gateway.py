@@ -90,5 +90,7 @@ class Gateway:
 def _as_headers(remarks: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
     if "truncated" in remarks:
         yield b"x-truncated", b"%d" % len(remarks["truncated"])
+    if "unseen" in remarks:
+        yield b"x-unseen", urlencode(remarks["unseen"]).encode()
     if "members" in remarks:
         yield b"x-members", urlencode(remarks["members"]).encode()

@@ -16,7 +16,7 @@ from modelpool.service import Client, create_app
 from modelpool.service.errors import UnauthorizedError
 from support.server import ADMIN, COMMAND, assert_error, eventually, free_port, run_cli, serving
 
-OPEN = {"/healthz", "/health", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"}
+OPEN = {"/healthz", "/health", "/version", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"}
 
 
 def bearer(key):

@@ -40,7 +40,7 @@ def routes(schema):
 
 
 def test_the_reference_has_each_flag_and_no_other():
-    rows = dict(re.findall(r"^\| `(\w+) (.*)", section("Commands"), re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(\w+)[ `](.*)", section("Commands"), re.MULTILINE))
     more = {"serve": section("Server settings"), "train": section("Training settings")}
     assert {name: flags_in(row + more.get(name, "")) for name, row in rows.items()} == {
         name: flags(name) for name in COMMANDS

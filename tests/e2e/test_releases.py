@@ -339,9 +339,6 @@ def test_what_cannot_be_done_says_why(server, client, tmp_path):
         client.rollback("single")
     with pytest.raises(ConflictError, match="not a candidate"):
         client.discard("single", 1)
-    (tmp_path / "m.handler.py").write_text("def after(y): return {'y': y}")
-    with pytest.raises(ForbiddenError, match=r"handler\.py"):
-        client.push("single", path)
     assert_error(server.post("/models/.hidden/versions?filename=m.onnx", content=b"x"), 400, "can't be a model's name")
 
 
@@ -357,6 +354,11 @@ def test_a_canarys_labels_are_its_own(client, server, home):
 
 
 def test_pushed_code_needs_consent(tmp_path):
-    with serving(tmp_path) as server:
+    path, served = models.save(models.scale(2), tmp_path / "m.onnx"), tmp_path / "served"
+    served.mkdir()
+    (tmp_path / "m.handler.py").write_text("def after(y): return {'y': y}")
+    with serving(served) as server, Client(server.url) as client:
         assert_error(server.post("/models/m/versions?filename=m.pkl", content=pickle.dumps(1)), 403, "--trust-models")
-    assert files_in(tmp_path) == []
+        with pytest.raises(ForbiddenError, match=r"handler\.py"):
+            client.push("m", path)
+    assert files_in(served) == []

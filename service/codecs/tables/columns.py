@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -11,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.specs import Array, MethodSpec, TensorSpec, Values, folded
 
 _AN_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 _MOST_NAMES, _LONGEST_COMPARED = 50, 64
@@ -29,11 +28,6 @@ class Table(Protocol):
         """One column as it came."""
 
 
-def folded(name: str) -> str:
-    """LightGBM writes underscores for the spaces in a name."""
-    return "_".join(unicodedata.normalize("NFC", name).casefold().split())
-
-
 def read_table(
     table: Table, method: MethodSpec, keep: Sequence[str], skip_unknown: bool = False
 ) -> tuple[Values, Values]:
@@ -48,7 +42,10 @@ def read_table(
             f"the column {quote(min(clashes))} can't be kept, since an output has that name; rename it"
         )
     places = {name: place for place, name in enumerate(table.names)}
-    if keep or len(places) < len(table.names) or places.keys() != specs.keys():
+    if [*specs] == ["X"] and specs["X"].nullable and len(others := places.keys() - {*keep, *table.indexes}) == 1:
+        places = _match(table, {(name := others.pop()): specs["X"]}, keep, skip_unknown)  # the model names no column
+        places["X"] = places[name]
+    elif keep or len(places) < len(table.names) or places.keys() != specs.keys():
         places = _match(table, specs, keep, skip_unknown)
     columns = {
         name: table.read(places[name], spec) for name, spec in specs.items() if name in places and not spec.unused

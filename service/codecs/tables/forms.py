@@ -29,11 +29,15 @@ def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None,
     return ArrowTable(body, kind == PARQUET)
 
 
-def open_records(document: JsonDocument, node: Any, what: str) -> Cells:
+def open_records(document: JsonDocument, node: Any, what: str, method: MethodSpec) -> Cells:
+    """Some of them may lack an optional column."""
     rows = enumerate(document.items(node, what))
-    return Cells.from_records(
-        [{name: plain(cell) for name, cell in document.fields(row, f"instance {at}").items()} for at, row in rows]
-    )
+    records = [{name: plain(cell) for name, cell in document.fields(row, f"instance {at}").items()} for at, row in rows]
+    if any(record.keys() != records[0].keys() for record in records):
+        given = (method.table_columns.get(name) for name in {name for record in records for name in record})
+        gaps = {spec.name: spec.if_absent for spec in given if spec and spec.optional and spec.nullable}
+        records = [gaps | record for record in records]
+    return Cells.from_records(records)
 
 
 def open_split(document: JsonDocument, node: Any) -> tuple[list[str] | None, list[Any]]:
