@@ -7,8 +7,7 @@ from itertools import islice
 from typing import IO, Any
 
 from modelpool.runtime.errors import InvalidInputError, missing_extra, quote
-from modelpool.runtime.specs import TensorSpec
-from modelpool.service.codecs.tables.columns import folded
+from modelpool.runtime.specs import TensorSpec, folded
 from modelpool.service.codecs.tables.csv_files import checked
 from modelpool.service.codecs.tables.headers import LINES_FOR_A_TITLE
 from modelpool.service.codecs.tables.numbers import find_decimal, number_columns

@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import TensorSpec
-from modelpool.service.codecs.tables.columns import folded
+from modelpool.runtime.specs import TensorSpec, folded
 from modelpool.service.codecs.tables.numbers import is_value
 
 LINES_FOR_A_TITLE = 20

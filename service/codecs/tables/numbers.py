@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import TensorSpec
-from modelpool.service.codecs.tables.columns import cell_error, folded
+from modelpool.runtime.specs import TensorSpec, folded
+from modelpool.service.codecs.tables.columns import cell_error
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 _BOOLEANS = {"true": True, "false": False}
