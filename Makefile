@@ -21,30 +21,30 @@ test-install: .venv/dev
 	$(BIN)/pytest tests/install
 
 test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
-	$(BIN)/pytest tests/api
+	$(BIN)/pytest tests/service/control
 
 test-engines: build/engines/installed
-	build/engines/bin/pytest tests/engines $(ARGS)
+	build/engines/bin/pytest tests/runtime/engines/graphs $(ARGS)
 
 test-tasks: build/engines/installed  ## Three hub models, or all nine with ARGS=--every-model
-	build/engines/bin/pytest tests/tasks $(ARGS)
+	build/engines/bin/pytest tests/runtime/tasks $(ARGS)
 
 test-tables: build/engines/installed
-	build/engines/bin/pytest tests/tables $(ARGS)
+	build/engines/bin/pytest tests/runtime/engines/tabular $(ARGS)
 
 test-examples: build/engines/installed
 	build/engines/bin/pytest tests/examples $(ARGS)
 
 test-platform: build/engines/installed build/tools  ## gRPC and OpenTelemetry
-	build/engines/bin/pytest tests/platform $(ARGS)
+	build/engines/bin/pytest tests/service/transports tests/service/observers $(ARGS)
 
 test-clients: build/engines/installed build/clients/installed build/perf-analyzer
-	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/clients/test_triton.py $(ARGS)
+	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/service/dialects/test_triton.py $(ARGS)
 	@# In a process of its own, since the two define the same protobuf messages.
-	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/clients/test_kserve.py $(ARGS)
+	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/service/dialects/test_kserve.py $(ARGS)
 
 test-console: .venv/dev build/web  ## Needs Debian's chromium and firefox-esr
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/console $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/service/console $(ARGS)
 
 test-image: .venv/dev  ## Needs Docker, or else root with Debian's buildah and mmdebstrap
 	$(BIN)/pytest tests/deploy/test_image.py
@@ -66,7 +66,7 @@ lint: .venv/dev build/typing build/web
 	$(BIN)/lint-imports
 
 proto: build/engines/installed
-	build/engines/bin/python -m grpc_tools.protoc -Iservice/grpc -oservice/grpc/inference.pb inference.proto
+	build/engines/bin/python -m grpc_tools.protoc -Iservice/transports/grpc -oservice/transports/grpc/inference.pb inference.proto
 
 format: .venv/dev build/web
 	build/web/bin/biome check --write
@@ -103,7 +103,7 @@ build/engines/installed: pyproject.toml constraints.txt | .venv/dev
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --constraint constraints.txt --editable '$(EVERYTHING)' $(REFERENCES)
 	touch $@
 
-build/clients/installed: tests/clients/requirements.txt | .venv/dev
+build/clients/installed: tests/service/dialects/requirements.txt | .venv/dev
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
 	touch $@

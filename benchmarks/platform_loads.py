@@ -14,7 +14,7 @@ from benchmarks.environments import environment, modelpool_packages
 from benchmarks.loads import LOADS, engine_call, expected_outputs, inputs_for, model_path
 from benchmarks.process import CORES, free_port
 from benchmarks.race import Entrant, Race
-from modelpool.service.grpc.messages import message_class
+from modelpool.service.transports.grpc.messages import message_class
 
 OURS = partial(environment, "modelpool-platform", modelpool_packages(extras="[grpc,otel]"))
 INFER = "/inference.GRPCInferenceService/ModelInfer"

@@ -1,6 +1,6 @@
 """Load a model once and run it from many threads, with no server."""
 
-from modelpool.runtime.errors import (
+from modelpool.runtime.core.errors import (
     ClosedError,
     ConflictError,
     DeadlineExceededError,
@@ -13,12 +13,12 @@ from modelpool.runtime.errors import (
     OverloadedError,
     TooLargeError,
 )
-from modelpool.runtime.handles import InputHandle, OutputHandle
-from modelpool.runtime.library import load
-from modelpool.runtime.predictor import Predictor
-from modelpool.runtime.program import Program
-from modelpool.runtime.specs import MethodSpec, TensorSpec
-from modelpool.runtime.tracing import Operator, Stage, Trace, Tracer
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec
+from modelpool.runtime.core.tracing import Operator, Stage, Trace, Tracer
+from modelpool.runtime.library.handles import InputHandle, OutputHandle
+from modelpool.runtime.library.load import load
+from modelpool.runtime.library.predictor import Predictor
+from modelpool.runtime.library.program import Program
 
 __all__ = [
     "ClosedError",

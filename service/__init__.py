@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from modelpool.service.client import Client, Prediction
     from modelpool.service.errors import ForbiddenError, UnauthorizedError, UnreachableError
-    from modelpool.service.http.app import create_app
+    from modelpool.service.server.app import create_app
     from modelpool.service.settings import Settings
 
 __all__ = ["Client", "ForbiddenError", "Prediction", "Settings", "UnauthorizedError", "UnreachableError", "create_app"]
-_MODULES = {"Client": "client", "Prediction": "client", "Settings": "settings", "create_app": "http.app"}
+_MODULES = {"Client": "client", "Prediction": "client", "Settings": "settings", "create_app": "server.app"}
 _MODULES |= dict.fromkeys(("ForbiddenError", "UnauthorizedError", "UnreachableError"), "errors")
 
 

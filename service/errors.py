@@ -1,6 +1,6 @@
 """Each error's status, over HTTP and gRPC."""
 
-from modelpool.runtime.errors import (
+from modelpool.runtime.core.errors import (
     ConflictError,
     DeadlineExceededError,
     EngineError,

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from modelpool.runtime.cache import DEFAULT_CACHE_BYTES, Cache, users_cache_folder
-from modelpool.runtime.cgroup import memory_limit
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.options import AnyCase, CommaList, Count, PoolOptions, Seconds, explain
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.settings import AnyCase, CommaList, Count, PoolOptions, Seconds, explain
+from modelpool.runtime.system.cache import DEFAULT_CACHE_BYTES, Cache, users_cache_folder
+from modelpool.runtime.system.cgroup import memory_limit
 
 
 def _check_origin(origin: str) -> str:
@@ -93,15 +93,6 @@ class Settings(BaseSettings, PoolOptions):
 
 def cache_of(settings: Settings) -> Cache | None:
     return Cache(settings.cache_dir.expanduser(), settings.cache_size) if settings.cache_size else None
-
-
-_FLAGS = {name: f"--{name.replace('_', '-')}" for name in Settings.model_fields}
-_FLAGS |= {"trust": "--trust-models", "example": "--example"}
-
-
-def worded(message: str) -> str:
-    """The library names its settings in backticks. Here they are flags."""
-    return re.sub(r"`(\w+)`", lambda found: _FLAGS.get(found[1], found[0]), message)
 
 
 def read_settings(**given: Any) -> Settings:

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
+from modelpool.runtime.core.errors import NEEDS_TRUST, LoadError, missing_extra, quote, unknown
 from modelpool.runtime.engines.contract import EngineModule, LoadOptions
 from modelpool.runtime.engines.onnx.graph import external_files
 from modelpool.runtime.engines.tabular.files import OWN_SUFFIXES, PICKLES, is_table_model
-from modelpool.runtime.errors import LoadError, missing_extra, quote, unknown
 
 # Runtimes read these once, as they are imported.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
@@ -47,7 +47,7 @@ class Engine:
         suffix = source.suffix.lower() if isinstance(source, Path) else self.suffixes[0]
         if suffix in self.suffixes_that_run_code and not options.trust:
             instead = "; or save it as skops.io.dump(model, 'model.skops'), which is not a pickle" * (suffix in PICKLES)
-            raise LoadError(f"loading it can run any code, so it needs your consent (`trust`){instead}")
+            raise LoadError(f"loading it can run any code, so it {NEEDS_TRUST}{instead}")
         if not self.is_installed():
             raise LoadError(f"it {missing_extra(self.name)}")
         for kind, asked, able in (

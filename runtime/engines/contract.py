@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from modelpool.runtime.cache import Cache
-from modelpool.runtime.mlflow import MlflowModel
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.tracing import Operator, Profile
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.tracing import Operator, Profile
+from modelpool.runtime.engines.mlflow import MlflowModel
+from modelpool.runtime.system.cache import Cache
 
 Verification: TypeAlias = Literal["minimal", "full"]
 _RANDOM = re.compile("rand|dropout|bernoulli|multinomial|uniform|gauss|gumbel|poisson|exponential|normal(?!i)", re.I)

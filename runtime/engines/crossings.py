@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.errors import quote
-from modelpool.runtime.specs import MAX_RANK, Array, Values
+from modelpool.runtime.core.errors import quote
+from modelpool.runtime.core.specs import MAX_RANK, Array, Values
 
 FEWER_ROWS, MORE_ROWS = 2, 3
 EVERY_AXIS = range(MAX_RANK)

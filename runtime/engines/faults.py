@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from modelpool.runtime.errors import DeviceError, InvalidInputError, LoadError, ModelpoolError, TooLargeError
+from modelpool.runtime.core.errors import DeviceError, InvalidInputError, LoadError, ModelpoolError, TooLargeError
 
 # Places in a runtime's source, and the folders of paths.
 _NOISE = re.compile(r"In user code:|\(at \S+\)|(?:Exception from|Check .* failed at) \S+:\d+:|(?<![\w/])/(?:[^\s/]+/)+")

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelpool.runtime.errors import quote
-from modelpool.runtime.specs import Array, TensorSpec, numpy_dtype
+from modelpool.runtime.core.errors import quote
+from modelpool.runtime.core.specs import Array, TensorSpec, numpy_dtype
 
 SCALAR_TYPES = {bool: "bool", int: "int64", float: "float64", str: "string"}
 

@@ -1,15 +1,15 @@
-"""Feeds requests to a Taker a few rows at a time, so that a large one neither floods its queue nor starves others."""
+"""Feeds requests to a JobRunner a few rows at a time, so that a large one starves no other."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
 from time import perf_counter
 
-from modelpool.runtime.job import Job, Outcome
-from modelpool.runtime.pipeline.flight import Part, Taker
-from modelpool.runtime.rows import join_rows, naming_the_row, split_rows
-from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.tracing import Profile, Span
+from modelpool.runtime.core.job import Job, Outcome
+from modelpool.runtime.core.rows import join_rows, naming_the_row, split_rows
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.tracing import Profile, Span
+from modelpool.runtime.pipeline.run import JobRunner, Part
 
 _WEIGHT_FOR_A_CLONE = 2000  # enough to fill a batch with short texts, and it delays a new caller by a few runs
 
@@ -26,7 +26,7 @@ class _Request:
 
 
 class ByRow:
-    """A Taker. `notes` are values of the rows that go to the job's notes, not to its outputs.
+    """A JobRunner. `notes` are values of the rows that go to the job's notes, not to its outputs.
 
     A request's first row starts at once. Later rows wait for room, which goes in turns to the oldest request and to
     the one that is nearest its end. Sharing it among all would make every large request late together.
@@ -34,14 +34,14 @@ class ByRow:
 
     def __init__(
         self,
-        taker: Taker,
+        runner: JobRunner,
         method: MethodSpec,
         notes: Sequence[str],
         weigh: Callable[[Values], int],
         clones: int,
         max_batch: int,
     ) -> None:
-        self._taker, self._method, self._notes, self._weigh = taker, method, notes, weigh
+        self._runner, self._method, self._notes, self._weigh = runner, method, notes, weigh
         self._clones, self._most_rows = clones, (clones + 1) * max_batch
         self._requests: dict[Job, _Request] = {}
         self._new: dict[_Request, None] = {}  # ordered sets
@@ -60,13 +60,13 @@ class ByRow:
         else:
             self._answer(request)
 
-    def withdraw(self, job: Job) -> None:
+    def cancel(self, job: Job) -> None:
         if request := self._requests.pop(job, None):
             self._new.pop(request, None)
             self._begun.pop(request, None)
             for part in list(request.in_hand):
                 self._let_go(request, part)
-                self._taker.withdraw(part)
+                self._runner.cancel(part)
             self._feed()
 
     def _feed(self) -> None:
@@ -87,7 +87,7 @@ class ByRow:
                 self._begun[request] = None
             else:
                 self._begun.pop(request, None)
-            self._taker.submit(part)
+            self._runner.submit(part)
         self._is_feeding = False
 
     def _next_request(self) -> _Request | None:
@@ -109,7 +109,7 @@ class ByRow:
     def _take(self, request: _Request, part: Part, outcome: Outcome) -> None:
         job, index = request.job, self._let_go(request, part)
         if isinstance(outcome, Exception):
-            self.withdraw(job)
+            self.cancel(job)
             job.ended_at = perf_counter()
             job.finish(naming_the_row(outcome, index, len(request.rows)))
             return

@@ -5,22 +5,22 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.errors import InvalidInputError, quote, unknown
-from modelpool.runtime.job import Job, Outcome
-from modelpool.runtime.pipeline.flight import Part, Taker
-from modelpool.runtime.pool.collator import count_rows
-from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.values import converted
+from modelpool.runtime.batching.collator import count_rows
+from modelpool.runtime.core.errors import InvalidInputError, quote, unknown
+from modelpool.runtime.core.job import Job, Outcome
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.values import converted
+from modelpool.runtime.pipeline.run import JobRunner, Part
 
 
 class Composite(Servable):
     own_method: MethodSpec
     own_example: Values | None = None
 
-    def __init__(self, taker: Taker) -> None:
+    def __init__(self, runner: JobRunner) -> None:
         super().__init__()
-        self._taker = taker
+        self._runner = runner
         self._in_hand: dict[Job, Part] = {}
 
     def example(self, method: MethodSpec) -> Values | None:
@@ -40,15 +40,15 @@ class Composite(Servable):
         part = Part(job, converted(job.inputs), partial(self._end, job))
         job.queued_at, self._in_hand[job] = perf_counter(), part
         try:
-            self._taker.submit(part)
+            self._runner.submit(part)
         except BaseException:
             self._in_hand.pop(job, None)
             raise
         return job in self._in_hand
 
-    def withdraw(self, job: Job) -> None:
+    def cancel(self, job: Job) -> None:
         if part := self._in_hand.pop(job, None):
-            self._taker.withdraw(part)
+            self._runner.cancel(part)
 
     def rows_first(self, job: Job, outputs: Values) -> Values:
         rows = count_rows({name: one for name, one in job.inputs.items() if getattr(one, "shape", None)})

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.options import explain, respell
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.settings import explain, respell
 
 FILE = "pipeline.toml"
 MAX_STEPS = 100

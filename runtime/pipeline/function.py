@@ -6,13 +6,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.job import Job, Outcome
-from modelpool.runtime.pool.scheduler import Scheduler
-from modelpool.runtime.specs import Values
+from modelpool.runtime.batching.scheduler import Scheduler
+from modelpool.runtime.core.job import Job, Outcome
+from modelpool.runtime.core.specs import Values
 
 
 class Function:
-    """A Taker that calls a function: on the event loop if that is quick, and otherwise within the CPU budget."""
+    """A JobRunner that calls a function: on the event loop if that is quick, and otherwise within the CPU budget."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Function:
             self._pending[job] = future = self._scheduler.compute(partial(self._call, job))
             future.add_done_callback(partial(self._resume, job))
 
-    def withdraw(self, job: Job) -> None:
+    def cancel(self, job: Job) -> None:
         if future := self._pending.pop(job, None):
             future.cancel()
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.errors import LoadError, ModelpoolError
-from modelpool.runtime.handlers.outline import ANSWER, CARRIED, FOR_THE_MODEL, METHOD, HandlerFailedError
-from modelpool.runtime.handlers.workers import HandlerWorkers
-from modelpool.runtime.job import AwaitedJob, Job
+from modelpool.runtime.batching.calls import HandlerWorkers
+from modelpool.runtime.core.errors import LoadError, ModelpoolError
+from modelpool.runtime.core.job import AwaitedJob, Job
+from modelpool.runtime.core.servable import Servable, Trial
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
+from modelpool.runtime.core.tracing import Operator
+from modelpool.runtime.core.values import conform_all
+from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_MODEL, METHOD, HandlerFailedError
+from modelpool.runtime.library.samples import guesses
 from modelpool.runtime.pipeline.composite import Composite
-from modelpool.runtime.pipeline.flight import Step, Steps
+from modelpool.runtime.pipeline.run import Step, Steps
 from modelpool.runtime.pipeline.wrapped import Wrapped
-from modelpool.runtime.samples import guesses
-from modelpool.runtime.servable import Servable, Trial
-from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
-from modelpool.runtime.tracing import Operator
-from modelpool.runtime.values import conform_all
 
 
 class Handled(Wrapped):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
-from modelpool.runtime.errors import LoadError, ModelpoolError, quote
+from modelpool.runtime.core.errors import LoadError, ModelpoolError, quote
+from modelpool.runtime.core.servable import Servable
 from modelpool.runtime.pipeline.definition import Definition, is_a_pipeline, read_definition
-from modelpool.runtime.servable import Servable
 
 Wanted: TypeAlias = tuple[str, str | None]
 """A model's name and version, as a step gives them."""
@@ -53,7 +53,7 @@ class Members:
         self._survey([name], definition, sizes)
         total = sum(filter(None, sizes.values()))
         if total > (room := self._room_for({self._find(member) for member, _ in sizes})):
-            raise LoadError(f"its members take {total} bytes together, over the budget's {room:.0f} (`memory_budget`)")
+            raise LoadError(f"its members take {total} bytes together, over the budget's {room:.0f} (--memory-budget)")
         leases: dict[Wanted, Servable] = {}
         try:
             # A pipeline takes no room, and needs the turn itself in order to load.

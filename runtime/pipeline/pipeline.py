@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.errors import (
+from modelpool.runtime.core.errors import (
     EngineError,
     InvalidInputError,
     LoadError,
@@ -17,16 +17,16 @@ from modelpool.runtime.errors import (
     ShapeError,
     quote,
 )
-from modelpool.runtime.job import AwaitedJob, Job, Outcome
+from modelpool.runtime.core.job import AwaitedJob, Job, Outcome
+from modelpool.runtime.core.servable import Servable, Trial
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.tracing import Operator
+from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.definition import Definition
-from modelpool.runtime.pipeline.flight import Flight, Step
 from modelpool.runtime.pipeline.members import Leases, Members, release
+from modelpool.runtime.pipeline.run import PipelineRun, Step
 from modelpool.runtime.pipeline.wiring import METHOD, Wire, Wiring, wire
-from modelpool.runtime.servable import Servable, Trial
-from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.tracing import Operator
-from modelpool.runtime.values import conform_all
 
 
 class Pipeline(Composite):
@@ -36,8 +36,8 @@ class Pipeline(Composite):
 
     def __init__(self, definition: Definition, members: Members, leases: Leases) -> None:
         """Raises LoadError unless the leased versions fit together."""
-        super().__init__(flights := _Flights(self, members))
-        self.definition, self._flights = definition, flights
+        super().__init__(runs := _Runs(self, members))
+        self.definition, self._runs = definition, runs
         self.members = [(step.model, step.version) for step in definition.step]
         self._wired: tuple[int, ...] = ()
         self._misfit: str | None = None
@@ -61,7 +61,7 @@ class Pipeline(Composite):
 
     def problem(self) -> str | None:
         try:
-            if leases := self._flights.members.loaded(self.members):
+            if leases := self._runs.members.loaded(self.members):
                 self.wiring_for(leases)
         except ModelpoolError as error:
             return str(error)
@@ -125,13 +125,13 @@ class Pipeline(Composite):
         return values
 
 
-class _Flights:
-    """The pipeline's Taker."""
+class _Runs:
+    """The pipeline's JobRunner."""
 
     def __init__(self, pipeline: Pipeline, members: Members) -> None:
         self.members, self._pipeline = members, pipeline
         self._waiting: dict[Job, asyncio.Task[Leases]] = {}
-        self._flying: dict[Job, tuple[Flight, Leases]] = {}
+        self._running: dict[Job, tuple[PipelineRun, Leases]] = {}
 
     def submit(self, job: Job) -> None:
         job.queued_at = perf_counter()
@@ -144,12 +144,12 @@ class _Flights:
         )
         task.add_done_callback(partial(self._resume, job))
 
-    def withdraw(self, job: Job) -> None:
+    def cancel(self, job: Job) -> None:
         if task := self._waiting.pop(job, None):
             task.cancel()
-        if flying := self._flying.pop(job, None):
-            flying[0].stop()
-            release(flying[1])
+        if running := self._running.pop(job, None):
+            running[0].stop()
+            release(running[1])
 
     def _resume(self, job: Job, task: asyncio.Task[Leases]) -> None:
         is_wanted = self._waiting.pop(job, None) is not None
@@ -173,11 +173,11 @@ class _Flights:
             return
         job.leases = leases
         steps = [_step(one, leases[one.step.model, one.step.version], wiring) for one in wiring.wires]
-        self._flying[job] = (flight := Flight(job, steps, partial(self._end, job, wiring))), leases
-        flight.start()
+        self._running[job] = (run := PipelineRun(job, steps, partial(self._end, job, wiring))), leases
+        run.start()
 
     def _end(self, job: Job, wiring: Wiring, outcome: Outcome) -> None:
-        release(leases := self._flying.pop(job)[1])
+        release(leases := self._running.pop(job)[1])
         versions = {
             name if version is None else f"{name}@{version}": one.version for (name, version), one in leases.items()
         }

@@ -1,14 +1,14 @@
 """A text or image task, wired around a Pool."""
 
+from modelpool.runtime.batching.padding import prove_padding
+from modelpool.runtime.batching.pool import Pool
+from modelpool.runtime.batching.scheduler import Scheduler
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import Values
 from modelpool.runtime.pipeline.by_row import ByRow
-from modelpool.runtime.pipeline.flight import Step, Steps, picking
 from modelpool.runtime.pipeline.function import Function
+from modelpool.runtime.pipeline.run import Step, Steps, picking
 from modelpool.runtime.pipeline.wrapped import Wrapped
-from modelpool.runtime.pool.padding import prove_padding
-from modelpool.runtime.pool.pool import Pool
-from modelpool.runtime.pool.scheduler import Scheduler
-from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import Values
 from modelpool.runtime.tasks.task import Task
 
 _QUICK_WEIGHT = 1500  # characters, which take under a millisecond to tokenise

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 
-from modelpool.runtime.errors import LoadError, NotFoundError, quote, unknown
+from modelpool.runtime.core.errors import LoadError, NotFoundError, quote, unknown
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec
 from modelpool.runtime.pipeline.definition import Definition, StepDefinition
-from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import MethodSpec, TensorSpec
 
 METHOD = "predict"
 _A_TYPO = 0.8

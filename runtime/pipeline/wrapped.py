@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from modelpool.runtime.job import Job
+from modelpool.runtime.core.job import Job
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.tracing import Operator
 from modelpool.runtime.pipeline.composite import Composite
-from modelpool.runtime.pipeline.flight import Taker
-from modelpool.runtime.servable import Servable
-from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.tracing import Operator
+from modelpool.runtime.pipeline.run import JobRunner
 
 
 class Wrapped(Composite):
     """It owns `core`, whose own methods stay as they are. If it `leads`, the new method is the default."""
 
     def __init__(
-        self, core: Servable, method: MethodSpec, taker: Taker, leads: bool, described: Mapping[str, Any]
+        self, core: Servable, method: MethodSpec, runner: JobRunner, leads: bool, described: Mapping[str, Any]
     ) -> None:
         self._core, self._leads, self._described, last_run = core, leads, described, core.last_run
-        super().__init__(taker)
+        super().__init__(runner)
         self.own_method, self.methods, self.last_run = method, {**core.methods, method.name: method}, last_run
         self.engine, self.trial, self.stats, self.max_batch = core.engine, core.trial, core.stats, core.max_batch
         self.task, self.task_method, self.refusal = core.task, core.task_method, core.refusal
@@ -56,8 +56,8 @@ class Wrapped(Composite):
     def submit(self, job: Job) -> bool:
         return super().submit(job) if job.method == self.own_method.name else self._core.submit(job)
 
-    def withdraw(self, job: Job) -> None:
-        (super().withdraw if job.method == self.own_method.name else self._core.withdraw)(job)
+    def cancel(self, job: Job) -> None:
+        (super().cancel if job.method == self.own_method.name else self._core.cancel)(job)
 
     def rows_first(self, job: Job, outputs: Values) -> Values:
         return (super().rows_first if job.method == self.own_method.name else self._core.rows_first)(job, outputs)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.pictures import check_size, example_picture, read_picture
-from modelpool.runtime.pretrained.folder import IMAGE_CONFIG, PROCESSOR_CONFIG
-from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.tasks.facts import Facts, unsupported
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.pictures import check_size, example_picture, read_picture
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.sources.pretrained import IMAGE_CONFIG, PROCESSOR_CONFIG
+from modelpool.runtime.tasks.config import TaskConfig, unsupported
 from modelpool.runtime.tasks.task import Options
 
 _BILINEAR, _BICUBIC = 2, 3
@@ -41,7 +41,7 @@ class ImageProcessor:
     notes: tuple[str, ...] = ()
     padding: Mapping[str, int] | None = None
 
-    def __init__(self, facts: Facts, forward: MethodSpec) -> None:
+    def __init__(self, facts: TaskConfig, forward: MethodSpec) -> None:
         if len(forward.required_inputs) != 1 or forward.only_input().dtype != "float32":
             raise LoadError("an image task needs a graph with one float32 input")
         self._input = forward.only_input()
@@ -92,7 +92,7 @@ class ImageProcessor:
         return {self._input.name: pixels}
 
 
-def _read_config(facts: Facts) -> tuple[str, str, dict[str, Any]]:
+def _read_config(facts: TaskConfig) -> tuple[str, str, dict[str, Any]]:
     """The file, the processor's name and its settings. As in transformers, a null replaces the class's default."""
     nested = facts.file(PROCESSOR_CONFIG).get("image_processor")
     file, given = (IMAGE_CONFIG, facts.file(IMAGE_CONFIG)) if nested is None else (PROCESSOR_CONFIG, nested)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 
+from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.rows import join_rows, naming_the_row, split_rows
+from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.tracing import Operator, Profile, Span
 from modelpool.runtime.engines.contract import Model, Runner
-from modelpool.runtime.errors import ModelpoolError
-from modelpool.runtime.rows import join_rows, naming_the_row, split_rows
-from modelpool.runtime.specs import Values
 from modelpool.runtime.tasks.task import Task
-from modelpool.runtime.tracing import Operator, Profile, Span
 
 
 class TaskModel(Model):

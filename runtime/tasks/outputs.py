@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelpool.runtime.errors import InvalidInputError
-from modelpool.runtime.specs import Array, Values
+from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.specs import Array, Values
 from modelpool.runtime.tasks.task import Options
 
 # Each takes [tokens, size]. There is no padding left to mask.

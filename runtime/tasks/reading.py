@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from modelpool.runtime.errors import LoadError, ModelpoolError, quote
-from modelpool.runtime.options import TaskSettings
-from modelpool.runtime.pretrained.folder import (
+from modelpool.runtime.core.errors import LoadError, ModelpoolError, quote
+from modelpool.runtime.core.settings import TaskSettings
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
+from modelpool.runtime.library.program import Program
+from modelpool.runtime.sources.pretrained import (
     CHAT_TEMPLATE,
     CONFIG,
     MODULES,
@@ -12,9 +14,7 @@ from modelpool.runtime.pretrained.folder import (
     TOKENIZER_CONFIG,
     folder_of,
 )
-from modelpool.runtime.program import Program
-from modelpool.runtime.specs import MethodSpec, TensorSpec, Values
-from modelpool.runtime.tasks.facts import DEFAULT, Facts, needs_chat_template, unsupported
+from modelpool.runtime.tasks.config import DEFAULT, TaskConfig, needs_chat_template, unsupported
 from modelpool.runtime.tasks.outputs import POOLINGS, Classifier, Embedder, Scorer
 from modelpool.runtime.tasks.task import Back, Front, Task
 from modelpool.runtime.tasks.text import IDS, Tokeniser
@@ -36,7 +36,7 @@ def find_task(program: Program, settings: TaskSettings) -> Task | None:
             if settings.asks_for_a_task():
                 raise LoadError(f"there is no {CONFIG} beside the model")
             return None
-        facts = Facts(folder, settings)
+        facts = TaskConfig(folder, settings)
         if not (facts.config.keys() & {"architectures", "model_type"} or settings.asks_for_a_task()):
             return None  # some other program's config.json
         with program.predictor() as predictor:
@@ -50,7 +50,7 @@ def find_task(program: Program, settings: TaskSettings) -> Task | None:
     return None
 
 
-def _assemble(facts: Facts, forward: MethodSpec, run: Callable[[Values], Values]) -> Task:
+def _assemble(facts: TaskConfig, forward: MethodSpec, run: Callable[[Values], Values]) -> Task:
     name = _task_name(facts, IDS in forward.inputs_by_name)
     _refuse_other_preparation(facts, name)
     front: Front
@@ -84,7 +84,7 @@ def _assemble(facts: Facts, forward: MethodSpec, run: Callable[[Values], Values]
     return Task(name, MethodSpec(method, inputs, outputs), front, forward, output, back, facts.decided)
 
 
-def _refuse_other_preparation(facts: Facts, task: str) -> None:
+def _refuse_other_preparation(facts: TaskConfig, task: str) -> None:
     """With modules.json, its own config says whether sentence-transformers uses a template. Without, it always does."""
     facts.sentence_config()
     if task in ("embeddings", "rerank") and not facts.modules():
@@ -94,11 +94,11 @@ def _refuse_other_preparation(facts: Facts, task: str) -> None:
             raise needs_chat_template(TOKENIZER_CONFIG)
 
 
-def _architecture(facts: Facts) -> str:
+def _architecture(facts: TaskConfig) -> str:
     return str((facts.config.get("architectures") or [""])[0])
 
 
-def _task_name(facts: Facts, takes_text: bool) -> str:
+def _task_name(facts: TaskConfig, takes_text: bool) -> str:
     architecture, found = _architecture(facts), None
     if architecture.endswith("ForSequenceClassification"):
         found = "rerank" if len(_label_names(facts)) == 1 else "text-classification"
@@ -112,7 +112,7 @@ def _task_name(facts: Facts, takes_text: bool) -> str:
     raise LoadError(f"the architecture {quote(architecture)} in {CONFIG} has no task that is supported")
 
 
-def _embedder(facts: Facts, forward: MethodSpec, front: Front) -> tuple[str, Embedder]:
+def _embedder(facts: TaskConfig, forward: MethodSpec, front: Front) -> tuple[str, Embedder]:
     modules, stated = facts.modules(), None
     file = f"{modules.get('Pooling')}/{CONFIG}"
     if "Pooling" in modules and facts.settings.pooling is None:
@@ -149,7 +149,7 @@ def _output(forward: MethodSpec, names: tuple[str, ...]) -> str:
     raise LoadError(f"the graph has no output named {quote(names[0])}, only {quote(given)}")
 
 
-def _activation(facts: Facts, reranks: bool = False) -> str:
+def _activation(facts: TaskConfig, reranks: bool = False) -> str:
     config, stated = facts.config, []
     if reranks:
         stated = [
@@ -167,13 +167,13 @@ def _activation(facts: Facts, reranks: bool = False) -> str:
     return str(facts.decide("activation", (by_problem, CONFIG), (by_count, CONFIG)))
 
 
-def _labels(facts: Facts) -> list[str]:
+def _labels(facts: TaskConfig) -> list[str]:
     labels = _label_names(facts)
     facts.decide("labels", (len(labels), CONFIG))
     return labels
 
 
-def _label_names(facts: Facts) -> list[str]:
+def _label_names(facts: TaskConfig) -> list[str]:
     if not (named := facts.config.get("id2label")):
         return [f"LABEL_{number}" for number in range(facts.config.get("num_labels", 2))]
     return [str(named[str(number)]) for number in range(len(named))]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import MethodSpec, Values
 
 Options: TypeAlias = Mapping[str, Any]
 """What one request asks for beside its inputs, such as `truncate`."""

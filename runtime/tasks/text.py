@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.errors import InvalidInputError, LoadError, TooLargeError, quote, unknown
-from modelpool.runtime.pretrained.folder import CONFIG, SENTENCE_CONFIGS, SENTENCE_MODEL_CONFIG, TOKENIZER_CONFIG
-from modelpool.runtime.specs import MethodSpec, Values
-from modelpool.runtime.tasks.facts import DEFAULT, Facts
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, TooLargeError, quote, unknown
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.sources.pretrained import CONFIG, SENTENCE_CONFIGS, SENTENCE_MODEL_CONFIG, TOKENIZER_CONFIG
+from modelpool.runtime.tasks.config import DEFAULT, TaskConfig
 from modelpool.runtime.tasks.task import Options
 from modelpool.runtime.tasks.tokenizer_files import open_tokenizer
 
@@ -29,7 +29,7 @@ class Tokeniser:
     notes: tuple[str, ...] = ("tokens", "truncated")
     padding: Mapping[str, int] | None
 
-    def __init__(self, facts: Facts, forward: MethodSpec, names: tuple[str, ...]) -> None:
+    def __init__(self, facts: TaskConfig, forward: MethodSpec, names: tuple[str, ...]) -> None:
         """`names` are the task's text inputs: one, or the two of a pair."""
         if strange := {spec.name for spec in forward.required_inputs} - {IDS, MASK, TYPES}:
             raise LoadError(f"the graph takes {quote(sorted(strange))}, which a tokeniser doesn't give")
@@ -129,7 +129,7 @@ def _layout(tokenizer: Any, count: int) -> list[tuple[int | None, int, int]]:
     return layout
 
 
-def _max_tokens(facts: Facts) -> int:
+def _max_tokens(facts: TaskConfig) -> int:
     config, tokenizer_config = facts.config, facts.file(TOKENIZER_CONFIG)
     positions = config.get("max_position_embeddings", 0) - 2 * (config.get("model_type") in _TWO_POSITIONS_UNUSED)
     positions = positions if positions > 0 else _NO_LIMIT

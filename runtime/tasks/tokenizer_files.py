@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.pretrained.folder import TOKENIZER_CONFIG
-from modelpool.runtime.tasks.facts import Facts, unsupported
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.sources.pretrained import TOKENIZER_CONFIG
+from modelpool.runtime.tasks.config import TaskConfig, unsupported
 
 _WORD_PIECES = ("bert", "distilbert", "electra", "mobilebert", "squeezebert", "mpnet")
 _SPELLING = {
@@ -16,7 +16,7 @@ _SPELLING = {
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def open_tokenizer(facts: Facts) -> tuple[Any, str]:
+def open_tokenizer(facts: TaskConfig) -> tuple[Any, str]:
     """Also gives the side that a long text is cut from."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would be outside the CPU budget
     import tokenizers
@@ -47,7 +47,7 @@ def open_tokenizer(facts: Facts) -> tuple[Any, str]:
     return tokenizer, side
 
 
-def _read(facts: Facts, is_bert: bool) -> Any:
+def _read(facts: TaskConfig, is_bert: bool) -> Any:
     import tokenizers
 
     file = next((name for name in ("tokenizer.json", "vocab.txt") if (facts.folder / name).is_file()), None)

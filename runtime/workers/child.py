@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from modelpool.runtime.errors import EngineError, ModelpoolError
-from modelpool.runtime.memory import trim_allocator, use_one_heap
+from modelpool.runtime.core.errors import EngineError, ModelpoolError
+from modelpool.runtime.system.memory import trim_allocator, use_one_heap
 from modelpool.runtime.workers.channel import Channel
 
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines import Engine
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import failing_as
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.memory import trim_allocator
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Values
+from modelpool.runtime.system.memory import trim_allocator
 
 
 class HostedModel:

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelpool.runtime.cache import Cache, kept
+from modelpool.runtime.core.errors import LoadError
 from modelpool.runtime.engines import companions
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.fingerprint import digest
+from modelpool.runtime.system.cache import Cache, kept
+from modelpool.runtime.system.fingerprint import digest
 
 
 class PrivateCopy:

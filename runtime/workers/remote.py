@@ -9,14 +9,14 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, cast
 
+from modelpool.runtime.core.errors import ConflictError, DeadlineExceededError, EngineError, LoadError, quote
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines import Engine
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
-from modelpool.runtime.errors import ConflictError, DeadlineExceededError, EngineError, LoadError, quote
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Values
-from modelpool.runtime.tracing import Operator, Profile
-from modelpool.runtime.workers.crew import LONGEST_START, Crew
 from modelpool.runtime.workers.hosted import HostedModel
+from modelpool.runtime.workers.pool import LONGEST_START, WorkerPool
 from modelpool.runtime.workers.private_copy import PrivateCopy
 from modelpool.runtime.workers.state_check import remembers
 from modelpool.runtime.workers.worker import Worker
@@ -37,8 +37,8 @@ class RemoteModel(Model):
         self.shares_weights &= engine.needs_workers or options.cache is not None
         for name, taken in milliseconds.items():
             phases.milliseconds[name] = round(phases.milliseconds.get(name, 0) + taken, 3)
-        self.crew = Crew(first, start)
-        self._stop_crew = weakref.finalize(self, self.crew.resize, 0)
+        self.workers = WorkerPool(first, start)
+        self._stop_workers = weakref.finalize(self, self.workers.resize, 0)
         self.keeps_state = dict.fromkeys(self.methods, False) if self.keeps_no_state else {}
         """For each method, once its first run has shown."""
         self._clones = 0
@@ -51,25 +51,25 @@ class RemoteModel(Model):
     def count_clones(self, change: int) -> None:
         with self._lock:
             self._clones += change
-            self.crew.resize(max(1, self._clones))
+            self.workers.resize(max(1, self._clones))
 
     def plan(self, method: str) -> list[Operator]:
-        with self.crew.borrow() as worker:
+        with self.workers.borrow() as worker:
             return cast(list[Operator], worker.call("plan", method))
 
     def crossing(self, method: str, fewer: Values, more: Values) -> str | None:
-        with self.crew.borrow() as worker:
+        with self.workers.borrow() as worker:
             return cast(str | None, worker.call("crossing", method, fewer, more))
 
     def prepare(self, method: str) -> None:
-        with self.crew.borrow() as worker:
+        with self.workers.borrow() as worker:
             worker.call("prepare", method)
 
     def shrink(self) -> None:
-        self.crew.free_memory("shrink")
+        self.workers.free_memory("shrink")
 
     def close(self) -> None:
-        self._stop_crew()
+        self._stop_workers()
         self._copy.close()
 
 
@@ -97,7 +97,7 @@ class RemoteRunner(Runner):
         return cast(tuple[Values, Profile], self._call("trace", method, inputs, outputs))
 
     def clear_intermediates(self) -> None:
-        self._model.crew.free_memory("clear_intermediates")
+        self._model.workers.free_memory("clear_intermediates")
 
     def interrupt(self) -> None:
         self._abandoned_at = min(self._abandoned_at, monotonic())
@@ -107,7 +107,7 @@ class RemoteRunner(Runner):
 
     def _call(self, what: str, method: str, inputs: Values, outputs: Sequence[str]) -> Any:
         model, self._abandoned_at = self._model, math.inf
-        with model.crew.borrow(lambda: monotonic() > self._abandoned_at) as worker:
+        with model.workers.borrow(lambda: monotonic() > self._abandoned_at) as worker:
             call = partial(worker.call, give_up=lambda: monotonic() > self._abandoned_at + _GRACE)
             if method not in model.keeps_state:
                 spec = model.methods[method]

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.errors import InvalidInputError, TooLargeError
-from modelpool.runtime.sameness import same
-from modelpool.runtime.specs import MethodSpec, Values
+from modelpool.runtime.core.errors import InvalidInputError, TooLargeError
+from modelpool.runtime.core.sameness import same
+from modelpool.runtime.core.specs import MethodSpec, Values
 
 
 def remembers(run: Callable[[Values], Values], method: MethodSpec, inputs: Values) -> bool:

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from modelpool.runtime.core.errors import DeadlineExceededError, DeviceError, EngineError, ModelpoolError
 from modelpool.runtime.engines.faults import plain
-from modelpool.runtime.errors import DeadlineExceededError, DeviceError, EngineError, ModelpoolError
 from modelpool.runtime.workers.channel import Channel, shared_memory
 
 logger = logging.getLogger(__name__)

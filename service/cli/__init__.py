@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from modelpool.runtime.errors import ModelpoolError
+from modelpool.runtime.core.errors import ModelpoolError
 from modelpool.service.cli import export, inspect, key, predict, releases, serve, train, tune
-from modelpool.service.settings import worded
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve.serve, inspect.inspect, predict.predict, export.export, tune.tune, train.train, key.key):
@@ -34,4 +33,4 @@ def main() -> None:
     try:
         app(prog_name="modelpool")
     except ModelpoolError as error:
-        sys.exit(f"modelpool: {worded(str(error))}")
+        sys.exit(f"modelpool: {error!s}")

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from modelpool.runtime.cache import Cache
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.pretrained.folder import needs_export, weights_in
-from modelpool.runtime.repository.layout import named_file, one_model
-from modelpool.runtime.repository.model_file import ModelFile
-from modelpool.runtime.repository.sources import resolve
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.sources.layout import named_file, one_model
+from modelpool.runtime.sources.manifest import ModelFile
+from modelpool.runtime.sources.pretrained import needs_export, weights_in
+from modelpool.runtime.sources.source import resolve
+from modelpool.runtime.system.cache import Cache
 from modelpool.service.settings import cache_of, read_settings
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A model file, a text or image model's folder, or hf://...")]

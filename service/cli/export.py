@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from modelpool.runtime.errors import LoadError
-from modelpool.service.text import printable
+from modelpool.runtime.core.errors import LoadError
+from modelpool.service.formats.terminal import printable
 
 
 def export(
@@ -16,8 +16,8 @@ def export(
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write. It must be new, or empty.")],
 ) -> None:
     """Write a folder with an ONNX graph, which serves with no torch."""
-    from modelpool.runtime.pretrained.export import export as export_into
-    from modelpool.runtime.repository.sources import safetensors_folder
+    from modelpool.runtime.library.export import export as export_into
+    from modelpool.runtime.sources.source import safetensors_folder
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("modelpool").setLevel(logging.INFO)

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from modelpool.runtime.library import load
-from modelpool.runtime.specs import TensorSpec
+from modelpool.runtime.core.specs import TensorSpec
+from modelpool.runtime.library.load import load
 from modelpool.service.cli.arguments import File, TrustModels, cache_for, model_file
 from modelpool.service.cli.operators import print_plan
 from modelpool.service.cli.tables import print_table
-from modelpool.service.text import printable
+from modelpool.service.formats.terminal import printable
 
 _FROZEN_SHOWN = 3
 
@@ -44,7 +44,7 @@ def inspect(
 
 
 def _print_trainable(path: Path, layers: int | None) -> None:
-    from modelpool.runtime.training.learner import format_of
+    from modelpool.runtime.tools.training.learner import format_of
 
     for stop, placements in format_of(path).describe(path, layers):
         rows: list[list[object]] = []

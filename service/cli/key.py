@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from modelpool.runtime.errors import NotFoundError, quote
+from modelpool.runtime.core.errors import NotFoundError, quote
 
 
 def key(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from modelpool.runtime.tracing import Operator, Trace
+from modelpool.runtime.core.tracing import Operator, Trace
 from modelpool.service.cli.tables import print_table
 
 _MOST_ROWS = 10

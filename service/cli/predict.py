@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from modelpool.runtime.errors import InvalidInputError, quote
+from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.service.cli.operators import print_trace
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz", ".jpg": "image/jpeg"}

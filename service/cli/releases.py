@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from modelpool.runtime.errors import ModelpoolError
+from modelpool.runtime.core.errors import ModelpoolError
 from modelpool.service.cli.tables import print_table
-from modelpool.service.text import printable
+from modelpool.service.formats.terminal import printable
 
 if TYPE_CHECKING:
     from modelpool.service.client import Client
-    from modelpool.service.schemas import Compared
+    from modelpool.service.formats.schemas import Compared
 
 _LOCAL = "http://127.0.0.1:8000"
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The served model.")]

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from modelpool.runtime.comparison import Comparison, differences
-from modelpool.runtime.errors import EngineError, InvalidInputError, NotFoundError, TooLargeError, quote
-from modelpool.runtime.specs import TensorSpec, Values
-from modelpool.runtime.values import conform
+from modelpool.runtime.core.errors import EngineError, InvalidInputError, NotFoundError, TooLargeError, quote
+from modelpool.runtime.core.specs import TensorSpec, Values
+from modelpool.runtime.core.values import conform
+from modelpool.runtime.releases.comparison import Comparison, differences
 from modelpool.service.cli.releases import print_comparison
 from modelpool.service.client import Client
-from modelpool.service.schemas import Compared, Metadata
+from modelpool.service.formats.schemas import Compared, Metadata
 
 _FIELDS = ("request_id", "model", "method", "options", "inputs", "outputs")
 

@@ -13,11 +13,11 @@ import httpx
 from rich.console import Console
 from rich.progress import Progress
 
-from modelpool.runtime.errors import InvalidInputError, ModelpoolError
-from modelpool.runtime.specs import TensorSpec
+from modelpool.runtime.core.errors import InvalidInputError, ModelpoolError
+from modelpool.runtime.core.specs import TensorSpec
 from modelpool.service.cli.table_files import PARQUET_SUFFIXES, Part, parts_of
 from modelpool.service.client import Client
-from modelpool.service.codecs.tables.forms import ARROW, CSV
+from modelpool.service.formats.tables.forms import ARROW, CSV
 
 
 def score(client: Client, file: Path, out: Path | None, query: dict[str, Any]) -> None:
@@ -88,7 +88,7 @@ def _csv_writer(stream: IO[bytes]) -> Iterator[Callable[[bytes], object]]:
 
 @contextmanager
 def _parquet_writer(stream: IO[bytes]) -> Iterator[Callable[[bytes], object]]:
-    from modelpool.service.codecs.tables.arrow_files import pa, pq
+    from modelpool.service.formats.tables.arrow_files import pa, pq
 
     with ExitStack() as stack:
         writers: list[Any] = []

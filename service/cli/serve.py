@@ -17,6 +17,6 @@ _SOURCES = typer.Argument(
 def serve(sources: Annotated[list[str] | None, _SOURCES] = None, **flags: Any) -> None:
     """Serve models over HTTP. Each flag is also a variable: --max-body is MODELPOOL_MAX_BODY."""
     settings = read_settings(**given(flags))
-    from modelpool.service.http import server
+    from modelpool.service.server import run
 
-    server.serve(sources or [], settings)
+    run.serve(sources or [], settings)

@@ -12,12 +12,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar, cast
 
-from modelpool.runtime.errors import InvalidInputError
-from modelpool.runtime.specs import TensorSpec
-from modelpool.service.codecs.json_reader import JsonDocument, plain
-from modelpool.service.codecs.tables.csv_files import read_rows
-from modelpool.service.codecs.tables.forms import ARROW, CSV
-from modelpool.service.codecs.tables.numbers import find_decimal, number_columns
+from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.specs import TensorSpec
+from modelpool.service.formats.json_reader import JsonDocument, plain
+from modelpool.service.formats.tables.csv_files import read_rows
+from modelpool.service.formats.tables.forms import ARROW, CSV
+from modelpool.service.formats.tables.numbers import find_decimal, number_columns
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -148,7 +148,7 @@ def _json_parts(rows: Iterable[bytes], share: Callable[[], float]) -> Iterator[P
 
 
 def _parquet_parts(stream: IO[bytes], name: str) -> Iterator[Part]:
-    from modelpool.service.codecs.tables.arrow_files import pq, reading, to_bytes
+    from modelpool.service.formats.tables.arrow_files import pq, reading, to_bytes
 
     with reading(name), pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20) as source:
         if not (total := source.metadata.num_rows):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from modelpool.service.text import printable
+from modelpool.service.formats.terminal import printable
 
 Step = TypeVar("Step")
 

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from modelpool.runtime.cgroup import cpu_budget
-from modelpool.runtime.errors import ModelpoolError
-from modelpool.runtime.options import explain
-from modelpool.runtime.training_records import Report, TrainingOptions
+from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.settings import explain
+from modelpool.runtime.releases.training_records import Report, TrainingOptions
+from modelpool.runtime.system.cgroup import cpu_budget
 from modelpool.runtime.workers.worker import Worker
 from modelpool.service.cli.arguments import File, model_file
 from modelpool.service.cli.flags import given, with_flags
 from modelpool.service.cli.tables import print_table
-from modelpool.service.text import printable
+from modelpool.service.formats.terminal import printable
 
 Data = Annotated[
     Path, typer.Argument(metavar="DATA", exists=True, dir_okay=False, help="An .npz or JSON file of labelled rows.")

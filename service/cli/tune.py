@@ -7,16 +7,16 @@ from zipfile import is_zipfile
 
 import typer
 
-from modelpool.runtime.cgroup import cpu_budget
+from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.settings import TUNABLE, PoolOptions, Tuned, read_settings
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.errors import ModelpoolError
-from modelpool.runtime.options import TUNABLE, PoolOptions, Tuned, read_settings
+from modelpool.runtime.system.cgroup import cpu_budget
 from modelpool.service.cli.arguments import File, TrustModels, cache_for, model_file
 from modelpool.service.cli.tables import print_table, progress
-from modelpool.service.text import printable
+from modelpool.service.formats.terminal import printable
 
 if TYPE_CHECKING:
-    from modelpool.runtime.tuning.search import Result
+    from modelpool.runtime.tools.tuning.search import Result
 
 
 def tune(
@@ -37,9 +37,9 @@ def tune(
     trust_models: TrustModels = False,
 ) -> None:
     """Find the best way to run a model on this machine, and write it to the model's settings file."""
-    from modelpool.runtime.repository.settings_file import set_line, written_in
-    from modelpool.runtime.repository.tuned import identity
-    from modelpool.runtime.tuning.search import Search
+    from modelpool.runtime.library.tuned import identity
+    from modelpool.runtime.sources.settings_file import set_line, written_in
+    from modelpool.runtime.tools.tuning.search import Search
 
     found = model_file(file)
     samples = example if example and (example.is_dir() or not is_zipfile(example)) else None

@@ -6,11 +6,11 @@ from datetime import datetime, time
 from itertools import islice
 from typing import IO, Any
 
-from modelpool.runtime.errors import InvalidInputError, missing_extra, quote
-from modelpool.runtime.specs import TensorSpec, folded
-from modelpool.service.codecs.tables.csv_files import checked
-from modelpool.service.codecs.tables.headers import LINES_FOR_A_TITLE
-from modelpool.service.codecs.tables.numbers import find_decimal, number_columns
+from modelpool.runtime.core.errors import InvalidInputError, missing_extra, quote
+from modelpool.runtime.core.specs import TensorSpec, folded
+from modelpool.service.formats.tables.csv_files import checked
+from modelpool.service.formats.tables.headers import LINES_FOR_A_TITLE
+from modelpool.service.formats.tables.numbers import find_decimal, number_columns
 
 try:
     import openpyxl

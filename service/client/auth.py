@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import httpx
 
-from modelpool.service.key_file import is_loopback, read_admin_key
+from modelpool.service.access.key_file import is_loopback, read_admin_key
 
 
 def local_admin_key(url: httpx.URL) -> str | None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.errors import InvalidInputError
-from modelpool.runtime.npy import write_npy, write_npz
-from modelpool.service.codecs.json_writer import dumps
+from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.npy import write_npy, write_npz
+from modelpool.service.formats.json_writer import dumps
 
 
 class Split(dict[str, Any]):

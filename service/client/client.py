@@ -14,18 +14,18 @@ import httpx
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from modelpool.runtime.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
-from modelpool.runtime.memory import Shrinkage
-from modelpool.runtime.npy import read_npz, write_npz
-from modelpool.runtime.specs import Array
-from modelpool.runtime.tracing import Operator, Trace
+from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
+from modelpool.runtime.core.npy import read_npz, write_npz
+from modelpool.runtime.core.specs import Array
+from modelpool.runtime.core.tracing import Operator, Trace
+from modelpool.runtime.system.memory import Shrinkage
+from modelpool.service.access.key_file import is_loopback
 from modelpool.service.client.auth import LocalAdminKey
 from modelpool.service.client.bodies import Split, encode
 from modelpool.service.client.frames import as_frame, as_split, is_frame
 from modelpool.service.client.packing import Package
 from modelpool.service.errors import STATUSES, UnreachableError
-from modelpool.service.key_file import is_loopback
-from modelpool.service.schemas import (
+from modelpool.service.formats.schemas import (
     Candidate,
     CandidateList,
     Error,

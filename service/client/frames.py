@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelpool.runtime.errors import InvalidInputError
-from modelpool.runtime.rows import spread
-from modelpool.runtime.specs import Array
-from modelpool.service.codecs.tables.columns import columns_named
+from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.rows import spread
+from modelpool.runtime.core.specs import Array
+from modelpool.service.formats.tables.columns import columns_named
 
 
 def is_frame(value: Any) -> bool:

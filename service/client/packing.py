@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from modelpool.runtime.errors import InvalidInputError
+from modelpool.runtime.core.errors import InvalidInputError
 
 _CHUNK = 2**20
 
@@ -58,10 +58,10 @@ def _in_folder(folder: Path) -> dict[str, Path]:
 def _with_its_own(path: Path) -> dict[str, Path]:
     """A file goes with what would be served with it: its weights, example, handler and task's files."""
     from modelpool.runtime.engines import companions
-    from modelpool.runtime.handlers.source import own_modules, wraps_a_model
-    from modelpool.runtime.pretrained.folder import descriptions_of, folder_of
-    from modelpool.runtime.repository.layout import lone_file
-    from modelpool.runtime.repository.precedence import is_made_of_steps
+    from modelpool.runtime.sources.handler_code import own_modules, wraps_a_model
+    from modelpool.runtime.sources.layout import lone_file
+    from modelpool.runtime.sources.precedence import is_made_of_steps
+    from modelpool.runtime.sources.pretrained import descriptions_of, folder_of
 
     if not (path := path.absolute()).is_file():
         raise InvalidInputError(f"{path} doesn't exist")

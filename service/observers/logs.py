@@ -7,9 +7,8 @@ from datetime import UTC, datetime
 from time import perf_counter
 from typing import Any
 
-from modelpool.service.record import Record
-from modelpool.service.settings import worded
-from modelpool.service.text import printable
+from modelpool.service.formats.terminal import printable
+from modelpool.service.observers.record import Record
 
 _access = logging.getLogger("modelpool.access")
 _FIELDS = ("request_id", "trace_id", "client", "method", "path", "status", "model", "version", "duration_ms")
@@ -50,7 +49,7 @@ def log_access(records: Sequence[Record]) -> None:
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802 - the base class's name
         request = f" [{vars(record)['request_id']}]" if "request_id" in vars(record) else ""
-        message = printable(worded(record.message))
+        message = printable(record.message)
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname}{request} {message}"
 
 
@@ -60,7 +59,7 @@ class _JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": worded(record.getMessage()),
+            "message": record.getMessage(),
             **{name: vars(record)[name] for name in _FIELDS if name in vars(record)},
         }
         if record.exc_info:

@@ -10,20 +10,22 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from modelpool.runtime.repository.repository import Repository
-from modelpool.runtime.repository.shrinking import Shrinker
-from modelpool.runtime.stats import SECONDS, Histogram
+from modelpool.runtime.core.stats import SECONDS, Histogram
+from modelpool.runtime.lifecycle.repository import Repository
+from modelpool.runtime.lifecycle.shrinking import Shrinker
+from modelpool.service.access.byte_budget import ByteBudget
 from modelpool.service.observers.payloads import PayloadLog
-from modelpool.service.record import Record
-from modelpool.service.room import Room
+from modelpool.service.observers.record import Record
 
 Labels = dict[str, str]
 
 
 class Metrics(Collector):
-    def __init__(self, repository: Repository, shrinker: Shrinker, room: Room, payloads: PayloadLog | None) -> None:
+    def __init__(
+        self, repository: Repository, shrinker: Shrinker, byte_budget: ByteBudget, payloads: PayloadLog | None
+    ) -> None:
         self._payloads = payloads
-        self._repository, self._shrinker, self._room = repository, shrinker, room
+        self._repository, self._shrinker, self._byte_budget = repository, shrinker, byte_budget
         self._requests: defaultdict[tuple[str, str], tuple[dict[int, int], Histogram]]
         self._requests = defaultdict(lambda: (defaultdict(int, {200: 0}), Histogram(SECONDS)))
         """For each model and version, the count of each status, and the durations."""
@@ -67,7 +69,7 @@ class Metrics(Collector):
         yield _histogram("queue_duration_seconds", "How long requests waited for a clone.", waits)
         yield _histogram("batch_size", "Requests in each run.", [(at, pool.stats.batch_size) for at, pool in pools])
         yield _gauge("queue_depth", "Requests that are waiting.", [(at, pool.depth) for at, pool in pools])
-        yield _gauge("held_body_bytes", "Large bodies and replies in hand.", [({}, self._room.held_bytes)])
+        yield _gauge("held_body_bytes", "Large bodies and replies in hand.", [({}, self._byte_budget.held_bytes)])
         if log := self._payloads:
             lines = [({"outcome": "written"}, log.written), ({"outcome": "dropped"}, log.dropped)]
             yield _counter("payload_log_lines", "Lines for the payload log.", lines)

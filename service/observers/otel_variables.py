@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection
 from importlib.metadata import entry_points
 
-from modelpool.runtime.errors import quote
+from modelpool.runtime.core.errors import quote
 
 logger = logging.getLogger(__name__)
 

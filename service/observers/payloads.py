@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from modelpool.runtime.errors import LoadError, ModelpoolError
-from modelpool.runtime.values import converted, size_of
-from modelpool.service.codecs.json_writer import dumps
-from modelpool.service.record import Record
+from modelpool.runtime.core.errors import LoadError, ModelpoolError
+from modelpool.runtime.core.values import converted, size_of
+from modelpool.service.formats.json_writer import dumps
+from modelpool.service.observers.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class PayloadLog:
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
-            raise LoadError(f"`payload_log`: {folder}: {error.strerror}") from error
+            raise LoadError(f"--payload-log: {folder}: {error.strerror}") from error
         self._folder, self._rate, self._max_bytes = folder, rate, max_bytes
         self._waiting: deque[tuple[dict[str, Any], int]] = deque()
         # Each count is changed by only one of the two threads.
@@ -79,7 +79,7 @@ class PayloadLog:
 
     def _write(self, line: bytes) -> None:
         if len(line) > self._max_bytes // _FILES:
-            raise OSError(0, "a line is over an eighth of `payload_log_size`")
+            raise OSError(0, "a line is over an eighth of --payload-log-size")
         if (
             self._file is None
             or self._file_bytes + len(line) > self._max_bytes // _FILES

@@ -6,14 +6,14 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from time import perf_counter
 
-from modelpool.runtime.errors import ModelpoolError
-from modelpool.runtime.handlers.outline import HandlerFailedError
-from modelpool.runtime.job import AwaitedJob, Job
-from modelpool.runtime.servable import Servable
-from modelpool.runtime.tracing import new_trace_id
-from modelpool.runtime.values import size_of
+from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.job import AwaitedJob, Job
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.tracing import new_trace_id
+from modelpool.runtime.core.values import size_of
+from modelpool.runtime.engines.python.protocol import HandlerFailedError
+from modelpool.service.observers.record import Record
 from modelpool.service.observers.traces import TraceStore
-from modelpool.service.record import Record
 
 _MOST_WAITING, _MOST_BYTES_WAITING = 8, 16 * 2**20
 

@@ -16,14 +16,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-from modelpool.runtime.errors import missing_extra
-from modelpool.runtime.job import EndedStep, Job
-from modelpool.runtime.pool.scheduler import Scheduler
-from modelpool.runtime.tracing import Profile
-from modelpool.service.codecs.routes import route_of
+from modelpool.runtime.batching.scheduler import Scheduler
+from modelpool.runtime.core.errors import missing_extra
+from modelpool.runtime.core.job import EndedStep, Job
+from modelpool.runtime.core.tracing import Profile
+from modelpool.service.dialects.routes import route_of
 from modelpool.service.errors import GRPC_CODES
 from modelpool.service.observers.otel_variables import EXPORTERS
-from modelpool.service.record import Record
+from modelpool.service.observers.record import Record
 
 logger = logging.getLogger(__name__)
 

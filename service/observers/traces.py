@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 
 import orjson
 
-from modelpool.runtime.errors import NotFoundError, quote
-from modelpool.runtime.job import Job
-from modelpool.runtime.pool.scheduler import Scheduler
-from modelpool.runtime.servable import Servable
-from modelpool.runtime.tracing import Trace, assemble
-from modelpool.service.record import Record
-from modelpool.service.schemas import TraceSummary
+from modelpool.runtime.batching.scheduler import Scheduler
+from modelpool.runtime.core.errors import NotFoundError, quote
+from modelpool.runtime.core.job import Job
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.tracing import Trace, assemble
+from modelpool.service.formats.schemas import TraceSummary
+from modelpool.service.observers.record import Record
 
 _LONGEST_WAIT_FOR_A_LIST = 0.5
 

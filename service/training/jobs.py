@@ -10,14 +10,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
-from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError, NotFoundError, quote
-from modelpool.runtime.repository import candidates
-from modelpool.runtime.repository.model_file import ModelFile
-from modelpool.runtime.repository.releases import Releases
-from modelpool.runtime.repository.stores import draft
-from modelpool.runtime.training_records import Progress, TrainingOptions, TrainingRecord
+from modelpool.runtime.core.errors import ConflictError, LoadError, ModelpoolError, NotFoundError, quote
+from modelpool.runtime.lifecycle.releasing import Releases
+from modelpool.runtime.releases import candidates
+from modelpool.runtime.releases.training_records import Progress, TrainingOptions, TrainingRecord
+from modelpool.runtime.sources.manifest import ModelFile
+from modelpool.runtime.sources.stores import draft
 from modelpool.runtime.workers.worker import Worker
-from modelpool.service.schemas import Job
+from modelpool.service.formats.schemas import Job
 
 logger = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from time import monotonic
 from typing import BinaryIO
 
-from modelpool.runtime.errors import ConflictError, InvalidInputError
-from modelpool.runtime.npy import NPY_MAGIC, NPZ_MAGIC, read_npz
-from modelpool.runtime.specs import MethodSpec
-from modelpool.runtime.training.data import ANSWERS, Dataset, with_any_rows
-from modelpool.runtime.training.fitting import Fitting
-from modelpool.runtime.training.learner import format_of
-from modelpool.runtime.training_records import Epoch, Progress, Report, TrainingOptions
-from modelpool.runtime.values import converted
-from modelpool.service.codecs.compression import decompress
-from modelpool.service.codecs.json_inputs import read_tensors
-from modelpool.service.codecs.json_reader import JsonDocument, plain
+from modelpool.runtime.core.errors import ConflictError, InvalidInputError
+from modelpool.runtime.core.npy import NPY_MAGIC, NPZ_MAGIC, read_npz
+from modelpool.runtime.core.specs import MethodSpec
+from modelpool.runtime.core.values import converted
+from modelpool.runtime.releases.training_records import Epoch, Progress, Report, TrainingOptions
+from modelpool.runtime.tools.training.data import ANSWERS, Dataset, with_any_rows
+from modelpool.runtime.tools.training.fitting import Fitting
+from modelpool.runtime.tools.training.learner import format_of
+from modelpool.service.formats.compression import decompress
+from modelpool.service.formats.json_inputs import read_tensors
+from modelpool.service.formats.json_reader import JsonDocument, plain
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 

@@ -13,7 +13,7 @@ import pytest
 from obstore.store import S3Store
 
 from modelpool.runtime import ModelpoolError
-from modelpool.runtime.repository import buckets
+from modelpool.runtime.sources import buckets
 from modelpool.service import Client
 from support import models, reading_handler
 from support.programs import HAPROXY, background, need

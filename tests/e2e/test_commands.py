@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from modelpool.service import Settings, create_app
-from modelpool.service.state import DEMO
+from modelpool.service.inference.state import DEMO
 from support import models
 from support.server import assert_error, run_cli, serving
 

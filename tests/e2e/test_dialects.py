@@ -1,4 +1,4 @@
-"""The Open Inference Protocol, v1 and SageMaker, by hand. Real clients are in tests/clients."""
+"""The Open Inference Protocol, v1 and SageMaker, by hand. Real clients are in tests/service/dialects."""
 
 import io
 import json
@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelpool.runtime import InvalidInputError, MethodSpec, TensorSpec, TooLargeError
-from modelpool.runtime.specs import DTYPES
+from modelpool.runtime.core.specs import DTYPES
 from modelpool.service import Client
-from modelpool.service.codecs.call import Target
-from modelpool.service.codecs.raw_tensors import DATATYPES, write_raw
-from modelpool.service.codecs.v2 import V2Call
+from modelpool.service.dialects.call import Target
+from modelpool.service.dialects.v2 import V2Call
+from modelpool.service.formats.raw_tensors import DATATYPES, write_raw
 from support import models
 from support.arrays import assert_same_bits, matrices
 from support.server import assert_error, npy, serving

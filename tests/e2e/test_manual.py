@@ -6,8 +6,8 @@ import pytest
 import typer
 
 from modelpool import service
-from modelpool.runtime.options import ModelSettings
-from modelpool.runtime.training_records import TrainingOptions
+from modelpool.runtime.core.settings import ModelSettings
+from modelpool.runtime.releases.training_records import TrainingOptions
 from modelpool.service.cli import app
 from support.programs import ROOT
 

@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from modelpool.service.state import DEMO
+from modelpool.service.inference.state import DEMO
 from support import models
 from support.server import assert_error, eventually, npz, run_cli, serving
 from support.traffic import traffic

@@ -4,8 +4,8 @@ import tomllib
 import numpy as np
 import pytest
 
-from modelpool.runtime.repository.tuned import identity
-from modelpool.runtime.tuning.trial import relative_error
+from modelpool.runtime.library.tuned import identity
+from modelpool.runtime.tools.tuning.measurement import relative_error
 from support import models
 from support.server import run_cli, serving
 

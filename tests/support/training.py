@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from modelpool.runtime.training_records import TrainingOptions
+from modelpool.runtime.releases.training_records import TrainingOptions
 from modelpool.service.training.trainer import Trainer
 
 

@@ -9,15 +9,15 @@ import numpy as np
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime, Verification
 
+from modelpool.runtime.core.errors import ConflictError, quote
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Array, TensorSpec, Values
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.executorch.events import last_run
 from modelpool.runtime.engines.executorch.program_file import MethodFacts, read_methods
 from modelpool.runtime.engines.faults import failing_as, loading, running
 from modelpool.runtime.engines.torch_values import to_array, to_scalar, to_tensor
-from modelpool.runtime.errors import ConflictError, quote
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Array, TensorSpec, Values
-from modelpool.runtime.tracing import Operator, Profile
 
 
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:

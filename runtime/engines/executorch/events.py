@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
-from modelpool.runtime.tracing import Operator, Profile
+from modelpool.runtime.core.tracing import Operator, Profile
 
 # Where each field's offset lies in its table's index, from etdump_schema_flatcc.fbs.
 _RUNS, _EVENTS, _PROFILE_EVENT = 6, 10, 4

@@ -7,10 +7,10 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir._serialize._flatbuffer_program import _flatbuffer_to_program
 
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec, checked_dtype
+from modelpool.runtime.core.tracing import Operator
 from modelpool.runtime.engines.torch_values import SCALAR_TYPES
-from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.specs import MethodSpec, TensorSpec, checked_dtype
-from modelpool.runtime.tracing import Operator
 
 _DTYPES = {"BYTE": "uint8", "CHAR": "int8", "SHORT": "int16", "INT": "int32", "LONG": "int64"}
 _DTYPES |= {"HALF": "float16", "FLOAT": "float32", "DOUBLE": "float64"}

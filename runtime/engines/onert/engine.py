@@ -13,13 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.faults import loading, running
 from modelpool.runtime.engines.onert import model_file
 from modelpool.runtime.engines.onert.session import Session
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Values
-from modelpool.runtime.tracing import Operator, Profile
 
 _PR_SET_PDEATHSIG = 1
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from circle_schema import circle
 
-from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec, TensorSpec
-from modelpool.runtime.tracing import Operator
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.core.specs import DEFAULT_METHOD, MethodSpec, TensorSpec
+from modelpool.runtime.core.tracing import Operator
 
 _TYPES = ("float32", "int32", "int64", "uint8", "int8", "int16", "bool")
 _DTYPES = {getattr(circle.TensorType.TensorType, name.upper()): name for name in _TYPES}

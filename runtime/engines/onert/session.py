@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onert import infer
 from onert.native.libnnfw_api_pybind import prepare_config
 
-from modelpool.runtime.specs import Array
+from modelpool.runtime.core.specs import Array
 
 
 class Session:

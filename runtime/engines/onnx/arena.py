@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 import onnxruntime as ort
 
+from modelpool.runtime.core.errors import LoadError, TooLargeError
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.onnx import graph, profile
 from modelpool.runtime.engines.onnx.sessions import open_session
-from modelpool.runtime.errors import LoadError, TooLargeError
 
 Result = TypeVar("Result")
 _OVER_THE_CAP = "is smaller than requested bytes"
@@ -54,7 +54,7 @@ class Arena:
                 except Exception as error:
                     if _OVER_THE_CAP not in str(error):
                         raise
-        raise TooLargeError(f"it needs more scratch memory than the limit of {self.cap} bytes (`max_scratch`)")
+        raise TooLargeError(f"it needs more scratch memory than the limit of {self.cap} bytes (--max-scratch)")
 
 
 class _Turns:

@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from modelpool.runtime.core.specs import Array
 from modelpool.runtime.engines.onnx.graph import parse, subgraphs
-from modelpool.runtime.specs import Array
 
 _MARK = "modelpool.overflow_check"
 _INT32, _INT64 = 6, 7

@@ -9,6 +9,10 @@ from typing import Any
 
 import onnxruntime as ort
 
+from modelpool.runtime.core.errors import ConflictError, LoadError, ModelpoolError
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
 from modelpool.runtime.engines.faults import running
 from modelpool.runtime.engines.onnx import graph, profile, providers
@@ -22,10 +26,6 @@ from modelpool.runtime.engines.onnx.sessions import open_session
 from modelpool.runtime.engines.onnx.signature import describe
 from modelpool.runtime.engines.onnx.staging import staged
 from modelpool.runtime.engines.onnx.steps import find_crossing
-from modelpool.runtime.errors import ConflictError, LoadError, ModelpoolError
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Values
-from modelpool.runtime.tracing import Operator, Profile
 
 logger = logging.getLogger(__name__)
 

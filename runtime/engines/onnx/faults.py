@@ -2,9 +2,9 @@
 
 import re
 
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, ModelpoolError, TooLargeError
 from modelpool.runtime.engines.faults import device_fault
 from modelpool.runtime.engines.onnx.divisions import is_check
-from modelpool.runtime.errors import InvalidInputError, LoadError, ModelpoolError, TooLargeError
 
 # A status prefix, or a C++ file, line and function signature.
 _NOISE = re.compile(

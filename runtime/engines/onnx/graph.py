@@ -1,4 +1,4 @@
-"""Facts read from an ONNX file itself, with no runtime."""
+"""TaskConfig read from an ONNX file itself, with no runtime."""
 
 import importlib.machinery
 import importlib.util
@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from modelpool.runtime.errors import LoadError
+from modelpool.runtime.core.errors import LoadError
 
 _KNOWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc"}
 # Operators whose inputs' values, and not just their shapes, decide how much work follows.

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from modelpool.runtime.cache import Cache, Entry
+from modelpool.runtime.core.errors import ConflictError
 from modelpool.runtime.engines.onnx.divisions import with_checks
 from modelpool.runtime.engines.onnx.graph import external_files
 from modelpool.runtime.engines.onnx.sessions import save_optimised
 from modelpool.runtime.engines.onnx.staging import staged
-from modelpool.runtime.errors import ConflictError
-from modelpool.runtime.fingerprint import cpu_identity, digest
+from modelpool.runtime.system.cache import Cache, Entry
+from modelpool.runtime.system.fingerprint import cpu_identity, digest
 
 _GRAPH = "model.onnx"
 _FORMAT = 2

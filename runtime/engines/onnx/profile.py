@@ -12,12 +12,12 @@ from typing import Any
 import orjson
 from onnxruntime.capi import _pybind_state
 
+from modelpool.runtime.core.errors import TooLargeError
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.onnx.divisions import is_check
 from modelpool.runtime.engines.onnx.providers import compute_unit, only_cpu
 from modelpool.runtime.engines.onnx.sessions import open_session
-from modelpool.runtime.errors import TooLargeError
-from modelpool.runtime.tracing import Operator, Profile
 
 Event = dict[str, Any]
 _HAVE_BODIES = {"If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"}

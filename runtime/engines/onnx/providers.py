@@ -7,8 +7,8 @@ from importlib.metadata import distributions
 
 import onnxruntime as ort
 
+from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.errors import LoadError, quote
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def prepare(options: LoadOptions) -> None:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         ort.preload_dlls()  # finds the CUDA and cuDNN that pip has installed
         if options.max_scratch is not None:
-            logger.warning("`max_scratch` caps the host's memory, and not the GPU's")
+            logger.warning("--max-scratch caps the host's memory, and not the GPU's")
 
 
 def resolve(asked: Sequence[str]) -> dict[str, dict[str, str]]:

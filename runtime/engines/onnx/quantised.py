@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
+from modelpool.runtime.core.errors import LoadError
 from modelpool.runtime.engines.faults import failing_as
-from modelpool.runtime.errors import LoadError
 
 
 def quantise(source: Path | bytes) -> bytes:

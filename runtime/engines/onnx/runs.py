@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from modelpool.runtime.specs import Values, numpy_dtype
+from modelpool.runtime.core.specs import Values, numpy_dtype
 
 _ONNX_BFLOAT16 = 16
 _LARGEST_COPIED = 64 * 2**20

@@ -5,9 +5,9 @@ from typing import Any
 
 import onnxruntime as ort
 
+from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.onnx import providers
-from modelpool.runtime.errors import LoadError, quote
 
 _FATAL_ONLY = 4  # failures reach the caller as exceptions; logging them too would let bad requests flood the log
 

@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.core.specs import DEFAULT_METHOD, Kind, MethodSpec, TensorSpec, checked_dtype
 from modelpool.runtime.engines.onnx.graph import names_with_known_rank, zipmap_classes
-from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.specs import DEFAULT_METHOD, Kind, MethodSpec, TensorSpec, checked_dtype
 
 _RENAMED = {"float": "float32", "double": "float64"}
 _KINDS: dict[str, Kind] = {"": "tensor", "seq(": "sequence", "map(": "map", "seq(map(": "records"}

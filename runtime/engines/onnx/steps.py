@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines.crossings import EVERY_AXIS, Step, first_crossing
 from modelpool.runtime.engines.onnx import graph
 from modelpool.runtime.engines.onnx.divisions import is_check
 from modelpool.runtime.engines.onnx.runs import run_with_bfloat16
 from modelpool.runtime.engines.onnx.sessions import open_apart
-from modelpool.runtime.specs import Values
 
 # Operators that work along their `axis` and keep its length, each with its default axis.
 _DEFAULT_AXES = {

@@ -9,16 +9,16 @@ from xml.etree import ElementTree
 import numpy as np
 import openvino
 
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, quote
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import DEFAULT_METHOD, Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines import companions
 from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.faults import loading, running
 from modelpool.runtime.engines.onnx import graph
 from modelpool.runtime.engines.openvino import guards
 from modelpool.runtime.engines.openvino.steps import find_crossing
-from modelpool.runtime.errors import InvalidInputError, LoadError, quote
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import DEFAULT_METHOD, Array, MethodSpec, TensorSpec, Values
-from modelpool.runtime.tracing import Operator, Profile
 
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
 # float64 is left out, since the plugin would compute it in float32.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from openvino import opset13 as ops
 
-from modelpool.runtime.errors import quote
+from modelpool.runtime.core.errors import quote
 
 Shapes = tuple[tuple[int, ...], ...]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from openvino import opset13 as ops
 
+from modelpool.runtime.core.specs import Array, Values
 from modelpool.runtime.engines.crossings import EVERY_AXIS, Step, first_crossing
-from modelpool.runtime.specs import Array, Values
 
 _AXIS_IN_AN_ATTRIBUTE = ("Softmax", "LogSoftmax", "TopK", "GatherElements")
 _AXES_IN_AN_INPUT = {"CumSum": 1, "MVN": 1, "NormalizeL2": 1, "Gather": 2, "Roll": 2, "ScatterElementsUpdate": 3}

@@ -8,13 +8,13 @@ from typing import Any
 
 from paddle import inference
 
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines import companions
 from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.faults import loading, running
 from modelpool.runtime.engines.paddle.model_file import Description, check_parameters, describe
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Values
-from modelpool.runtime.tracing import Operator, Profile
 
 _SHAPES_CACHED = 16  # oneDNN would otherwise keep kernels for every shape that it has seen
 

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from paddle.base.proto import framework_pb2
 
-from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, numpy_dtype
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.core.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, numpy_dtype
 
 _TYPES = (
     ("t_bool", "BOOL", "bool"),

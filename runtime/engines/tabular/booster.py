@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.specs import Array, TensorSpec, Values
 from modelpool.runtime.engines.contract import Batching, LoadOptions
 from modelpool.runtime.engines.tabular.column import Column, declare_types
 from modelpool.runtime.engines.tabular.table_model import MATRIX, TableModel, specs_of
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.specs import Array, TensorSpec, Values
 
 Predict: TypeAlias = Callable[[Array, Mapping[str, Any]], Values]
 """The outputs for a matrix and MLflow's params."""

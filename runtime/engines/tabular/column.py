@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, quote, unknown
+from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.errors import InvalidInputError, LoadError, quote, unknown
-from modelpool.runtime.specs import Array, TensorSpec
 
 _TYPES = ("float64", "float32", "int64", "int32", "bool", "string", "datetime")
 

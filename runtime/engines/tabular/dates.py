@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from modelpool.runtime.core.errors import InvalidInputError, quote
+from modelpool.runtime.core.specs import Array, Values
 from modelpool.runtime.engines.tabular.column import Column
-from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import Array, Values
 
 _MOST_OFFSETS = 64
 

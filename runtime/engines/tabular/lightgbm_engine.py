@@ -7,15 +7,15 @@ from typing import Any
 
 import lightgbm
 
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Array, Values
 from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.engines.faults import loading
+from modelpool.runtime.engines.mlflow import SECOND_PROBABILITY
 from modelpool.runtime.engines.tabular.booster import BoosterModel, classified
 from modelpool.runtime.engines.tabular.column import Column, unnamed_columns
 from modelpool.runtime.engines.tabular.versions import check_written_by
-from modelpool.runtime.errors import LoadError
-from modelpool.runtime.mlflow import SECOND_PROBABILITY
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Array, Values
 
 _PROBABILITIES = ("binary", "multiclass", "multiclassova")
 # A feature's values, if they are categories or may be an ordered category's codes.

@@ -12,6 +12,10 @@ from sklearn.feature_extraction import DictVectorizer
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, quote
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.sameness import same
+from modelpool.runtime.core.specs import Array, TensorSpec, Values
 from modelpool.runtime.engines.contract import Batching, LoadOptions, Model
 from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.engines.tabular.column import Column, declare_types, unnamed_columns
@@ -26,10 +30,6 @@ from modelpool.runtime.engines.tabular.sklearn_reading import (
 )
 from modelpool.runtime.engines.tabular.sklearn_trial import fault_for_any_input
 from modelpool.runtime.engines.tabular.table_model import MATRIX, Stage, TableModel, specs_of
-from modelpool.runtime.errors import InvalidInputError, LoadError, quote
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.sameness import same
-from modelpool.runtime.specs import Array, TensorSpec, Values
 
 _MOST_GUESSES = 32
 _VARIED_ROWS = 64

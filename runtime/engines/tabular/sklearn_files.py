@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from modelpool.runtime.core.errors import NEEDS_TRUST, LoadError, missing_extra, quote
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.tabular.files import is_pickle
 from modelpool.runtime.engines.tabular.versions import check_pickled_by, saved_versions
-from modelpool.runtime.errors import LoadError, missing_extra, quote
 
 _PACKAGES = {
     "imblearn": "imbalanced-learn",
@@ -49,9 +49,7 @@ def _open_skops(source: Path, trust: bool) -> Any:
     import skops.io
 
     if (untrusted := skops.io.get_untrusted_types(file=source)) and not trust:
-        raise LoadError(
-            f"it holds types that skops doesn't trust, {quote(untrusted)}, so it needs your consent (`trust`)"
-        )
+        raise LoadError(f"it holds types that skops doesn't trust, {quote(untrusted)}, so it {NEEDS_TRUST}")
     return skops.io.load(source, trusted=untrusted)
 
 

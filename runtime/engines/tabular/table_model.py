@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from modelpool.runtime.core.errors import InvalidInputError, quote
+from modelpool.runtime.core.specs import DEFAULT_METHOD, PARAMS, UNSEEN, Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import LoadOptions, WorkerModel
 from modelpool.runtime.engines.faults import running
 from modelpool.runtime.engines.tabular.column import Column, is_missing
-from modelpool.runtime.errors import InvalidInputError, quote
-from modelpool.runtime.specs import DEFAULT_METHOD, PARAMS, UNSEEN, Array, MethodSpec, TensorSpec, Values
-from modelpool.runtime.tracing import Operator, Profile
 
 Stage: TypeAlias = tuple[str, str, Callable[[Any], Any]]
 """A step's kind, its name, and the function from the last step's result to its own."""

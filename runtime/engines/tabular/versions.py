@@ -6,8 +6,8 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from modelpool.runtime.core.errors import LoadError
 from modelpool.runtime.engines.tabular.files import is_pickle
-from modelpool.runtime.errors import LoadError
 
 _MODULES = {"scikit-learn": "sklearn", "xgboost": "xgboost", "lightgbm": "lightgbm"}
 # In a pickle a few opcodes lie between the key and its value, and in a skops file the description of a string does.

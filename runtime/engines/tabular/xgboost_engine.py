@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import Array, Values
 from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.engines.faults import loading
+from modelpool.runtime.engines.mlflow import SECOND_PROBABILITY
 from modelpool.runtime.engines.tabular.booster import BoosterModel, classified
 from modelpool.runtime.engines.tabular.column import Column, CutName, unnamed_columns
 from modelpool.runtime.engines.tabular.versions import check_written_by, xgboost_version
-from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.mlflow import SECOND_PROBABILITY
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import Array, Values
 
 _PROBABILITIES = ("binary:logistic", "multi:softprob", "multi:softmax")
 # MLflow passes on the params that `predict` has, and drops the others.

@@ -10,15 +10,15 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as trees
 
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, Values, checked_dtype
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.crossings import first_crossing
 from modelpool.runtime.engines.faults import loading, running
 from modelpool.runtime.engines.torch import graph
 from modelpool.runtime.engines.torch_values import SCALAR_TYPES, to_array, to_scalar, to_tensor
-from modelpool.runtime.errors import LoadError, quote
-from modelpool.runtime.phases import Phases
-from modelpool.runtime.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, Values, checked_dtype
-from modelpool.runtime.tracing import Operator, Profile
 
 _SYMBOL_TYPES = {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "float64"}
 _UNITS = {"cpu": "cpu", "cuda": "gpu"}

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torch._higher_order_ops
 
+from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines.crossings import EVERY_AXIS, Step
-from modelpool.runtime.specs import Values
 
 _NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
 _READS_NO_VALUES = re.compile(r"sym_\w+|new_\w+|\w+_like|_assert_tensor_metadata")

@@ -1,0 +1,259 @@
+"""The queue and the clones of one model version."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from modelpool.runtime.batching.batch import Batch
+from modelpool.runtime.batching.batcher import Batcher
+from modelpool.runtime.batching.collator import Collator, count_rows
+from modelpool.runtime.batching.inline import InlineQueue, largest_inline
+from modelpool.runtime.batching.linger import Linger
+from modelpool.runtime.batching.probe import LONGEST_BATCH
+from modelpool.runtime.batching.queue import JobQueue
+from modelpool.runtime.batching.scheduler import Scheduler, Work
+from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputError, OverloadedError, TooLargeError
+from modelpool.runtime.core.job import AwaitedJob, Job
+from modelpool.runtime.core.servable import Servable, Trial
+from modelpool.runtime.core.settings import ModelSettings
+from modelpool.runtime.core.specs import UNSEEN, MethodSpec, Values
+from modelpool.runtime.core.tracing import Operator
+from modelpool.runtime.core.values import converted
+from modelpool.runtime.library.program import Program
+from modelpool.runtime.library.samples import guesses
+
+_SLACK = 2
+
+
+class Pool(Servable):
+    """Runs jobs on clones of a Program, which it owns. `warm_up` makes one, on any thread."""
+
+    def __init__(
+        self,
+        program: Program,
+        settings: ModelSettings,
+        scheduler: Scheduler,
+        trial: Trial,
+        cost: float | None,
+        batcher: Batcher,
+    ) -> None:
+        """`cost` is the seconds for one run on the trial's sample."""
+        super().__init__()
+        self.program, self.trial, self.cost, self.batcher = program, trial, cost, batcher
+        self.engine, self.methods, self.properties = program.engine, program.methods, program.properties
+        self.warning = program._warning
+        self.timeout, self.max_queue, self.max_batch = settings.timeout, settings.max_queue, settings.max_batch
+        self.clones = settings.clones or (1 if settings.device == "cuda" else scheduler.cpus // program.threads)
+        self.padded = batcher
+        """For jobs that may be padded."""
+        self.tuning: str | None = None
+        self.usage = 0.0
+        self._scheduler = scheduler
+        self._idle = [program.predictor() for _ in range(self.clones)]
+        self._queue, self._spare = JobQueue(), JobQueue()
+        self._batches: set[Batch] = set()
+        self._linger = Linger(
+            min(self.clones, max(1, scheduler.cpus // program.threads)), program._batching is not None
+        )
+        self._linger_timer: asyncio.TimerHandle | None = None
+        self._usual_run = cost or 0.0
+        self._plans: dict[str, list[Operator]] = {}
+        self._batch_bytes, self._brief_batch_bytes, inline_bytes = math.inf, math.inf, -1.0
+        if trial.sample is not None and cost is not None:
+            sample_bytes = sum(getattr(value, "nbytes", 0) for value in trial.sample.values())
+            self._brief_batch_bytes = sample_bytes * LONGEST_BATCH / cost
+            if settings.batching == "auto" and program._batching is None:
+                self._batch_bytes = self._brief_batch_bytes
+            if program.bounded_cost:
+                inline_bytes = largest_inline(sample_bytes, cost)
+        self._inline = InlineQueue(self.max_batch, inline_bytes)
+        self._inline_predictor = program.predictor() if inline_bytes >= 0 else None
+
+    def pad_with(self, batcher: Batcher) -> None:
+        """Texts differ so much in cost that `max_batch` alone bounds neither a run's time nor its memory."""
+        self.padded, self._batch_bytes = batcher, self._brief_batch_bytes
+
+    @property
+    def depth(self) -> int:
+        return len(self._queue.jobs) + len(self._inline.jobs)
+
+    def check_room(self) -> None:
+        if len(self._queue.jobs) + len(self._inline.jobs) >= self.max_queue:
+            raise self._queue_is_full()
+        if self._queue.bytes >= self._scheduler.max_queue_bytes:
+            raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (--max-queue-bytes)")
+
+    def submit(self, job: Job) -> bool:
+        if not job.admitted:
+            self.check_room()
+        measured, batcher = job.method == self.trial.method.name and not job.traced, self._batcher_of(job)
+        batcher.collator.measure(job, measured and batcher.enabled)
+        job.queued_at = perf_counter()
+        if not measured or job.size > self._inline.max_bytes:
+            (self._spare if job.spare else self._queue).add(job)
+            self._linger.on_arrival()
+            self._scheduler.wake(self)
+            for batch in list(self._batches) if self._queue.jobs and len(self._batches) >= self.clones else ():
+                self._give_way(batch)
+            return True
+        self._inline.submit(job, self._run_inline)
+        return False
+
+    def most_at_once(self, inputs: Values) -> int:
+        rows, size = count_rows(inputs), sum(getattr(value, "nbytes", 0) for value in inputs.values())
+        if not (
+            self.batcher.enabled
+            and rows
+            and 0 < size <= self._inline.max_bytes
+            and self.batcher.collator.covers(inputs)
+        ):
+            return 0
+        return int(min(self.max_batch // rows, self._inline.max_bytes // size, self.max_queue))
+
+    def run_at_once(self, method: MethodSpec, stacked: Values, outputs: tuple[str, ...], count: int) -> Values | None:
+        if self._inline_predictor is None or method is not self.trial.method or not self.batcher.enabled:
+            return None
+        started, rows = perf_counter(), count_rows(stacked)
+        answer = self.batcher.run_stacked(self._inline_predictor, converted(stacked), outputs, [rows // count] * count)
+        if answer is not None:
+            self.last_run = self.last_used = perf_counter()
+            self.stats.count_at_once(count, rows, self.last_run - started)
+        return answer
+
+    def cancel(self, job: Job) -> None:
+        for queue in (self._queue, self._spare, self._inline):
+            queue.discard(job)
+        for batch in self._batches:
+            batch.discard(job)
+
+    def rows_first(self, job: Job, outputs: Values) -> Values:
+        default = job.method == self.trial.method.name
+        collator = self.batcher.collator if default else Collator(self.methods[job.method])
+        return collator.rows_first(outputs, count_rows(job.inputs))
+
+    async def plan(self, method: MethodSpec) -> list[Operator]:
+        """Costed by a traced run of the sample, which waits its turn like any other."""
+        if method.name not in self._plans:
+            sample = self.trial.sample
+            if method is not self.trial.method:
+                sample = await self._scheduler.compute(partial(next, guesses(method), None))
+            job = AwaitedJob(method.name, sample or {}, method.output_names, perf_counter() + self.timeout)
+            job.traced = True
+            if sample is not None:
+                with suppress(InvalidInputError, TooLargeError):
+                    await self.run(job)
+            if job.profile is None:
+                return await self._scheduler.compute(partial(self.program.uncosted_plan, method.name))
+            self._plans[method.name] = job.profile.plan()
+        return self._plans[method.name]
+
+    def describe(self) -> dict[str, Any]:
+        program = self.program
+        pool = {
+            "clones": self.clones,
+            "threads": program.threads,
+            "shared_weights": program.shares_weights,
+            "isolated": program.isolated,
+            "batching": self.batcher.enabled,
+            "batching_reason": self.batcher.reason,
+            "padding_reason": None if self.padded is self.batcher else self.padded.reason,
+            "inline": self._inline_predictor is not None,
+            "cost_ms": self.cost and self.cost * 1e3,
+            "queued": self.depth,
+            "runs": self.stats.batch_size.count,
+            "largest_batch": self.stats.largest_batch,
+        }
+        load = {name: getattr(program, name) for name in ("verification", "precision", "phases_ms")}
+        return {"pool": pool, "load": load | {"tuning": self.tuning}, "properties": dict(program.properties)}
+
+    def memory(self) -> dict[str, int | None]:
+        return {"weights_bytes": self.program.weight_bytes, "scratch_bytes": self.program.scratch_bytes()}
+
+    def shrinker(self) -> Callable[[], None]:
+        self._idle, spare = self._idle[:1], self._idle[1:]
+        kept, self.last_run = list(self._idle), None
+
+        def release() -> None:
+            for predictor in spare:
+                predictor.close()
+            self.program.release_scratch(kept)
+
+        return release
+
+    def close(self) -> None:
+        self.program.close()
+
+    def has_only_spare_work(self) -> bool:
+        return not self._queue.jobs
+
+    def cpus_wanted(self) -> int:
+        if not self._queue.jobs:
+            return self.program.threads if self._spare.jobs and not self._batches else 0
+        if len(self._batches) >= self.clones:
+            return 0
+        if wait := self._linger.wait(len(self._queue.jobs), self._share(), perf_counter()):
+            self._wake_in(wait)
+            return 0
+        return self.program.threads
+
+    def start(self) -> Work:
+        queue, likely_end = self._queue if self._queue.jobs else self._spare, perf_counter() + _SLACK * self._usual_run
+        jobs = queue.take(self._share(), self.max_batch, self._batch_bytes, likely_end)
+        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._idle.pop() if self._idle else None)
+        self._batches.add(batch)
+        return Work(batch.run, partial(self._end, batch), partial(self._give_way, batch) if jobs[0].spare else None)
+
+    def _batcher_of(self, job: Job) -> Batcher:
+        return self.padded if job.pads else self.batcher
+
+    def _share(self) -> int:
+        in_hand = len(self._queue.jobs) + sum(len(batch.jobs) for batch in self._batches)
+        return min(self._linger.share(in_hand, perf_counter()), self.max_batch)
+
+    def _wake_in(self, seconds: float) -> None:
+        if self._linger_timer is not None:
+            self._linger_timer.cancel()
+        self._linger_timer = asyncio.get_running_loop().call_later(max(seconds, 1e-3), self._scheduler.wake, self)
+
+    def _give_way(self, batch: Batch) -> None:
+        """A worker process is left to finish, since replacing it would take longer."""
+        for job in () if self.program.isolated else batch.jobs:
+            if job.spare and batch.discard(job):
+                job.finish(OverloadedError("it gave way to a request"))
+
+    def _end(self, batch: Batch) -> None:
+        self._batches.remove(batch)
+        if batch.predictor is not None:
+            self._idle.append(batch.predictor)
+        if not batch.jobs[0].traced:
+            self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
+        if self.batcher.pays and not batch.jobs[0].traced:
+            self._linger.after_run(len(batch.jobs), self._usual_run, perf_counter())
+        self._answer(batch)
+
+    def _run_inline(self, jobs: list[Job]) -> None:
+        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._inline_predictor)
+        batch.run()
+        self._answer(batch)
+
+    def _answer(self, batch: Batch) -> None:
+        started, ended = batch.started_at, batch.ended_at
+        self.last_run, answered = ended, []
+        for job, outcome in zip(batch.jobs, batch.outcomes):  # noqa: B905 - equal lengths, and a hot path
+            job.started_at, job.ended_at, job.profile = started, ended, batch.profile
+            if job in batch.withdrawn:
+                continue
+            if ended > job.deadline:
+                outcome = DeadlineExceededError("the run ended after the deadline")
+            elif type(outcome) is dict:
+                answered.append(job)
+                if (unseen := outcome.pop(UNSEEN, None)) is not None and unseen.any():
+                    counts = zip(self.methods[job.method].categorical, unseen.sum(0).tolist(), strict=True)
+                    job.notes = {"unseen": {name: count for name, count in counts if count}}
+            job.finish(outcome)
+        if not job.spare:
+            self.stats.count_run(batch.jobs, answered)

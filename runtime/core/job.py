@@ -1,0 +1,76 @@
+"""One request for a Servable to run."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from modelpool.runtime.core.specs import PARAMS, Values
+from modelpool.runtime.core.tracing import Profile
+from modelpool.runtime.core.values import converted
+
+Outcome: TypeAlias = Values | Exception
+
+
+class EndedStep(NamedTuple):
+    name: str
+    queued_at: float
+    ended_at: float
+    profile: Profile | None
+    steps: Sequence["EndedStep"]
+
+
+class Job(ABC):
+    """Only the event loop's thread changes it. Times are `time.perf_counter()` seconds."""
+
+    method: str
+    inputs: Values
+    """Their names and shapes fit the method. Their numbers may still be `Unconverted`."""
+    outputs: tuple[str, ...]
+    deadline: float
+    traced = False
+    spare = False
+    """Whether it runs only while its Servable has nothing else to do, and gives way when it has."""
+    admitted = False
+    """Whether it is a part of a request that has been let in, so that a full queue doesn't refuse it."""
+    pads = False
+    """Whether its inputs are one row of a tokeniser's, which may be padded."""
+    options: Mapping[str, Any] = {}
+    """What it asks of a task, such as `truncate`, or of an MLflow model: `params`."""
+    leases: Mapping[Any, Any] | None = None
+    """Within a pipeline, the version of each member that the whole request sees."""
+
+    # The Servable fills in the rest.
+    key: Hashable = None
+    """Jobs with equal keys can share a run. None runs alone."""
+    rows = 0
+    size = 0
+    queued_at = started_at = ended_at = 0.0
+    profile: Profile | None = None
+    steps: Sequence[EndedStep] = ()
+    """For one that is made of steps."""
+    notes: Mapping[str, Any] = {}
+    """What the reply should mention beside the outputs, such as which rows were truncated."""
+
+    def engine_inputs(self) -> Values:
+        """For a run of its own."""
+        inputs = converted(self.inputs)
+        return inputs | {PARAMS: self.options["params"]} if "params" in self.options else inputs
+
+    @abstractmethod
+    def finish(self, outcome: Outcome) -> None:
+        """Called once, on the event loop, unless the job is withdrawn first. It must not raise."""
+
+
+class AwaitedJob(Job):
+    def __init__(self, method: str, inputs: Values, outputs: tuple[str, ...], deadline: float) -> None:
+        self.method, self.inputs, self.outputs, self.deadline = method, inputs, outputs, deadline
+        self.answer: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
+
+    def finish(self, outcome: Outcome) -> None:
+        if self.answer.done():
+            return
+        if isinstance(outcome, Exception):
+            self.answer.set_exception(outcome)
+        else:
+            self.answer.set_result(outcome)

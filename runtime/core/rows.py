@@ -1,0 +1,50 @@
+"""Takes a request apart into rows that are answered one by one, and puts the answers together again."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quote
+from modelpool.runtime.core.specs import Array, MethodSpec, Values
+
+MAX_ROWS = 16_384
+_SHARED = "query"
+
+
+def split_rows(inputs: Values) -> list[Values]:
+    """One query may stand for all the rows."""
+    counts = {name: len(value) for name, value in inputs.items() if name != _SHARED or len(value) != 1}
+    if len(set(counts.values())) > 1:
+        raise InvalidInputError(f"the inputs must have the same number of rows, got {quote(counts)}")
+    if (count := max(counts.values())) > MAX_ROWS:
+        raise TooLargeError(f"the request has {count} rows, over the limit of {MAX_ROWS}; send it in parts")
+    return [
+        {name: value[at : at + 1] if name in counts else value for name, value in inputs.items()} for at in range(count)
+    ]
+
+
+def join_rows(method: MethodSpec, answers: Sequence[Values], outputs: Sequence[str]) -> Values:
+    if not answers:
+        specs = map(method.output, outputs)
+        return {spec.name: np.empty((0, *(spec.shape or ())[1:]), spec.numpy_dtype) for spec in specs}
+    return {name: np.concatenate([answer[name] for answer in answers]) for name in outputs}
+
+
+def naming_the_row(error: Exception, index: int, count: int) -> Exception:
+    is_the_rows_fault = count > 1 and isinstance(error, InvalidInputError | TooLargeError)
+    return type(error)(f"row {index}: {error}") if is_the_rows_fault else error
+
+
+def spread(name: str, array: Array, classes: Sequence[object] | None, beside: Collection[str]) -> dict[str, Array]:
+    """An output as a table's columns. Several values a row get one each, named by its class or else by its number."""
+    if array.ndim not in (1, 2):
+        raise InvalidInputError(
+            f"output {quote(name)} has the shape {list(array.shape)}, which a table can't hold; leave it out of outputs"
+        )
+    if array.ndim == 1 or (array.shape[1] == 1 and not classes):
+        columns = {name: array.ravel()}
+    else:
+        columns = {f"{name}_{label}": array[:, at] for at, label in enumerate(classes or range(array.shape[1]))}
+    if clashes := [column for column in columns if column in beside]:
+        raise InvalidInputError(f"the reply would have the column {quote(clashes[0])} twice; keep or ask for only one")
+    return columns

@@ -1,0 +1,1 @@
+"""A user's `handler.py` as an engine."""

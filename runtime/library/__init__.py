@@ -1,0 +1,1 @@
+"""`load`, Program and Predictor: a model in your own process."""

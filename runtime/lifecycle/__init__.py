@@ -1,0 +1,1 @@
+"""Loads, lends out, replaces and frees the versions of every served model."""

@@ -1,0 +1,220 @@
+"""Every served model, by name."""
+
+import asyncio
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import islice
+from time import monotonic
+
+from modelpool.runtime.core.errors import (
+    ConflictError,
+    InvalidInputError,
+    LoadError,
+    NotFoundError,
+    NotReadyError,
+    OverloadedError,
+    quote,
+    unknown,
+)
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.settings import PoolOptions
+from modelpool.runtime.lifecycle.budget import MemoryBudget
+from modelpool.runtime.lifecycle.failures import Failure
+from modelpool.runtime.lifecycle.loader import Loader
+from modelpool.runtime.lifecycle.model import ServedModel, VersionStatus
+from modelpool.runtime.lifecycle.policy import AdminRequests
+from modelpool.runtime.pipeline.members import Members
+from modelpool.runtime.releases.changes import Signature
+from modelpool.runtime.sources.manifest import ModelFile
+from modelpool.runtime.sources.scanner import Listing, Scanner, Snapshot
+from modelpool.runtime.sources.source import Source, normal_name
+
+_GONE = Listing(problem="its files are gone, or can't be read")
+
+
+class Repository:
+    """Only the event loop's thread calls it, once it is made. Whoever calls `start` calls `close`."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        defaults: PoolOptions,
+        loader: Loader,
+        budget: MemoryBudget,
+        default_model: str | None,
+    ) -> None:
+        self.budget, self.sources, self.defaults = budget, sources, defaults
+        self.models: dict[str, ServedModel] = {}
+        self.started = False
+        self._loader, loader.members = loader, Members(self.model, self._room_for)
+        self._members_seen: object = None
+        self._scanner = Scanner(sources, defaults)
+        self.scanning = asyncio.Lock()
+        self._requested: dict[str, AdminRequests] = {}
+        """They outlive a model whose files vanish, in case they return."""
+        self._aliases: dict[str, ServedModel] = {}
+        self._default_model = default_model and normal_name(default_model)
+        self._update(self._scanner.scan())
+        if self._default_model and self.models and self._default_model not in self.models:
+            raise LoadError(f"--default-model: {unknown('model', self._default_model, self.models)}")
+
+    async def start(self, strict: bool) -> None:
+        """Load every model that fits. If `strict`, raises as soon as one that was named directly won't load."""
+        for model in sorted(self.models.values(), key=lambda model: not model.listing.required):
+            await model.settle()
+            if strict and model.listing.required and (status := model.status()[0]).state == "failed":
+                raise LoadError(status.error)
+        self._members_seen, self.started = self._loads(), True
+
+    async def poll(self) -> None:
+        """Look at the sources again, and begin to act on what has changed."""
+        if self.started:
+            await self.rescan()
+
+    async def load(self, name: str, version: str | None = None) -> ServedModel:
+        """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
+        await self.rescan()
+        model = self.model(name)
+        number = None if version is None else model.number_of(version)
+        model.listing = replace(model.listing, settled=set(model.listing.versions), steady=True)
+        await model.load(number)
+        try:
+            model.find_loaded(version)
+        except (NotReadyError, NotFoundError) as error:
+            raise ConflictError(str(error)) from None
+        return model
+
+    async def unload(self, name: str, version: str | None = None) -> ServedModel:
+        model = self.model(name)
+        await model.unload(None if version is None else model.number_of(version))
+        return model
+
+    async def try_out(self, snapshot: Snapshot, seconds_for_room: float) -> Signature:
+        """Loads a version beside those that serve, as the next of its model, and frees it again."""
+        self.budget.check_fits(snapshot.size)
+        deadline = monotonic() + seconds_for_room
+        try:
+            await self.budget.reserve(snapshot.size, lambda: monotonic() < deadline)
+        except OverloadedError:
+            raise OverloadedError(f"the version can't be tried out: {Failure.for_room(snapshot).reason}") from None
+        try:
+            before = model.last_trial if (model := self.models.get(snapshot.file.name)) else None
+            servable = await self._loader.load(snapshot, before, ())
+            signature = Signature.of(servable)
+            await self._loader.unload(servable)
+        finally:
+            self.budget.release(snapshot.size)
+        return signature
+
+    async def adopt(self, name: str, version: int) -> None:
+        """Take in a change to a version that this server has just made."""
+        await self.rescan()
+        await self.model(name).adopt(version)
+
+    async def close(self) -> None:
+        for model in self.models.values():
+            if model.loading:  # its thread can't be stopped, but need not be waited for
+                model.loading.cancel()
+        await asyncio.gather(*(model.unload() for model in self.models.values()))
+        self._loader.close()
+
+    def model(self, name: str | None, task: str | None = None) -> ServedModel:
+        """With no name, it is the only one that has the task, or else the default."""
+        if name is None:
+            able = [model for model in self.models.values() if model.task == task] if task else []
+            name = able[0].name if len(able) == 1 else self._default_model or self._only_name()
+        if model := self.models.get(name) or self.models.get(name := normal_name(name)) or self._aliases.get(name):
+            return model
+        raise NotFoundError(unknown("model", name, self.models))
+
+    def servables(self) -> list[Servable]:
+        return [servable for model in self.models.values() for servable in model.servables()]
+
+    def longest_timeout(self) -> float:
+        timeouts = (
+            model.default.timeout if model.default else model.listing.settings.timeout for model in self.models.values()
+        )
+        return max(timeouts, default=self.defaults.timeout)
+
+    def status(self) -> list[VersionStatus]:
+        return [row for name in sorted(self.models) for row in self.models[name].status()]
+
+    def check_ready(self, strict: bool) -> None:
+        """Ready means that some model can answer, or has done and is only resting; `strict`, that none has failed."""
+        if not self.started:
+            raise NotReadyError("models are still loading")
+        states = {model: model.status()[0].state for model in self.models.values()}
+        failed = [model.name for model, state in states.items() if state == "failed" and model.listing.is_exact]
+        if all(
+            state == "failed" or (state == "loading" and not model.events["loaded"]) for model, state in states.items()
+        ):
+            raise NotReadyError("no model has loaded; see /models")
+        if strict and failed:
+            raise NotReadyError(f"these models failed to load: {quote(failed)}")
+
+    async def rescan(self) -> None:
+        async with self.scanning:
+            changed = self._update(await asyncio.to_thread(self._scanner.scan))
+        for model in changed:
+            model.reconcile()
+        self._retry_pipelines()
+
+    def _retry_pipelines(self) -> None:
+        """One that failed may have lacked only a member that has since arrived or changed."""
+        seen = self._loads()
+        for model in self.models.values() if seen != self._members_seen else ():
+            if failed := [number for number, one in model.failures.items() if one.snapshot.file.kind == "pipeline"]:
+                model.failures = {number: one for number, one in model.failures.items() if number not in failed}
+                model.reconcile()
+        self._members_seen = seen
+
+    def _room_for(self, members: Collection[object]) -> float:
+        """A model whose files have been broken since it loaded can't be evicted."""
+        others = (model for model in self.models.values() if model not in members)
+        return (self.budget.limit or math.inf) - sum(
+            one.size for one in others if not one.can_be_reloaded() and one.failures
+        )
+
+    def _loads(self) -> list[tuple[str, int]]:
+        return [(name, model.events["loaded"]) for name, model in self.models.items()]
+
+    def _update(self, listings: dict[str, Listing]) -> list[ServedModel]:
+        """Returns the models that have changed."""
+        for name in sorted(listings.keys() - self.models.keys()):
+            requested = self._requested.setdefault(name, AdminRequests())
+            self.models[name] = model = ServedModel(name, _GONE, requested, self._loader, self.budget)
+            self.budget.tenants.add(model)
+        changed = [model for name, model in self.models.items() if model.listing is not listings.get(name, _GONE)]
+        for model in changed:
+            model.listing = listings.get(model.name, _GONE)
+        # Storage fails more often than models are retired, so what is in memory keeps serving.
+        for name in self.models.keys() - listings.keys():
+            if not self.models[name].ready and not self.models[name].is_busy():
+                self.budget.tenants.discard(self.models.pop(name))
+                if self._requested[name] == AdminRequests():
+                    del self._requested[name]
+        if changed:
+            files = ((model, one.file) for model in self.models.values() for one in model.listing.versions.values())
+            self._aliases = _aliases([*files])
+        return changed
+
+    def _only_name(self) -> str:
+        if len(self.models) == 1:
+            return next(iter(self.models))
+        exact = (name for name, model in self.models.items() if model.listing.is_exact)
+        if len(names := list(islice(exact, 2))) == 1:
+            return names[0]
+        if not self.models:
+            raise NotReadyError("no model is being served; copy one into a served folder, or push one")
+        raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')
+
+
+def _aliases(files: list[tuple[ServedModel, ModelFile]]) -> dict[str, ServedModel]:
+    """A whole repository comes before one of its files. An alias that could still mean two models means none."""
+    meant: dict[str, dict[bool, set[ServedModel]]] = {}
+    for model, file in files:
+        if file.alias:
+            meant.setdefault(file.alias, {}).setdefault(file.task_leads, set()).add(model)
+    best = {alias: models[max(models)] for alias, models in meant.items()}
+    return {alias: models.pop() for alias, models in best.items() if len(models) == 1}

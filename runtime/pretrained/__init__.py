@@ -1,1 +1,0 @@
-"""Folders as transformers and sentence-transformers write them, and exporting their weights to ONNX."""

@@ -1,1 +1,0 @@
-"""Finds models on disk, decides which versions to serve, and lends out their pools."""

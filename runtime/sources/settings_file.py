@@ -1,0 +1,65 @@
+"""Changes one line of a model's settings file, and leaves the user's own lines and comments as they are."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.settings import respell
+
+
+def written_in(path: Path) -> dict[str, Any]:
+    return respell(_parse(_content(path)).unwrap())
+
+
+def with_line(content: bytes, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> bytes:
+    """None removes the key. It goes on one line, since a [table] would swallow the settings added after it.
+
+    With `version`, a line about another version stays: another server may have just written it.
+    """
+    document = _parse(content)
+    spelt = next((one for one in document if one.lower() == key), key)
+    if version is not None and str(respell(document.unwrap().get(spelt, {})).get("version")) != str(version):
+        return content
+    if fields is None or not isinstance(document.get(spelt), tomlkit.items.InlineTable):
+        document.pop(spelt, None)
+    if fields is not None:
+        (line := tomlkit.inline_table()).update(fields)
+        document[spelt] = line
+    return tomlkit.dumps(document).replace("\n", "\r\n" if b"\r\n" in content else "\n").encode()
+
+
+def set_line(path: Path, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> None:
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")  # a running server watches the file
+    try:
+        with partial.open("wb") as file:
+            file.write(with_line(_content(path), key, fields, version))
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    except OSError as error:
+        raise LoadError(f"{path.name} can't be written: {error.strerror}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _parse(content: bytes) -> tomlkit.TOMLDocument:
+    try:
+        text = content.decode("utf-8-sig").replace("\r\n", "\n")
+        return tomlkit.parse(text if text[-1:] in ("", "\n") else f"{text}\n")
+    except (UnicodeDecodeError, TOMLKitError) as error:
+        raise LoadError(f"the settings file is not valid TOML in UTF-8: {error}") from error

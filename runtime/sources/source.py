@@ -1,0 +1,88 @@
+"""The sources named on the command line."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.engines import choose_engine, is_graph
+from modelpool.runtime.engines.mlflow import read_mlmodel
+from modelpool.runtime.pipeline.definition import FILE as PIPELINE
+from modelpool.runtime.sources import hub
+from modelpool.runtime.sources.handler_code import FILE as HANDLER
+from modelpool.runtime.sources.handler_code import wraps_a_model
+from modelpool.runtime.sources.pretrained import SAFETENSORS
+from modelpool.runtime.sources.stores import Store
+from modelpool.runtime.system.cache import users_cache_folder
+
+_NAMED = re.compile(r"(?P<name>[^/=]+)=(?P<location>.+)", re.DOTALL)
+_BUCKETS = ("s3://", "gs://", "az://")
+_NOT_MODELS = ("variables", "assets", "artifacts", "code", "data", "metadata")  # of a SavedModel and of MLflow
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    is_folder: bool
+    name: str | None = None
+    alias: str | None = None
+    task_leads: bool = False
+    store: Store = field(default_factory=Store)
+
+
+def normal_name(name: str) -> str:
+    """macOS writes an accented file name in another form than people type it."""
+    return unicodedata.normalize("NFC", name)
+
+
+def resolve(text: str, cache_folder: Path | None = None) -> Source:
+    """Find `FILE`, `FOLDER`, `hf://...` or a bucket, each with an optional `NAME=`, downloading it if need be."""
+    name, location = None, text
+    if (named := _NAMED.fullmatch(text)) and not Path(text).exists():
+        name, location = normal_name(named["name"]), named["location"]
+    if location.lower().startswith(hub.SCHEME):
+        found = hub.download(location)
+        alias = f"{found.organisation}/{found.repository}"
+        return Source(found.path, False, name or found.repository, alias, found.is_whole_repository)
+    if location.lower().startswith(_BUCKETS):
+        from modelpool.runtime.sources.buckets import Bucket
+
+        bucket = Bucket(location, cache_folder or users_cache_folder())
+        return Source(bucket.folder, True, name, store=bucket)
+    # Not `resolve()`: a link that is swapped later must be followed anew.
+    path = Path(location).expanduser().absolute()
+    if not path.exists():
+        raise LoadError(f"{quote(location)} doesn't exist; expected a model file, a folder or hf://ORG/REPO")
+    if path.name.lower() in (HANDLER, PIPELINE):
+        path = path.parent
+    try:
+        if not path.is_dir():
+            choose_engine(path, None)
+        elif not any(is_graph(entry) or (entry.is_dir() and entry.name not in _NOT_MODELS) for entry in path.glob("*")):
+            _refuse_other_formats(path)
+    except LoadError as error:
+        raise LoadError(f"{location}: {error}") from None
+    # Decided once, so that the name outlasts a broken edit of the handler.
+    if (
+        path.is_dir()
+        and wraps_a_model(path / HANDLER)
+        and any(path.glob("model.*"))
+        and not any(path.glob("*/model.*"))
+    ):
+        name = name or normal_name(path.resolve().name)
+    return Source(path, path.is_dir(), name)
+
+
+def _refuse_other_formats(folder: Path) -> None:
+    if (folder / "saved_model.pb").is_file():
+        choose_engine(folder / "saved_model.pb", None)
+    read_mlmodel(folder)
+
+
+def safetensors_folder(text: str) -> Path:
+    """For an export, which passes over any graph that is there."""
+    folder = hub.download(text, prefer_graph=False).path.parent if text.lower().startswith(hub.SCHEME) else Path(text)
+    if not any(path for pattern in SAFETENSORS for path in folder.expanduser().glob(pattern)):
+        raise LoadError(f"{quote(text)} has no model.safetensors; expected a folder as `save_pretrained` writes it")
+    return folder.expanduser()

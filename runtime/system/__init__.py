@@ -1,0 +1,1 @@
+"""What the operating system gives: CPUs, memory and the load cache."""

@@ -1,0 +1,67 @@
+"""A user's own texts or images, as requests for a task's model, and how far two models' answers to them agree."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, TooLargeError
+from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.values import conform_all
+from modelpool.runtime.tasks.task import Task
+from modelpool.runtime.tools.tuning.measurement import relative_error
+
+MOST_SAMPLES = 256
+Item = TypeVar("Item")
+_IMAGES = (".jpg", ".jpeg", ".png", ".webp")
+
+
+def read_samples(path: Path, task: Task) -> list[Values]:
+    """A folder's images, or a file's lines, in which a tab parts the two texts of a pair."""
+    takes_images = "image" in task.method.inputs_by_name
+    if path.is_dir() != takes_images:
+        wanted = "a folder of images" if takes_images else "a file with a text on each line"
+        raise LoadError(f"the samples for {task.name} must be {wanted}")
+    try:
+        rows = _images(path) if takes_images else _texts(path, list(task.method.inputs_by_name))
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path.name}: not UTF-8 text; save it as UTF-8") from error
+    except OSError as error:
+        raise LoadError(f"{path.name}: {error.strerror}") from error
+    requests = []
+    for place, row in rows.items():
+        try:
+            requests.append(task.model_inputs(conform_all(task.method, row), {}))
+        except (InvalidInputError, TooLargeError) as error:
+            raise LoadError(f"{path.name}, {place}: {error}") from error
+    if not requests:
+        raise LoadError(f"{path.name} holds no samples")
+    return requests
+
+
+def disagreement(task: Task, got: list[Values], exact: list[Values]) -> tuple[float, str | None]:
+    """The error that a tolerance bounds, and the same in the task's own terms."""
+    first = task.method.output_names[0]
+    ours, theirs = (np.concatenate([task.finish(one, {})[first] for one in answers]) for answers in (got, exact))
+    if first == "label":
+        return float(np.mean(ours != theirs)), f"{np.mean(ours == theirs):.1%} of labels"
+    if first == "score":
+        return relative_error(ours, theirs), None
+    ours, theirs = (one.astype(np.float64) / np.linalg.norm(one, axis=1, keepdims=True) for one in (ours, theirs))
+    least = float(np.nan_to_num((ours * theirs).sum(1), nan=-1).min())
+    return max(0, round(1 - least, 6)), f"cosine {least:.4f}"
+
+
+def _images(folder: Path) -> dict[str, Values]:
+    files = sorted(file for file in folder.rglob("*") if file.suffix.lower() in _IMAGES and file.name[0] != ".")
+    return {file.name: {"image": file.read_bytes()} for file in _spread(files)}
+
+
+def _texts(file: Path, names: list[str]) -> dict[str, Values]:
+    lines = [pair for pair in enumerate(file.read_text("utf-8-sig").split("\n"), 1) if pair[1].strip()]
+    parts = {number: line.split("\t", len(names) - 1) for number, line in _spread(lines)}
+    return {f"line {number}": dict(zip(names, texts, strict=False)) for number, texts in parts.items()}
+
+
+def _spread(items: list[Item]) -> list[Item]:
+    return items[:: -(-len(items) // MOST_SAMPLES) or 1]

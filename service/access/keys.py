@@ -1,0 +1,60 @@
+"""Who may call what."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from modelpool.runtime.core.errors import LoadError
+from modelpool.service.errors import ForbiddenError, UnauthorizedError
+from modelpool.service.settings import Settings
+
+_OPEN_PATHS = {"/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready", "/ping"}
+_OPEN_PATHS |= {"/version", "/", "/docs", "/openapi.json"}
+_OPEN_FOLDERS = ("/docs/", "/console/")
+_WHERE = "if the server was given none, `modelpool key` prints the one that it made"
+
+
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        self._api = _digests(settings.api_key, settings.api_key_file)
+        self._admin = _digests(settings.admin_key, settings.admin_key_file)
+        self._any = self._api | self._admin
+        self.required = bool(self._api)
+        self.in_use = bool(self._api or self._admin)
+
+    def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+        """The admin key opens every route."""
+        if _digest_given(headers) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
+            raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+    def check_admin(self, headers: Mapping[bytes, bytes]) -> None:
+        """A caller's address proves nothing, since a proxy on this machine makes every caller local."""
+        if (given := _digest_given(headers)) in self._admin:
+            return
+        if not self._admin:
+            raise ForbiddenError("admin routes are closed, since the app has no admin key; set MODELPOOL_ADMIN_KEY")
+        if given in self._api:
+            raise ForbiddenError(f"this route needs the admin key, not the API key; {_WHERE}")
+        raise UnauthorizedError(f"the admin key is missing or wrong; send it as `Authorization: Bearer KEY`; {_WHERE}")
+
+
+def _digest_given(headers: Mapping[bytes, bytes]) -> bytes:
+    """Keys are compared by their digests, so the time that it takes tells nothing of them."""
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    return hashlib.sha256(key.strip()).digest() if scheme.lower() == b"bearer" else b""
+
+
+def _digests(key: SecretStr | None, file: Path | None) -> set[bytes]:
+    keys = [] if key is None else [key.get_secret_value().strip()]
+    if file is not None:
+        try:
+            keys += [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()] or [""]
+        except OSError as error:
+            raise LoadError(f"{file}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise LoadError(f"{file}: not UTF-8 text; save it as UTF-8") from None
+    if not all(key and key.isprintable() for key in keys):
+        raise LoadError("a key or key file is empty, or holds a control character")
+    return {hashlib.sha256(key.encode()).digest() for key in keys}

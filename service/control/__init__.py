@@ -1,0 +1,1 @@
+"""The HTTP routes that don't run a model."""

@@ -1,0 +1,149 @@
+"""What every dialect turns a request into."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from operator import length_hint
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from modelpool.runtime.core.errors import TooLargeError
+from modelpool.runtime.core.methods import Given, choose_method
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.service.formats.json_reader import MAX_VALUES
+
+Headers: TypeAlias = list[tuple[bytes, bytes]]
+Reply: TypeAlias = tuple[Headers, bytes]
+JSON_TYPE = (b"content-type", b"application/json")
+MAX_REPLY_BYTES = 2**31
+_MUCH_TEXT, _MANY_RAW_BYTES = 256 * 1024, 2**20
+_JSON_BYTES_A_VALUE = 16  # its text, and the slack in the writer's buffer
+
+
+class Target(NamedTuple):
+    """What a route's path says."""
+
+    model: str | None = None
+    version: str | None = None
+
+
+class Answerer(Protocol):
+    name: str
+    version: str
+
+
+class Call(ABC):
+    """One inference request. Options are read first; tensors wait until the model, and so their types, is known.
+
+    Making it is cheap. A large request's methods are called off the event loop, one at a time.
+    """
+
+    model: str | None = None
+    version: str | None = None
+    method: str | None = None
+    outputs: list[str] | None = None
+    timeout: float | None = None
+    trace: bool | None = None
+    keep: list[str] | None = None
+    decimal: str | None = None
+    task: str | None = None
+    """What the route asks of a model, if it is for one task."""
+    options: Mapping[str, Any] = {}
+    """For the task, such as `truncate`."""
+    notes: Mapping[str, Any] = {}
+    """What the task says of the rows, once they have run."""
+    size: int
+    """The bytes of its body or, once the options are read, of what that unpacks to."""
+    is_packed = False
+    is_raw = False
+    """Whether nearly all of its body is arrays as they lie in memory, which are far quicker to read than text."""
+    by_row = False
+    """Whether the reply lists the outputs row by row."""
+
+    @abstractmethod
+    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None: ...
+
+    @abstractmethod
+    def read_options(self) -> None: ...
+
+    @abstractmethod
+    def choose(self, servable: Servable) -> MethodSpec:
+        """The method that it is for."""
+
+    @abstractmethod
+    def read_inputs(self, method: MethodSpec) -> Values:
+        """Values that fit the method's specs, perhaps `Unconverted`. Called once; the body is let go afterwards."""
+
+    @abstractmethod
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply: ...
+
+    @abstractmethod
+    def is_binary(self, output: str) -> bool: ...
+
+    @staticmethod
+    def word_error(status: int, code: str, message: str) -> tuple[int, Any]:
+        """The status and the body, in the shape that the dialect's clients read."""
+        return status, {"error": message, "code": code}
+
+    @property
+    def truncate(self) -> bool | None:
+        return self.options.get("truncate")
+
+    @truncate.setter
+    def truncate(self, allowed: bool) -> None:
+        self.options = {**self.options, "truncate": allowed}
+
+    def remarks(self) -> dict[str, Any]:
+        """A reply's fields for cut texts, for categories that a model has not seen, and for a pipeline's versions."""
+        rows = np.flatnonzero(self.notes["truncated"]).tolist() if "truncated" in self.notes else None
+        remarks = {"truncated": rows, "unseen": self.notes.get("unseen"), "members": self.notes.get("members")}
+        return {name: value for name, value in remarks.items() if value}
+
+    def is_heavy(self, method: MethodSpec | None = None) -> bool:
+        """Whether reading its options, or its inputs for a method, could hold up the event loop."""
+        if self.size <= _MUCH_TEXT:
+            return False
+        takes_text = method is not None and any(spec.dtype == "string" for spec in method.inputs)
+        return takes_text or not self.is_raw or self.size > _MANY_RAW_BYTES
+
+    def timeout_within(self, most: float) -> float:
+        return min(self.timeout, most) if self.timeout else most
+
+    def reply_size(self, outputs: Values) -> int:
+        """About how many bytes writing the reply takes. Raises if it is over a limit."""
+        written = count_values({name: value for name, value in outputs.items() if not self.is_binary(name)})
+        if written > MAX_VALUES:
+            raise TooLargeError(
+                f"the reply has {written} values, over the limit of {MAX_VALUES} for JSON; "
+                "ask for a binary format, such as with Accept: application/x-npz"
+            )
+        size = sum(getattr(value, "nbytes", 0) for value in outputs.values())
+        if size > MAX_REPLY_BYTES:
+            raise TooLargeError(f"the reply has {size} bytes, over the limit of {MAX_REPLY_BYTES}; send fewer rows")
+        return size + max(size, written * _JSON_BYTES_A_VALUE)
+
+
+def count_values(outputs: Values) -> int:
+    count = 0
+    for value in outputs.values():
+        if type(value) is np.ndarray:
+            count += value.size
+        elif type(value) is list:
+            count += sum(map(np.size if value and type(value[0]) is np.ndarray else length_hint, value)) + len(value)
+        else:
+            count += length_hint(value)
+    return count
+
+
+class TensorCall(Call):
+    """For a dialect that names its inputs, and can reach any method."""
+
+    def choose(self, servable: Servable) -> MethodSpec:
+        if self.method is not None or (len(servable.methods) == 1 and servable.refusal is None):
+            return servable.method(self.method)
+        return choose_method(servable.methods, servable.method(), self.given(), servable.refusal)
+
+    @abstractmethod
+    def given(self) -> Given:
+        """It may be asked on the event loop, so it reads no more than it must."""

@@ -1,0 +1,64 @@
+"""`/invocations`, which SageMaker and MLflow both use. MLflow's bodies, and MLflow's folders, get MLflow's replies."""
+
+from typing import Any
+
+from modelpool.runtime.core.errors import InvalidInputError, unknown
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.engines.mlflow import SECOND_PROBABILITY
+from modelpool.service.dialects.call import JSON_TYPE, Answerer, Reply
+from modelpool.service.dialects.v1 import V1Call
+from modelpool.service.formats.json_inputs import are_records, as_table
+from modelpool.service.formats.json_reader import ARRAYS, OBJECTS, JsonDocument, plain
+from modelpool.service.formats.json_writer import dumps
+
+
+class InvocationsCall(V1Call):
+    _header_is_optional = True  # SageMaker's CSV has none
+
+    def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
+        if name != "params":
+            super()._read_field(document, name, node)
+        elif node is not None and (params := document.fields(node, '"params"')):
+            self.options = {**self.options, "params": {name: plain(value) for name, value in params.items()}}
+
+    def choose(self, servable: Servable) -> MethodSpec:
+        method = super().choose(servable)
+        properties = servable.properties if method is servable.trial.method and not method.is_open_ended else {}
+        self._predicts, self._flavour = properties.get("predicts"), properties.get("mlflow_flavour")
+        self._is_a_frame = self._file_type is not None or self._frame is not None
+        self._skips_unknown_columns = "mlflow_signature" in properties  # as MLflow does
+        for name in (name for name in self.options.get("params", ()) if name not in method.params):
+            raise InvalidInputError(
+                f'"params" are those of an MLflow signature: {unknown("param", name, method.params)}'
+            )
+        return method
+
+    def read_inputs(self, method: MethodSpec) -> Values:
+        """MLflow makes a table of `inputs` that are records, or columns by name, or one row's values by name."""
+        if self._predicts and method.table_columns and self._document and self._instances is None and not self._frame:
+            if are_records(self._inputs, method):
+                self._inputs, self._instances = None, self._inputs
+            elif isinstance(self._inputs, OBJECTS):
+                fields = self._document.fields(self._inputs, '"inputs"')
+                if any(name not in method.inputs_by_name or not isinstance(fields[name], ARRAYS) for name in fields):
+                    return self._read_table(as_table(fields), method)
+        return super().read_inputs(method)
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        is_for_mlflow = self._is_a_frame or (self._flavour and self._predicts)
+        if self._accept or self._reply_type or not (is_for_mlflow or (self._flavour and not self.by_row)):
+            return super().write_reply(answerer, method, outputs, trace_id)
+        reply: dict[str, Any] = {"trace_id": trace_id} if trace_id else {}
+        if not is_for_mlflow:  # an ONNX folder, whose callers may read either name
+            reply |= {"predictions": outputs, "outputs": outputs if len(outputs) > 1 else next(iter(outputs.values()))}
+        elif self._predicts and not self.outputs and not self.keep:
+            is_one_column = self._predicts == SECOND_PROBABILITY
+            reply["predictions"] = outputs["probabilities"][:, 1] if is_one_column else outputs[self._predicts]
+        else:
+            flat = {
+                name: one.ravel() if getattr(one, "shape", ())[1:] == (1,) else one for name, one in outputs.items()
+            }
+            columns = self._with_kept(flat)
+            reply["predictions"] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [JSON_TYPE], dumps(reply | self.remarks() if self.notes else reply)

@@ -1,0 +1,194 @@
+"""modelpool's own dialect: JSON, .npy, .npz, a table or an image in, and any but an image out."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote as percent_encode
+
+from modelpool.runtime.core.errors import InvalidInputError, quote
+from modelpool.runtime.core.methods import Given
+from modelpool.runtime.core.npy import holds_text, names_in_npz, read_npy, read_npz, unpacked_size, write_npy, write_npz
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.values import conform_all
+from modelpool.service.dialects.call import JSON_TYPE, Answerer, Headers, Reply, Target, TensorCall
+from modelpool.service.dialects.options import set_from_query, set_option
+from modelpool.service.formats.json_inputs import are_records, given_in_json, read_tensors
+from modelpool.service.formats.json_reader import ARRAYS, JsonDocument, plain
+from modelpool.service.formats.json_writer import dumps
+from modelpool.service.formats.tables.cells import Cells
+from modelpool.service.formats.tables.columns import Table, read_table, with_numbered_columns
+from modelpool.service.formats.tables.csv_files import CsvTable
+from modelpool.service.formats.tables.forms import (
+    CSV,
+    as_array,
+    file_type_in,
+    flat_columns,
+    open_file,
+    open_records,
+    open_split,
+    write_file,
+)
+
+NPY, NPZ = b"application/x-npy", b"application/x-npz"
+_ANY = b"*/*"
+_FRAMES = ("dataframe_split", "dataframe_records")
+_MUCH_CSV = 32 * 1024
+
+
+def is_image(media_type: bytes, body: bytes) -> bool:
+    """curl and InferenceClient may name no type, or a wrong one."""
+    return media_type.startswith(b"image/") or body.startswith((b"\xff\xd8\xff", b"\x89PNG", b"RIFF"))
+
+
+class NativeCall(TensorCall):
+    _null_is_nan = False
+    _accept = b""
+    """The Accept header, if it names a numpy format."""
+    _document: JsonDocument | None = None
+    _file_type: bytes | None = None
+    _reply_type: bytes | None = None
+    """Of a table, if one is sent and if one is asked for."""
+    _frame: tuple[str, Any] | None = None
+    _kept: Mapping[str, Any] = {}
+    _skips_unknown_columns = False
+    _header_is_optional = False
+    _has_header = True
+    """A CSV with no header gets a reply with none, so that their lines match."""
+
+    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
+        self.model, self.version = target
+        self.size, self._body, self._media_type = len(body), body, headers.get(b"content-type", b"").lower()
+        self._is_image = is_image(self._media_type, body)
+        self.is_raw = self._is_image or self._media_type.startswith(NPY)
+        if query:
+            set_from_query(self, query)
+        if self._media_type and self._media_type != JSON_TYPE[1]:
+            self._file_type = file_type_in(self._media_type)
+        if (accept := headers.get(b"accept", _ANY).lower()) != _ANY:
+            self._accept = accept if NPY in accept or NPZ in accept else b""
+            self._reply_type = None if b"json" in accept else file_type_in(accept)
+
+    def read_options(self) -> None:
+        if self._media_type.startswith(NPZ):
+            self.size, self.is_packed = unpacked_size(self._body), True
+        if self._media_type.startswith(b"multipart/") and self._body.startswith(b"--"):
+            raise InvalidInputError("the body is a form; send the file itself as the body, as curl --data-binary does")
+        if self.is_raw or self.is_packed or self._file_type:
+            return
+        self._document = document = JsonDocument(self._body, self._null_is_nan)
+        fields = document.fields(document.root, "the body")
+        self._inputs, self._instances = fields.pop("inputs", None), fields.pop("instances", None)
+        for name in fields:
+            self._read_field(document, name, fields[name])
+
+    def _read_field(self, document: JsonDocument, name: str, node: Any) -> None:
+        if name in ("outputs", "keep") and isinstance(node, ARRAYS):
+            set_option(self, name, [*map(plain, document.items(node, name))])
+        elif name in _FRAMES and (self._frame or self._inputs is not None or self._instances is not None):
+            raise InvalidInputError(f"the body has {quote(name)}, and so can have no other inputs")
+        elif name in _FRAMES:
+            self._frame = name, node
+        else:
+            set_option(self, name, plain(node))
+
+    def is_heavy(self, method: MethodSpec | None = None) -> bool:
+        """A small Parquet file may unpack to a large table."""
+        if self._file_type and method:
+            return self._file_type != CSV or self.size > _MUCH_CSV
+        return super().is_heavy(method)
+
+    def choose(self, servable: Servable) -> MethodSpec:
+        if self.method is None and (self._file_type or self._frame):
+            if servable.method().is_open_ended:
+                return servable.method()
+            return next(
+                (one for one in (servable.method(), *servable.methods.values()) if one.table_columns), servable.method()
+            )
+        return super().choose(servable)
+
+    def given(self) -> Given:
+        if self._document is not None:
+            return given_in_json(self._instances if self._inputs is None else self._inputs)
+        if self.is_packed:
+            return frozenset(names_in_npz(self._body))
+        return "bytes" if self._is_image else "string" if holds_text(self._body) else "number"
+
+    def read_inputs(self, method: MethodSpec) -> Values:
+        body, self._body = self._body, b""
+        if self._is_image:
+            if (spec := method.only_input()).dtype != "bytes":
+                raise spec.invalid(f"expected {spec.dtype} values, got an image")
+            return conform_all(method, {spec.name: body})
+        if self._file_type:
+            if self._header_is_optional and self._file_type == CSV:
+                method = with_numbered_columns(method)
+            table = open_file(self._file_type, body, method, self.decimal, self._header_is_optional)
+            self._has_header = not isinstance(table, CsvTable) or table.has_header
+            return self._read_table(table, method)
+        if (document := self._document) is None:
+            self._refuse_keep()
+            return conform_all(method, read_npz(body) if self.is_packed else {method.only_input().name: read_npy(body)})
+        inputs, instances, frame = self._inputs, self._instances, self._frame
+        self._document = self._inputs = self._instances = self._frame = None
+        if frame and frame[0] == "dataframe_split":
+            names, rows = open_split(document, frame[1])
+            if names is not None:
+                return self._read_table(Cells.from_rows(names, rows), method)
+            inputs = rows
+        elif frame and (instances := frame[1]):
+            return self._read_table(open_records(document, instances, quote(frame[0]), method), method)
+        if inputs is None and are_records(instances, method):
+            return self._read_table(open_records(document, instances, '"instances"', method), method)
+        self._refuse_keep()
+        return read_tensors(document, inputs, instances, method)
+
+    def _read_table(self, table: Table, method: MethodSpec) -> Values:
+        inputs, self._kept = read_table(table, method, self.keep or (), self._skips_unknown_columns)
+        self.by_row = self.by_row or bool(self._kept or self._reply_type)
+        return inputs
+
+    def _refuse_keep(self) -> None:
+        if self.keep:
+            raise InvalidInputError(
+                '"keep" is for a table with rows: records, "dataframe_split", CSV, Parquet or Arrow'
+            )
+
+    def _with_kept(self, outputs: Values) -> Values:
+        return {name: as_array(column) for name, column in self._kept.items()} | outputs if self._kept else outputs
+
+    def is_binary(self, output: str) -> bool:
+        return bool(self._accept) or self._reply_type not in (None, CSV)
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        if self._reply_type:
+            body = write_file(self._reply_type, flat_columns(method, outputs, self._kept), self._has_header)
+            kind = self._reply_type + b"; charset=utf-8" * (self._reply_type == CSV)
+            return [(b"content-type", kind), *_names_of(answerer)], body
+        if self._accept and self._kept:
+            raise InvalidInputError('"keep" needs a reply in JSON, CSV, Parquet or Arrow')
+        if self._accept and (reply := self._write_arrays(answerer, method, outputs)):
+            return reply
+        document = {"model": answerer.name, "version": answerer.version, "outputs": self._with_kept(outputs)}
+        if trace_id:
+            document["trace_id"] = trace_id
+        if self.notes:
+            document |= self.remarks()
+        return [JSON_TYPE], dumps(document)
+
+    def _write_arrays(self, answerer: Answerer, method: MethodSpec, outputs: Values) -> Reply | None:
+        """None if .npy can't hold the outputs, and the caller takes JSON too."""
+        if NPZ not in self._accept and len(outputs) > 1:
+            if b"json" in self._accept or b"*/*" in self._accept:
+                self._accept = b""
+                self.reply_size(outputs)
+                return None
+            raise InvalidInputError(
+                f'a .npy holds one array, so name one of {quote([*outputs])} in "outputs", or accept {NPZ.decode()}'
+            )
+        arrays = {name: method.output(name).as_tensor(value) for name, value in outputs.items()}
+        kind, body = (NPZ, write_npz(arrays)) if NPZ in self._accept else (NPY, write_npy(*arrays.values()))
+        return [(b"content-type", kind), *_names_of(answerer)], body
+
+
+def _names_of(answerer: Answerer) -> Headers:
+    return [(b"x-model", percent_encode(answerer.name).encode()), (b"x-model-version", answerer.version.encode())]

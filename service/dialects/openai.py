@@ -1,0 +1,42 @@
+"""OpenAI's `/v1/embeddings`."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.specs import Values
+from modelpool.service.dialects.call import Answerer
+from modelpool.service.dialects.tasks import ANYTHING, COUNT, FLAG, TaskCall, one_of, refuse_token_ids
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_FIELDS = {"input": ANYTHING, "encoding_format": one_of("float", "base64"), "dimensions": COUNT, "user": ANYTHING}
+
+
+class OpenAICall(TaskCall):
+    task: str | None = "embeddings"
+    FIELDS = _FIELDS | {"truncate": FLAG}
+    REQUIRED = ("input",)
+
+    @staticmethod
+    def word_error(status: int, code: str, message: str) -> tuple[int, Any]:
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+    def inputs(self) -> Mapping[str, Any]:
+        self.pass_on("dimensions", "truncate")
+        self.options = {**self.options, "normalize": True}  # its clients take a dot product to be a cosine
+        if (texts := self.fields.pop("input")) == []:
+            raise InvalidInputError('"input" is an empty list; send at least one text')
+        return {"text": refuse_token_ids(texts)}
+
+    def is_binary(self, output: str) -> bool:
+        return bool(self.fields.get("encoding_format", "").lower() == "base64")
+
+    def reply(self, answerer: Answerer, outputs: Values) -> Any:
+        vectors = outputs["embedding"]
+        if self.is_binary("embedding"):
+            vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+        data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(vectors)]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.tokens())
+        return {"object": "list", "model": answerer.name, "data": data, "usage": usage} | self.remarks()

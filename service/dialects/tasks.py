@@ -1,0 +1,107 @@
+"""What the dialects of other embedding and reranking servers share. Each asks for one task."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from modelpool.runtime.core.errors import InvalidInputError, quote
+from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.values import conform_all
+from modelpool.service.dialects.call import JSON_TYPE, Answerer, Call, Reply, Target
+from modelpool.service.dialects.options import set_from_query, set_option
+from modelpool.service.formats.json_reader import JsonDocument, plain
+from modelpool.service.formats.json_writer import dumps
+
+Check = tuple[Callable[[Any], bool], str]
+"""Whether a field's value is right, and what was expected."""
+
+ANYTHING: Check = (lambda _: True, "")
+TEXT: Check = (lambda value: type(value) is str, "a string")
+FLAG: Check = (lambda value: type(value) is bool, "true or false")
+COUNT: Check = (lambda value: type(value) is int and value > 0, "a whole number above 0")
+LIST: Check = (lambda value: type(value) is list, "a list")
+
+
+def one_of(*words: str) -> Check:
+    return (lambda value: type(value) is str and value.lower() in words), f"one of {quote(words)}"
+
+
+def checked(given: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
+    """Without the fields that are null."""
+    fields = {name: value for name, value in given.items() if value is not None}
+    for name, value in fields.items():
+        if not checks[name][0](value):
+            raise InvalidInputError(f"{quote(name)} must be {checks[name][1]}, got {quote(value)}")
+    return fields
+
+
+class TaskCall(Call):
+    FIELDS: ClassVar[Mapping[str, Check]]
+    REQUIRED: ClassVar[tuple[str, ...]]
+
+    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
+        self.model, self.version = target
+        self.size, self._body = len(body), body
+        if query:
+            set_from_query(self, query, skip_unknown=True)  # Azure's clients add api-version
+
+    def read_options(self) -> None:
+        document, self._body = JsonDocument(self._body), b""
+        nodes = document.fields(document.root, "the body", frozenset({"model", *self.FIELDS}))
+        given = {name: plain(node) for name, node in nodes.items()}
+        set_option(self, "model", given.pop("model", None) or None)
+        self.fields = checked(given, self.FIELDS)
+        if missing := [name for name in self.REQUIRED if name not in self.fields]:
+            raise InvalidInputError(f"the body needs {quote(missing[0])}")
+
+    def choose(self, servable: Servable) -> MethodSpec:
+        if servable.task_method is None or self.task not in (None, servable.task):
+            has = f"its task is {quote(servable.task)}" if servable.task else servable.refusal or "it has no task"
+            wanted = f"the task {quote(self.task)}" if self.task else "a text or image task"
+            raise InvalidInputError(f"this route needs {wanted}, and model {quote(servable.name)} lacks it: {has}")
+        self.task, self.outputs = servable.task, None
+        return servable.task_method
+
+    def read_inputs(self, method: MethodSpec) -> Values:
+        return conform_all(method, self.inputs())
+
+    @abstractmethod
+    def inputs(self) -> Mapping[str, Any]:
+        """Also sets the task's options."""
+
+    @abstractmethod
+    def reply(self, answerer: Answerer, outputs: Values) -> Any: ...
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        return [JSON_TYPE], dumps(self.reply(answerer, outputs))
+
+    def is_binary(self, output: str) -> bool:
+        return False
+
+    def pass_on(self, *names: str) -> None:
+        """These fields are options of the task."""
+        given = {name: self.fields[name] for name in names if name in self.fields}
+        if "truncation_direction" in given:
+            given["truncation_direction"] = given["truncation_direction"].lower()
+        self.options = {**self.options, **given}
+
+    def tokens(self) -> int:
+        return int(np.sum(self.notes.get("tokens", 0)))
+
+
+def refuse_token_ids(texts: Any) -> Any:
+    first = texts[0] if type(texts) is list and texts else texts
+    if type(first) is int or (type(first) is list and first and type(first[0]) is int):
+        raise InvalidInputError(
+            "expected text, got token ids, which mean nothing to another model's vocabulary; "
+            "in LangChain, pass check_embedding_ctx_length=False"
+        )
+    return texts
+
+
+def best_first(scores: Any, most: int | None = None) -> list[int]:
+    order: list[int] = np.argsort(-scores, stable=True)[:most].tolist()
+    return order

@@ -1,0 +1,70 @@
+"""Writes arrays as JSON that reads back to the same values."""
+
+import base64
+import math
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import orjson
+
+from modelpool.runtime.core.specs import Array
+
+_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_WORDS: tuple[tuple[bytes, Any], ...] = (
+    (b'"NaN"', np.isnan),
+    (b'"Infinity"', np.isposinf),
+    (b'"-Infinity"', np.isneginf),
+)
+
+
+def dumps(document: Any) -> bytes:
+    text = orjson.dumps(document, _writable, _OPTIONS)
+    if b"null" in text:  # which is how orjson writes a float that is not finite
+        return orjson.dumps(_spell_out(document), _writable, _OPTIONS)
+    return text
+
+
+def _writable(array: Any) -> Any:
+    """Called for what orjson can't write itself."""
+    if isinstance(array, bytes):
+        return base64.b64encode(array).decode()
+    if isinstance(array, date | Decimal | timedelta):  # from a table
+        return array.isoformat() if isinstance(array, date) else str(array)
+    if not isinstance(array, np.ndarray):
+        return array.item()  # orjson reports it if this is no numpy scalar
+    # orjson doesn't know `longlong` scalars, which is what ONNX Runtime's int64 arrays hold.
+    if array.dtype.hasobject or (array.ndim == 0 and array.dtype.kind in "iu"):
+        return array.tolist()
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    return array[()] if array.ndim == 0 else np.ascontiguousarray(array)
+
+
+def _spell_out(value: Any) -> Any:
+    """The same document, with "NaN", "Infinity" and "-Infinity" for floats that are not finite."""
+    if isinstance(value, dict):
+        return {key: _spell_out(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spell_out(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fV" and not np.isfinite(value).all():
+        return orjson.Fragment(_with_words(np.asarray(value)))
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value
+
+
+def _with_words(array: Array) -> bytes:
+    """orjson's text, in which each null in turn stands for a value that is not finite."""
+    text, odd = orjson.dumps(array, _writable, _OPTIONS), array[~np.isfinite(array)].astype(np.float32)
+    for word, is_all in _WORDS:
+        if is_all(odd).all():
+            return text.replace(b"null", word)
+    words = (_WORDS[0 if math.isnan(value) else 1 if value > 0 else 2][0] for value in odd)
+    written, start = bytearray(), 0
+    for word in words:
+        end = text.index(b"null", start)
+        written += text[start:end] + word
+        start = end + len(b"null")
+    return bytes(written + text[start:])

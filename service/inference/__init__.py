@@ -1,0 +1,1 @@
+"""The one inference path, and the state that every transport shares."""

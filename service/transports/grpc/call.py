@@ -1,0 +1,95 @@
+"""A `ModelInferRequest`, by the rules of the same protocol over HTTP."""
+
+import math
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.methods import Given
+from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.core.values import convert
+from modelpool.service.dialects.call import Answerer, Reply
+from modelpool.service.dialects.v2 import V2Call
+from modelpool.service.dialects.v2_inputs import as_input, checked_shape, declared_spec, refuse_shared_memory, whole
+from modelpool.service.formats.raw_tensors import read_raw, write_raw
+from modelpool.service.transports.grpc.messages import message_class, parameters_of
+
+_Request, _Response = message_class("ModelInferRequest"), message_class("ModelInferResponse")
+# The field of typed contents for each datatype that has one, and that field's own type.
+_CONTENTS = {"BOOL": ("bool", "?"), "FP32": ("fp32", "f4"), "FP64": ("fp64", "f8"), "BYTES": ("bytes", "O")}
+_CONTENTS |= {f"{sign}INT{bits}": (f"{sign}int".lower(), "i8") for sign in ("", "U") for bits in (8, 16, 32)}
+_CONTENTS |= {"INT64": ("int64", "i8"), "UINT64": ("uint64", "u8")}
+
+
+class GrpcCall(V2Call):
+    is_raw = True
+
+    def __init__(self, body: bytes, seconds_left: float | None) -> None:
+        self.size, self._body, self._seconds_left = len(body), body, seconds_left
+
+    def read_options(self) -> None:
+        try:
+            self._request = request = _Request.FromString(self._body)
+        except DecodeError as error:
+            raise InvalidInputError("the message is not a ModelInferRequest") from error
+        self._body, self._id = b"", request.id
+        self.model, self.version = request.model_name or None, request.model_version or None
+        self.is_raw = self._is_answered_raw = bool(request.raw_input_contents)
+        if request.parameters:
+            self._read_parameters(parameters_of(request))
+        if request.outputs:
+            self._read_outputs((output.name, parameters_of(output)) for output in request.outputs)
+        if self._seconds_left is not None:
+            self.timeout = min(self.timeout or math.inf, max(self._seconds_left, 1e-6))
+
+    def given(self) -> Given:
+        return frozenset(tensor.name for tensor in self._request.inputs)
+
+    def read_inputs(self, method: MethodSpec) -> Values:
+        request, self._request, values = self._request, None, {}
+        if (raw := request.raw_input_contents) and len(raw) != len(request.inputs):
+            raise InvalidInputError(f"there are {len(raw)} raw_input_contents for {len(request.inputs)} inputs")
+        for index, tensor in enumerate(request.inputs):
+            if (spec := method.input(tensor.name)).name in values:
+                raise spec.invalid("given twice")
+            refuse_shared_memory(tensor.parameters)
+            declared, shape = declared_spec(spec, tensor.datatype), checked_shape(spec, tuple(tensor.shape))
+            if raw and tensor.contents.ListFields():
+                raise spec.invalid("it has both typed and raw contents")
+            array = read_raw(memoryview(raw[index]), declared, shape) if raw else _read_typed(tensor, declared, shape)
+            values[spec.name] = as_input(spec, declared, array)
+        return whole(method, values)
+
+    def is_binary(self, output: str) -> bool:
+        return self._is_answered_raw
+
+    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        """In the form that the request had, unless a datatype has no typed form."""
+        reply = _Response(model_name=answerer.name, model_version=answerer.version, id=self._id)
+        tensors = {name: self._tensor(method, name, value) for name, value in outputs.items()}
+        is_raw = self._is_answered_raw or any(datatype not in _CONTENTS for _, datatype in tensors.values())
+        for name, (array, datatype) in tensors.items():
+            output = reply.outputs.add(name=name, datatype=datatype, shape=array.shape)
+            if is_raw:
+                reply.raw_output_contents.append(write_raw(array))
+            else:
+                items = map(str.encode, array.flat) if datatype == "BYTES" else array.ravel().tolist()
+                getattr(output.contents, f"{_CONTENTS[datatype][0]}_contents").extend(items)
+        for name, text in self._reply_parameters(trace_id).items():
+            reply.parameters[name].string_param = text
+        return [], reply.SerializeToString()
+
+
+def _read_typed(tensor: Any, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
+    if (form := _CONTENTS.get(tensor.datatype.upper())) is None:
+        raise spec.invalid(f"{tensor.datatype} can be sent only in raw_input_contents")
+    items = getattr(tensor.contents, field := f"{form[0]}_contents")
+    if len(items) != math.prod(shape) or len(tensor.contents.ListFields()) > bool(items):
+        raise spec.invalid(f"its shape is {list(shape)}, so it needs {math.prod(shape)} values, all in {field}")
+    try:
+        items = [item.decode() for item in items] if spec.dtype == "string" else items
+    except UnicodeDecodeError:
+        raise spec.invalid("a string is not UTF-8 text") from None
+    return convert(spec, np.fromiter(items, form[1], len(items)).reshape(shape))

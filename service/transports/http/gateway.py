@@ -1,0 +1,96 @@
+"""HTTP's rules for every request: who may call, how a reply is sent, and who is told of it."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+from urllib.parse import urlencode
+
+from modelpool.service.access.key_file import is_loopback
+from modelpool.service.dialects.call import Reply
+from modelpool.service.dialects.routes import Match
+from modelpool.service.errors import CallerLeftError
+from modelpool.service.formats.compression import compress, is_worth_compressing
+from modelpool.service.inference.infer import Inference, infer
+from modelpool.service.inference.state import Service
+from modelpool.service.transports.http.exchange import Exchange
+from modelpool.service.transports.http.origins import Origins
+from modelpool.service.transports.http.uploads import Uploads
+
+_QUICK_TO_COMPRESS = 16 * 1024
+
+
+class Gateway:
+    """Whoever makes an Exchange ends it here once, through `infer`, `respond` `close` or `observe`."""
+
+    def __init__(self, service: Service) -> None:
+        self.service, settings = service, service.settings
+        self.keys, self.observe = service.keys, service.observe
+        self.uploads = Uploads(service.byte_budget, service.scheduler, settings.upload_timeout)
+        self._origins = Origins(settings.allow_origin, is_loopback(settings.host) and not self.keys.required)
+
+    def admit(self, exchange: Exchange) -> Reply | None:
+        """Raises for a caller who may not call. Returns the reply to a browser's preflight request."""
+        headers = exchange.head.headers
+        from_browser = b"origin" in headers or headers.get(b"user-agent", b"").startswith(b"Mozilla/")
+        if from_browser and (preflight := self._origins.admit(exchange)):
+            return preflight
+        if self.keys.required:
+            self.keys.check(exchange.head.path, headers)
+        return None
+
+    def infer(self, exchange: Exchange, route: Match, body: bytes) -> Inference:
+        call = route[0](route[1], exchange.head.query, exchange.head.headers, body)
+        return infer(self.service, call, exchange, partial(self.respond, exchange))
+
+    def respond(self, exchange: Exchange, result: Reply | Exception) -> None:
+        if isinstance(result, Exception):
+            if not isinstance(result, CallerLeftError):
+                self._send(exchange, *exchange.describe_error(result, *self.service.explain(exchange, result)))
+            self.close(exchange)
+            return
+        if exchange.trace_id:
+            result[0].append((b"x-trace-id", exchange.trace_id.encode()))
+        if exchange.remarks:
+            result[0].extend(_as_headers(exchange.remarks))
+        if (coding := exchange.head.headers.get(b"accept-encoding")) and is_worth_compressing(
+            result[1], exchange.head.headers
+        ):
+            self._send_compressed(exchange, result, coding)
+        else:
+            self._send(exchange, 200, result)
+            self.close(exchange)
+
+    def close(self, exchange: Exchange) -> None:
+        if exchange.held_bytes:
+            self.service.byte_budget.set_share(exchange, 0)
+        self.observe([exchange])
+
+    def _send(self, exchange: Exchange, status: int, reply: Reply) -> None:
+        exchange.status = status
+        exchange.send(status, exchange.with_own_headers(reply[0]), reply[1])
+
+    def _send_compressed(self, exchange: Exchange, reply: Reply, coding: bytes) -> None:
+        def send(body: bytes) -> None:
+            self._send(exchange, 200, ([*reply[0], (b"content-encoding", coding), (b"vary", b"accept-encoding")], body))
+            self.close(exchange)
+
+        def send_result(work: asyncio.Future[bytes]) -> None:
+            if isinstance(error := work.exception(), Exception):
+                self.respond(exchange, error)
+            else:
+                send(work.result())
+
+        if len(reply[1]) <= _QUICK_TO_COMPRESS:
+            send(compress(reply[1], coding))
+        else:
+            self.service.scheduler.compute(partial(compress, reply[1], coding)).add_done_callback(send_result)
+
+
+def _as_headers(remarks: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
+    if "truncated" in remarks:
+        yield b"x-truncated", b"%d" % len(remarks["truncated"])
+    if "unseen" in remarks:
+        yield b"x-unseen", urlencode(remarks["unseen"]).encode()
+    if "members" in remarks:
+        yield b"x-members", urlencode(remarks["members"]).encode()

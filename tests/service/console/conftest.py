@@ -1,0 +1,71 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from modelpool.service.inference.state import DEMO
+from support import models, tasks
+from support.browser import PHONE, chromium, watched_page
+from support.server import serving
+
+FORKS = """
+outputs = ["vector", "label"]
+[[step]]
+model = "embed"
+outputs = { embedding = "vector" }
+[[step]]
+model = "mood"
+[[step]]
+name = "shift"
+model = "eight"
+inputs = { x = "vector" }
+"""
+QUOTE = """
+def predict(postcode: list[str], spend: list[float | None]) -> dict:
+    quotes = [f"{place}:{amount}" for place, amount in zip(postcode, spend)]
+    return {"quote": quotes, "letters": [list(place) for place in postcode]}
+"""
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    with watched_page(browser) as page:
+        yield page
+
+
+@pytest.fixture
+def phone(browser):
+    with watched_page(browser, viewport=PHONE) as page:
+        yield page
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kinds")
+    tasks.embedder(folder / "embed")
+    tasks.classifier(folder / "mood")
+    tasks.classifier(folder / "rank", ["LABEL_0"])
+    tasks.image_classifier(folder / "see")
+    for name, text in {"forks/pipeline.toml": FORKS, "quote/handler.py": QUOTE}.items():
+        (folder / name).parent.mkdir()
+        (folder / name).write_text(text)
+    named = {"eight": models.identity(shape="[N, 8]"), "wide": models.identity(shape="[1, 40000]")}
+    for name, model in (named | {"floats": models.identity(), "int64": models.identity("int64")}).items():
+        models.save(model, folder / f"{name}.onnx")
+    np.savez(folder / "wide.example.npz", x=np.arange(40_000, dtype=np.float32)[None])
+    (folder / "digits/1").mkdir(parents=True)
+    shutil.copy(DEMO, folder / "digits/1/model.onnx")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def kinds(home):
+    """A server with a model of each kind."""
+    with serving(home, "--trust-models", "--poll-interval", "0.1", "--max-traces", "3") as server:
+        yield server
