@@ -58,6 +58,10 @@ class EngineError(ModelpoolError):
     """The engine failed for a reason other than the caller's input."""
 
 
+class TemporaryLoadError(LoadError):
+    """A load failed for want of memory, file descriptors or storage. The same files may load later."""
+
+
 class DeviceError(EngineError):
     """A GPU failed. The process that used it may be unable to use it again."""
 

@@ -45,7 +45,6 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_not_boolean)]
 Batching = Annotated[Literal["auto", "on", "off"], AnyCase]
 Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)]
-TaskName = Literal["embeddings", "rerank", "text-classification", "image-classification", "image-embeddings"]
 TUNABLE = ("engine", "precision", "clones", "threads", "batching")
 _LIVE = ("timeout", "max_queue", "version", "keep_versions", "trial")
 
@@ -101,7 +100,7 @@ class TaskSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    task: Annotated[TaskName, AnyCase] | None = None
+    task: Annotated[str, AnyCase] | None = None
     pooling: Annotated[Literal["mean", "cls", "max", "lasttoken", "mean_sqrt_len_tokens", "pooler"], AnyCase] | None = (
         None
     )

@@ -43,7 +43,6 @@ def load(
     from modelpool.runtime.core.settings import ModelSettings, PoolOptions, read_settings
     from modelpool.runtime.sources.layout import one_model
     from modelpool.runtime.tasks.local import TaskModel
-    from modelpool.runtime.tasks.reading import find_task
 
     if verification not in get_args(Verification):
         raise LoadError(unknown("verification", verification, get_args(Verification)))
@@ -63,7 +62,7 @@ def load(
     if file is None or program._path is None or folder_of(program._path) is None:
         return program
     try:
-        task = find_task(program, settings)
+        task = program._find_task(settings)
     except BaseException:
         program.close()
         raise

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from modelpool.runtime.core.errors import ClosedError, InvalidInputError, LoadError, TooLargeError
 from modelpool.runtime.core.methods import Given, choose_method, no_such_method
@@ -19,9 +19,13 @@ from modelpool.runtime.engines.mlflow import read_mlmodel
 from modelpool.runtime.library.export import Exported
 from modelpool.runtime.library.predictor import Predictor
 from modelpool.runtime.library.samples import find_sample
-from modelpool.runtime.sources.pretrained import needs_export
+from modelpool.runtime.sources.pretrained import folder_of, needs_export
 from modelpool.runtime.system.memory import measure_release, trim_allocator
 from modelpool.runtime.workers.remote import RemoteModel
+
+if TYPE_CHECKING:
+    from modelpool.runtime.core.settings import TaskSettings
+    from modelpool.runtime.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -203,6 +207,14 @@ class Program:
         for predictor in predictors:
             predictor.release_scratch()
         self._open_model().shrink()
+
+    def _find_task(self, settings: "TaskSettings") -> "Task | None":
+        from modelpool.runtime.tasks.reading import find_task
+
+        with self.predictor() as predictor:
+            found = find_task(self._path and folder_of(self._path), settings, self.method(), predictor.run)
+        self._refusal, task = (found, None) if isinstance(found, str) else (None, found)
+        return task
 
     def close(self) -> None:
         """Wait for runs in progress, then free the weights. Closing twice does nothing."""

@@ -29,7 +29,6 @@ from modelpool.runtime.sources.handler_code import wraps_a_model
 from modelpool.runtime.sources.in_use import using
 from modelpool.runtime.sources.manifest import ModelFile
 from modelpool.runtime.sources.scanner import Snapshot
-from modelpool.runtime.tasks.reading import find_task
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +121,7 @@ class Loader:
             check_successor(pool.program, pool.trial, before)
 
     def _with_task(self, pool: Pool, snapshot: Snapshot) -> Servable:
-        if task := find_task(pool.program, snapshot.settings):
+        if task := pool.program._find_task(snapshot.settings):
             return with_task(pool, task, self._scheduler, snapshot.file.task_leads)
         if refusal := pool.program._refusal:
             logger.warning("%s takes only tensors, since %s", quote(snapshot.file.name), refusal)

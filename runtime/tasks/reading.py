@@ -1,18 +1,17 @@
 """Decides a model's task from its files."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from modelpool.runtime.core.errors import LoadError, ModelpoolError, quote
 from modelpool.runtime.core.settings import TaskSettings
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
-from modelpool.runtime.library.program import Program
 from modelpool.runtime.sources.pretrained import (
     CHAT_TEMPLATE,
     CONFIG,
     MODULES,
     SENTENCE_MODEL_CONFIG,
     TOKENIZER_CONFIG,
-    folder_of,
 )
 from modelpool.runtime.tasks.config import DEFAULT, TaskConfig, needs_chat_template, unsupported
 from modelpool.runtime.tasks.outputs import POOLINGS, Classifier, Embedder, Scorer
@@ -26,28 +25,29 @@ _BY_PROBLEM = {"regression": "none", "multi_label_classification": "sigmoid"}
 _TOKEN_VECTORS = ("last_hidden_state", "token_embeddings")
 
 
-def find_task(program: Program, settings: TaskSettings) -> Task | None:
-    """A task that has run. If the files describe one that can't, the Program keeps the reason, and serves on.
+def find_task(
+    folder: Path | None, settings: TaskSettings, forward: MethodSpec, run: Callable[[Values], Values]
+) -> Task | str | None:
+    """A task that has run once, or why the one that the folder describes can't, or None if it describes none.
 
-    It raises only if the settings ask for a task.
+    `run` calls the model's method `forward`. It raises only if the settings ask for a task.
     """
     try:
-        if program._path is None or (folder := folder_of(program._path)) is None:
+        if folder is None:
             if settings.asks_for_a_task():
                 raise LoadError(f"there is no {CONFIG} beside the model")
             return None
         facts = TaskConfig(folder, settings)
         if not (facts.config.keys() & {"architectures", "model_type"} or settings.asks_for_a_task()):
             return None  # some other program's config.json
-        with program.predictor() as predictor:
-            return _assemble(facts, program.method(), predictor.run)
+        return _assemble(facts, forward, run)
     except ModelpoolError as error:
-        program._refusal = str(error)
+        refusal = str(error)
     except (TypeError, ValueError, KeyError, AttributeError, IndexError) as error:
-        program._refusal = f"the files beside it are not as transformers writes them: {error!r}"
+        refusal = f"the files beside it are not as transformers writes them: {error!r}"
     if settings.asks_for_a_task():
-        raise LoadError(f"its settings describe a task, but {program._refusal}")
-    return None
+        raise LoadError(f"its settings describe a task, but {refusal}")
+    return refusal
 
 
 def _assemble(facts: TaskConfig, forward: MethodSpec, run: Callable[[Values], Values]) -> Task:

@@ -15,7 +15,6 @@ from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines import engines_for
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.sources.manifest import ModelFile
-from modelpool.runtime.tasks.reading import find_task
 from modelpool.runtime.tools.tuning.measurement import Speed, answers, best_speed, relative_error, requests_from
 from modelpool.runtime.tools.tuning.task_samples import disagreement, read_samples
 
@@ -82,7 +81,7 @@ class Search:
                 raise LoadError("no made-up input ran: add an example file, or give --example")
             self._method = model.program.method()
             self._requests: list[Values] = requests_from(self._method, model.trial.sample)
-            self._task = find_task(model.program, self.options) if self.samples else None
+            self._task = model.program._find_task(self.options) if self.samples else None
             if self.samples and self._task:
                 self._requests = read_samples(self.samples, self._task)
             elif self.samples:
