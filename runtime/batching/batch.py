@@ -21,7 +21,7 @@ class Batch:
         self.jobs = jobs
         self.predictor = predictor
         self.outcomes: Sequence[Outcome] = []
-        self.withdrawn: set[Job] = set()
+        self.cancelled: set[Job] = set()
         self._batcher = batcher
         self._program = program
 
@@ -29,21 +29,21 @@ class Batch:
         self.started_at, first = perf_counter(), self.jobs[0]
         try:
             self.predictor = predictor = self.predictor or self._program.predictor()
-            if first.traced and not self.withdrawn:
+            if first.traced and not self.cancelled:
                 wanted = self._batcher.engine_outputs(first)
                 outputs, self.profile = predictor.trace_validated(first.method, first.engine_inputs(), wanted)
                 self.outcomes = [outputs]
             else:
-                self.outcomes = self._batcher.run(predictor, self.jobs, self.withdrawn)
+                self.outcomes = self._batcher.run(predictor, self.jobs, self.cancelled)
         except Exception as error:  # noqa: BLE001 - handed to the callers
             self.outcomes = [error] * len(self.jobs)
         self.ended_at = perf_counter()
 
     def discard(self, job: Job) -> bool:
         """Returns whether the job was still wanted. Once none is, the run is stopped if the engine can."""
-        if job in self.withdrawn or job not in self.jobs:
+        if job in self.cancelled or job not in self.jobs:
             return False
-        self.withdrawn.add(job)
-        if self.predictor is not None and len(self.withdrawn) == len(self.jobs):
+        self.cancelled.add(job)
+        if self.predictor is not None and len(self.cancelled) == len(self.jobs):
             self.predictor.interrupt()
         return True

@@ -34,16 +34,16 @@ class Batcher:
         self._credit = 0.0
         """Seconds that rechecks may take. Batches earn them, for as long as the model serves."""
 
-    def run(self, predictor: Predictor, jobs: Sequence[Job], withdrawn: Container[Job]) -> Sequence[Outcome]:
+    def run(self, predictor: Predictor, jobs: Sequence[Job], cancelled: Container[Job]) -> Sequence[Outcome]:
         outputs = self.engine_outputs(jobs[0])
         if len(jobs) > 1 and self.enabled:
             with suppress(InvalidInputError):  # some member's numbers don't convert
                 stacked, rows = self.collator.join([job.inputs for job in jobs]), [job.rows for job in jobs]
                 if answer := self.run_stacked(
-                    predictor, stacked, outputs, rows, lambda: all(job in withdrawn for job in jobs)
+                    predictor, stacked, outputs, rows, lambda: all(job in cancelled for job in jobs)
                 ):
                     return self.collator.split(answer, rows, stacked)
-        return [_run_alone(predictor, job, outputs, withdrawn) for job in jobs]
+        return [_run_alone(predictor, job, outputs, cancelled) for job in jobs]
 
     def engine_outputs(self, job: Job) -> Sequence[str]:
         return (*job.outputs, UNSEEN) if self.collator.method.categorical else job.outputs
@@ -97,8 +97,8 @@ def check_same(together: Sequence[Values], alone: Sequence[Values]) -> None:
                 raise MixedRowsError(f"output {quote(name)} changed when rows ran together")
 
 
-def _run_alone(predictor: Predictor, job: Job, outputs: Sequence[str], withdrawn: Container[Job]) -> Outcome:
-    if job in withdrawn:
+def _run_alone(predictor: Predictor, job: Job, outputs: Sequence[str], cancelled: Container[Job]) -> Outcome:
+    if job in cancelled:
         return DeadlineExceededError("the caller has left")
     try:
         return predictor.run_validated(job.method, job.engine_inputs(), outputs)

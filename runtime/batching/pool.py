@@ -18,9 +18,11 @@ from modelpool.runtime.batching.queue import JobQueue
 from modelpool.runtime.batching.scheduler import Scheduler, Work
 from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputError, OverloadedError, TooLargeError
 from modelpool.runtime.core.job import AwaitedJob, Job
-from modelpool.runtime.core.servable import Servable, Trial
+from modelpool.runtime.core.methods import ModelInfo
+from modelpool.runtime.core.servable import Limits, Servable, run_job
 from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.core.specs import UNSEEN, MethodSpec, Values
+from modelpool.runtime.core.stats import RunStats
 from modelpool.runtime.core.tracing import Operator
 from modelpool.runtime.core.values import converted
 from modelpool.runtime.library.program import Program
@@ -35,18 +37,16 @@ class Pool(Servable):
     def __init__(
         self,
         program: Program,
+        info: ModelInfo,
         settings: ModelSettings,
         scheduler: Scheduler,
-        trial: Trial,
         cost: float | None,
         batcher: Batcher,
     ) -> None:
-        """`cost` is the seconds for one run on the trial's sample."""
-        super().__init__()
-        self.program, self.trial, self.cost, self.batcher = program, trial, cost, batcher
-        self.engine, self.methods, self.properties = program.engine, program.methods, program.properties
-        self.warning = program._warning
-        self.timeout, self.max_queue, self.max_batch = settings.timeout, settings.max_queue, settings.max_batch
+        """`cost` is the seconds for one run on the example in `info`."""
+        self.program, self.info, self.cost, self.batcher = program, info, cost, batcher
+        self.limits, self.max_batch = Limits(settings.timeout, settings.max_queue), settings.max_batch
+        self.stats, self.last_run = RunStats(), 0.0
         self.clones = settings.clones or (1 if settings.device == "cuda" else scheduler.cpus // program.threads)
         self.padded = batcher
         """For jobs that may be padded."""
@@ -63,8 +63,8 @@ class Pool(Servable):
         self._usual_run = cost or 0.0
         self._plans: dict[str, list[Operator]] = {}
         self._batch_bytes, self._brief_batch_bytes, inline_bytes = math.inf, math.inf, -1.0
-        if trial.sample is not None and cost is not None:
-            sample_bytes = sum(getattr(value, "nbytes", 0) for value in trial.sample.values())
+        if cost is not None:
+            sample_bytes = sum(getattr(value, "nbytes", 0) for value in info.examples[info.bare.name].values())
             self._brief_batch_bytes = sample_bytes * LONGEST_BATCH / cost
             if settings.batching == "auto" and program._batching is None:
                 self._batch_bytes = self._brief_batch_bytes
@@ -82,17 +82,19 @@ class Pool(Servable):
         return len(self._queue.jobs) + len(self._inline.jobs)
 
     def check_room(self) -> None:
-        if len(self._queue.jobs) + len(self._inline.jobs) >= self.max_queue:
-            raise self._queue_is_full()
+        self.limits.check_queue(len(self._queue.jobs) + len(self._inline.jobs))
         if self._queue.bytes >= self._scheduler.max_queue_bytes:
             raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (--max-queue-bytes)")
 
     def submit(self, job: Job) -> bool:
         if not job.admitted:
             self.check_room()
-        measured, batcher = job.method == self.trial.method.name and not job.traced, self._batcher_of(job)
-        batcher.collator.measure(job, measured and batcher.enabled)
         job.queued_at = perf_counter()
+        return self._enqueue(job)
+
+    def _enqueue(self, job: Job) -> bool:
+        measured, batcher = job.method == self.info.bare.name and not job.traced, self._batcher_of(job)
+        batcher.collator.measure(job, measured and batcher.enabled)
         if not measured or job.size > self._inline.max_bytes:
             (self._spare if job.spare else self._queue).add(job)
             self._linger.on_arrival()
@@ -112,15 +114,15 @@ class Pool(Servable):
             and self.batcher.collator.covers(inputs)
         ):
             return 0
-        return int(min(self.max_batch // rows, self._inline.max_bytes // size, self.max_queue))
+        return int(min(self.max_batch // rows, self._inline.max_bytes // size, self.limits.max_queue))
 
     def run_at_once(self, method: MethodSpec, stacked: Values, outputs: tuple[str, ...], count: int) -> Values | None:
-        if self._inline_predictor is None or method is not self.trial.method or not self.batcher.enabled:
+        if self._inline_predictor is None or method is not self.info.bare or not self.batcher.enabled:
             return None
         started, rows = perf_counter(), count_rows(stacked)
         answer = self.batcher.run_stacked(self._inline_predictor, converted(stacked), outputs, [rows // count] * count)
         if answer is not None:
-            self.last_run = self.last_used = perf_counter()
+            self.last_run = perf_counter()
             self.stats.count_at_once(count, rows, self.last_run - started)
         return answer
 
@@ -131,27 +133,28 @@ class Pool(Servable):
             batch.discard(job)
 
     def rows_first(self, job: Job, outputs: Values) -> Values:
-        default = job.method == self.trial.method.name
-        collator = self.batcher.collator if default else Collator(self.methods[job.method])
+        default = job.method == self.info.bare.name
+        collator = self.batcher.collator if default else Collator(self.info.methods[job.method])
         return collator.rows_first(outputs, count_rows(job.inputs))
 
     async def plan(self, method: MethodSpec) -> list[Operator]:
         """Costed by a traced run of the sample, which waits its turn like any other."""
         if method.name not in self._plans:
-            sample = self.trial.sample
-            if method is not self.trial.method:
+            sample = self.info.examples.get(method.name)
+            if method is not self.info.bare:
                 sample = await self._scheduler.compute(partial(next, guesses(method), None))
-            job = AwaitedJob(method.name, sample or {}, method.output_names, perf_counter() + self.timeout)
+            job = AwaitedJob(method.name, sample or {}, method.output_names, perf_counter() + self.limits.timeout)
             job.traced = True
             if sample is not None:
                 with suppress(InvalidInputError, TooLargeError):
-                    await self.run(job)
+                    await run_job(self, job)
             if job.profile is None:
                 return await self._scheduler.compute(partial(self.program.uncosted_plan, method.name))
             self._plans[method.name] = job.profile.plan()
         return self._plans[method.name]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """How it is run, and how it was loaded."""
         program = self.program
         pool = {
             "clones": self.clones,
@@ -163,19 +166,13 @@ class Pool(Servable):
             "padding_reason": None if self.padded is self.batcher else self.padded.reason,
             "inline": self._inline_predictor is not None,
             "cost_ms": self.cost and self.cost * 1e3,
-            "queued": self.depth,
-            "runs": self.stats.batch_size.count,
-            "largest_batch": self.stats.largest_batch,
         }
         load = {name: getattr(program, name) for name in ("verification", "precision", "phases_ms")}
-        return {"pool": pool, "load": load | {"tuning": self.tuning}, "properties": dict(program.properties)}
-
-    def memory(self) -> dict[str, int | None]:
-        return {"weights_bytes": self.program.weight_bytes, "scratch_bytes": self.program.scratch_bytes()}
+        return pool, load | {"tuning": self.tuning}
 
     def shrinker(self) -> Callable[[], None]:
         self._idle, spare = self._idle[:1], self._idle[1:]
-        kept, self.last_run = list(self._idle), None
+        kept, self.last_run = list(self._idle), 0
 
         def release() -> None:
             for predictor in spare:
@@ -225,10 +222,13 @@ class Pool(Servable):
             if job.spare and batch.discard(job):
                 job.finish(OverloadedError("it gave way to a request"))
 
-    def _end(self, batch: Batch) -> None:
+    def _take_back(self, batch: Batch) -> None:
         self._batches.remove(batch)
         if batch.predictor is not None:
             self._idle.append(batch.predictor)
+
+    def _end(self, batch: Batch) -> None:
+        self._take_back(batch)
         if not batch.jobs[0].traced:
             self._usual_run += (batch.ended_at - batch.started_at - self._usual_run) / 8
         if self.batcher.pays and not batch.jobs[0].traced:
@@ -245,14 +245,14 @@ class Pool(Servable):
         self.last_run, answered = ended, []
         for job, outcome in zip(batch.jobs, batch.outcomes):  # noqa: B905 - equal lengths, and a hot path
             job.started_at, job.ended_at, job.profile = started, ended, batch.profile
-            if job in batch.withdrawn:
+            if job in batch.cancelled:
                 continue
             if ended > job.deadline:
                 outcome = DeadlineExceededError("the run ended after the deadline")
             elif type(outcome) is dict:
                 answered.append(job)
                 if (unseen := outcome.pop(UNSEEN, None)) is not None and unseen.any():
-                    counts = zip(self.methods[job.method].categorical, unseen.sum(0).tolist(), strict=True)
+                    counts = zip(self.info.methods[job.method].categorical, unseen.sum(0).tolist(), strict=True)
                     job.notes = {"unseen": {name: count for name, count in counts if count}}
             job.finish(outcome)
         if not job.spare:

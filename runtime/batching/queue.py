@@ -14,6 +14,10 @@ class JobQueue:
         self.jobs[job] = None
         self.bytes += job.size
 
+    def put_back(self, job: Job) -> None:
+        self.jobs = {job: None} | self.jobs
+        self.bytes += job.size
+
     def discard(self, job: Job) -> None:
         if job in self.jobs:
             del self.jobs[job]

@@ -1,5 +1,6 @@
 """Loads a model and chooses, from its measured cost, how a pool will run it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,17 @@ from modelpool.runtime.batching.collator import Collator
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.probe import Probe, fastest, unproven
 from modelpool.runtime.batching.scheduler import Scheduler
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.sameness import is_records
-from modelpool.runtime.core.servable import Trial
 from modelpool.runtime.core.settings import ModelSettings
-from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.library.opening import open_program
 from modelpool.runtime.library.predictor import Predictor
-from modelpool.runtime.library.program import Program, open_program
+from modelpool.runtime.library.program import Program
 from modelpool.runtime.library.samples import find_sample
+from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.system.memory import trim_allocator
 
 _WORK_FOR_A_THREAD = 0.01
@@ -31,24 +34,24 @@ def choose_threads(cost: float | None, cpus: int, clones: int | None = None) -> 
     return max((count for count in range(1, most + 1) if cpus % count <= cpus // 8), default=1)
 
 
-def warm_up(path: Path, example: Path | None, settings: ModelSettings, scheduler: Scheduler, base: LoadOptions) -> Pool:
+def warm_up(manifest: Manifest, settings: ModelSettings, scheduler: Scheduler, base: LoadOptions) -> Pool:
     """Blocks while it loads and measures. The caller closes the result."""
-    program = open_program(path, settings.engine, settings.over(base, min(settings.threads or 1, scheduler.cpus)))
+    program = open_program(manifest, settings, replace(base, threads=min(settings.threads or 1, scheduler.cpus)))
     try:
         phases, method = Phases(), program.method()
         with phases("warm_up"), program.predictor() as predictor:
-            trial, cost = _try_out(predictor, method, example, program._example)
+            info, cost = _try_out(program, predictor, manifest.example)
             takes_threads = settings.threads is None and program._batching is None
             if takes_threads and (better := choose_threads(cost, scheduler.cpus, settings.clones)) > 1:
                 program.close()
-                return warm_up(path, example, settings.model_copy(update={"threads": better}), scheduler, base)
+                return warm_up(manifest, settings.model_copy(update={"threads": better}), scheduler, base)
             most_rows = [spec.max_shape[0] for spec in method.inputs if spec.max_shape and spec.max_shape[0] > 0]
             settings = settings.model_copy(update={"max_batch": min([settings.max_batch, *most_rows])})
-            batcher = _probe(program, predictor, settings, trial, cost)
+            batcher = _probe(program, predictor, settings, info.examples.get(method.name), cost)
             program.release_scratch([predictor])
             trim_allocator()
         program.phases_ms |= phases.milliseconds
-        return Pool(program, settings, scheduler, trial, cost, batcher)
+        return Pool(program, info, settings, scheduler, cost, batcher)
     except BaseException:
         program.close()
         raise
@@ -68,23 +71,22 @@ def _is_only_nan(value: Any) -> bool:
     )
 
 
-def _try_out(
-    predictor: Predictor, method: MethodSpec, example: Path | None, known: Values | None
-) -> tuple[Trial, float | None]:
+def _try_out(program: Program, predictor: Predictor, example: Path | None) -> tuple[ModelInfo, float | None]:
     """Also gives the seconds for one run."""
-    if (sample := find_sample(predictor, method, example, known)) is None:
-        return Trial(method, None), None
+    info, method = program._info, program.method()
+    if (sample := find_sample(predictor, method, example, program._example)) is None:
+        return info, None
     answer: Values = {}
     (cost,) = fastest(lambda: answer.update(predictor.run_validated(method.name, sample, method.output_names)))
-    return Trial(method, sample, only_nan(answer)), cost
+    return replace(info, examples={method.name: sample}, only_nan=only_nan(answer)), cost
 
 
 def _probe(
-    program: Program, predictor: Predictor, settings: ModelSettings, trial: Trial, cost: float | None
+    program: Program, predictor: Predictor, settings: ModelSettings, sample: Values | None, cost: float | None
 ) -> Batcher:
-    collator, probe = Collator(trial.method), None
-    if trial.sample is not None and cost is not None:
-        probe = Probe(program, predictor, collator, trial.sample, cost)
+    collator, probe = Collator(program.method()), None
+    if sample is not None and cost is not None:
+        probe = Probe(program, predictor, collator, sample, cost)
         collator.row_axes = probe.row_axes()
     if reason := "batching is set to off" if settings.batching == "off" else collator.obstacle():
         return Batcher(collator, False, reason)

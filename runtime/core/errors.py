@@ -1,10 +1,12 @@
 """The one exception tree, and the wording that its messages share."""
 
 import difflib
+import errno
 import json
 from collections.abc import Iterable
 
 NEEDS_TRUST = "needs your consent (--trust-models, or trust=True in Python)"
+_TEMPORARY_ERRORS = ("EMFILE", "ENFILE", "ENOMEM", "EAGAIN", "EIO", "ESTALE", "ETIMEDOUT", "ENOSPC")
 _LONGEST_QUOTE = 200
 _MOST_NAMES_LISTED = 12
 _ENCODER = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str)
@@ -64,6 +66,29 @@ class TemporaryLoadError(LoadError):
 
 class DeviceError(EngineError):
     """A GPU failed. The process that used it may be unable to use it again."""
+
+
+class HandlerFailedError(Exception):
+    """The user's code failed. Its text is for the log, and not for callers."""
+
+    def __init__(
+        self, traceback: str, summary: str = "", is_for_any_input: bool = False, is_a_lookup: bool = False
+    ) -> None:
+        """A failed look-up may be the fault of a made-up value."""
+        super().__init__(traceback, summary, is_for_any_input, is_a_lookup)
+        self.is_a_lookup = is_a_lookup
+        self.traceback, self.summary, self.is_for_any_input = traceback, summary or traceback, is_for_any_input
+
+    def __str__(self) -> str:
+        return self.traceback
+
+
+def is_temporary(error: BaseException | None) -> bool:
+    """Whether the machine was at fault, and not the model, going by the error and its causes."""
+    if error is None:
+        return False
+    is_the_machines = isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _TEMPORARY_ERRORS
+    return is_the_machines or isinstance(error, TemporaryLoadError | MemoryError) or is_temporary(error.__cause__)
 
 
 def quote(value: object) -> str:

@@ -2,12 +2,15 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from modelpool.runtime.core.specs import PARAMS, Values
 from modelpool.runtime.core.tracing import Profile
 from modelpool.runtime.core.values import converted
+
+if TYPE_CHECKING:
+    from modelpool.runtime.core.servable import ServableHandle
 
 Outcome: TypeAlias = Values | Exception
 
@@ -39,8 +42,14 @@ class Job(ABC):
     """What it asks of a task, such as `truncate`, or of an MLflow model: `params`."""
     leases: Mapping[Any, Any] | None = None
     """Within a pipeline, the version of each member that the whole request sees."""
+    id = b""
+    asked_outputs: Sequence[str] | None = None
+    routing_key: bytes | None = None
+    """These three are for a router."""
 
     # The Servable fills in the rest.
+    served_by: "ServableHandle | None" = None
+    """The version that a router chose."""
     key: Hashable = None
     """Jobs with equal keys can share a run. None runs alone."""
     rows = 0
@@ -59,7 +68,7 @@ class Job(ABC):
 
     @abstractmethod
     def finish(self, outcome: Outcome) -> None:
-        """Called once, on the event loop, unless the job is withdrawn first. It must not raise."""
+        """Called once, on the event loop, unless the job is cancelled first. It must not raise."""
 
 
 class AwaitedJob(Job):
@@ -74,3 +83,22 @@ class AwaitedJob(Job):
             self.answer.set_exception(outcome)
         else:
             self.answer.set_result(outcome)
+
+
+class Part(Job):
+    """Work that is done for another job, on that job's terms."""
+
+    admitted = True
+
+    def __init__(self, whole: Job, inputs: Values, then: Callable[["Part", Outcome], None]) -> None:
+        self.method, self.inputs, self.outputs, self._then = whole.method, inputs, whole.outputs, then
+        self.deadline, self.traced, self.spare, self.options = whole.deadline, whole.traced, whole.spare, whole.options
+        self.leases = whole.leases
+
+    def finish(self, outcome: Outcome) -> None:
+        self._then(self, outcome)
+
+    def report_to(self, whole: Job) -> None:
+        """For a part that was all of the other job's work."""
+        whole.started_at, whole.ended_at = self.started_at, self.ended_at
+        whole.profile, whole.notes, whole.steps = self.profile, self.notes, self.steps

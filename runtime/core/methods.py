@@ -1,59 +1,55 @@
-"""Which method a request that names none is meant for."""
+"""What a loaded model says of itself, and which of its methods a request is for."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-
-from modelpool.runtime.core.errors import InvalidInputError, NotFoundError, unknown
-from modelpool.runtime.core.specs import MethodSpec
-
-Given: TypeAlias = frozenset[str] | Literal["string", "bytes", "number"]
-"""The inputs' names or, for a bare input, what it holds."""
-
-_TASKS_INPUTS = {"text", "image", "query"}
+from modelpool.runtime.core.errors import NotFoundError, unknown
+from modelpool.runtime.core.specs import MethodSpec, Values
 
 
-def choose_method(
-    methods: Mapping[str, MethodSpec], default: MethodSpec, given: Given, refusal: str | None
-) -> MethodSpec:
-    """The default, unless the inputs fit exactly one other. `refusal` says why the model has no task."""
-    # A caller who meant a handler must not get the bare model's answer.
-    if _fits(default, given) or (default.is_open_ended and isinstance(given, str)):
-        return default
-    if len(fitting := [method for method in methods.values() if _fits(method, given)]) == 1:
-        return fitting[0]
-    if (
-        refusal
-        and (given != "number" if isinstance(given, str) else given & _TASKS_INPUTS)
-        and not default.is_open_ended
-    ):
-        raise InvalidInputError(f"the model takes only tensors, since {refusal}")
-    if isinstance(given, str):
-        return default
-    # The one that comes nearest gives the most useful error.
-    return max((default, *methods.values()), key=lambda method: len(given & method.inputs_by_name.keys()))
+@dataclass(frozen=True)
+class ModelInfo:
+    """It holds no weights, so it outlives the model, and the next version can be compared with it."""
 
+    engine: str
+    methods: Mapping[str, MethodSpec]
+    default: MethodSpec
+    """The handler's or the pipeline's method, or else the task's, or else `bare`."""
+    bare: MethodSpec
+    """The engine's own default, with no task or handler around it."""
+    properties: Mapping[str, str] = field(default_factory=dict)
+    warning: str | None = None
+    examples: Mapping[str, Values] = field(default_factory=dict)
+    """Inputs that have run, by method."""
+    only_nan: frozenset[str] = frozenset()
+    """The outputs of `bare` that held nothing but NaN for its example."""
+    task: str | None = None
+    task_method: MethodSpec | None = None
+    decided: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """Each of the task's settings, with the file that it came from."""
+    task_refusal: str | None = None
+    """Why the task that its files describe can't be run."""
+    handler: tuple[str, ...] = ()
+    """The functions of its handler."""
+    members: Sequence[tuple[str, str | None]] = ()
+    """The other models that a pipeline uses, each with the version that it asks for."""
 
-def no_such_method(name: str, methods: Mapping[str, MethodSpec], refusal: str | None) -> NotFoundError:
-    return NotFoundError(unknown("method", name, methods) + (f". It has no task, since {refusal}" if refusal else ""))
+    def method(self, name: str | None = None, input_names: Callable[[], Collection[str]] = tuple) -> MethodSpec:
+        """The one rule for which method runs. `input_names` is called only if the answer depends on them.
 
+        A named method runs. Otherwise the default does, except that a task leaves its graph's own inputs to the graph.
+        """
+        if name is not None:
+            if name not in self.methods:
+                raise NotFoundError(self.with_task_refusal(unknown("method", name, self.methods)))
+            return self.methods[name]
+        if self.default is self.task_method:
+            required = {spec.name for spec in self.bare.required_inputs}
+            if required <= set(input_names()) <= self.bare.inputs_by_name.keys():
+                return self.bare
+        return self.default
 
-def given_in(inputs: Any) -> Given:
-    """Of inputs as Python's own types."""
-    if isinstance(inputs, Mapping) and inputs.keys() != {"b64"}:
-        return frozenset(inputs)
-    while isinstance(inputs, list | tuple) and inputs:
-        inputs = inputs[0]
-    if isinstance(inputs, np.ndarray) and inputs.size:
-        inputs = inputs.flat[0]
-    return "string" if isinstance(inputs, str | Mapping) else "bytes" if isinstance(inputs, bytes) else "number"
-
-
-def _fits(method: MethodSpec, given: Given) -> bool:
-    if not isinstance(given, str):
-        return method.inputs_by_name.keys() >= given >= {spec.name for spec in method.required_inputs}
-    if len(specs := method.required_inputs or method.inputs) != 1:
-        return False
-    # JSON spells bytes as a string.
-    return specs[0].dtype in (given, "bytes") if given != "number" else specs[0].dtype not in ("string", "bytes")
+    def with_task_refusal(self, message: str) -> str:
+        """For a caller who may have expected a task."""
+        return f"{message}. The model has no task, since {self.task_refusal}" if self.task_refusal else message

@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 import tokenize
 import zipfile
 import zlib
@@ -45,10 +44,6 @@ def read_npy(content: bytes) -> Array:
     if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
         raise InvalidInputError("the .npy array's booleans are not all 0 or 1")
     return np.require(array.reshape(shape, order="F" if fortran_order else "C"), requirements="A")
-
-
-def holds_text(npy: bytes) -> bool:
-    return re.search(rb"'descr': *'.U", npy[:_LONGEST_HEADER].partition(b"\n")[0]) is not None
 
 
 def names_in_npz(content: bytes) -> list[str]:

@@ -34,6 +34,16 @@ def read_picture(content: bytes) -> Image.Image:
         raise InvalidInputError(f"the image is damaged or cut short: {error}") from error
 
 
+def is_picture(content: bytes) -> bool:
+    try:
+        Image.open(io.BytesIO(content), formats=_FORMATS)
+    except UnidentifiedImageError:
+        return False
+    except (OSError, ValueError, Image.DecompressionBombError):  # reading it will say what is wrong with it
+        pass
+    return True
+
+
 def check_size(size: tuple[int, int], verb: str) -> None:
     if size[0] * size[1] > MAX_PIXELS:
         raise TooLargeError(f"the image {verb} {size[0]} x {size[1]} pixels, over the limit of {MAX_PIXELS}")

@@ -1,14 +1,14 @@
 """One model's options, from the server's flags and the model's settings file."""
 
-import tomllib
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import tomlkit
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from tomlkit.exceptions import TOMLKitError
 
 from modelpool.runtime.core.errors import LoadError, quote, unknown
-from modelpool.runtime.engines.contract import LoadOptions, Verification
 
 
 def _word(value: Any) -> Any:
@@ -60,7 +60,7 @@ class PoolOptions(BaseModel):
     max_batch: Count = Field(64, description="The most rows in a batch of several requests.")
     max_queue: Count = Field(1024, description="The most requests that may wait for one model.")
     timeout: Seconds = Field(60, gt=0, description="Seconds that a request may wait and run.")
-    verification: Annotated[Verification, AnyCase] = Field(
+    verification: Annotated[Literal["minimal", "full"], AnyCase] = Field(
         "minimal", description="minimal or full: how thoroughly a model file is checked."
     )
     isolate: bool = Field(False, description="Run in worker processes, even on an engine that needs none.")
@@ -128,39 +128,51 @@ class ModelSettings(TaskSettings, PoolOptions):
     columns: tuple[str, ...] = ()
     column_types: Annotated[tuple[tuple[str, Annotated[str, AnyCase]], ...], BeforeValidator(_pairs)] = ()
 
-    def over(self, base: LoadOptions, threads: int) -> LoadOptions:
-        return replace(base, threads=threads, **self.model_dump(include=vars(base).keys() - {"threads"}))
-
     def for_loading(self) -> "ModelSettings":
         """Without those that take effect with no reload."""
         return self.model_copy(update={name: ModelSettings.model_fields[name].default for name in _LIVE})
 
 
-def read_settings(path: Path | None, defaults: PoolOptions) -> ModelSettings:
-    """The file's settings over the defaults."""
-    given = defaults.model_dump(include=set(PoolOptions.model_fields))
-    if path is None:
-        return ModelSettings.model_validate(given)
+def read_settings(path: Path | None, defaults: PoolOptions, arguments: Mapping[str, Any] = {}) -> ModelSettings:
+    """The arguments, over the file's settings, over the defaults."""
+    written = read_toml(path) if path else {}
+    if isinstance(tuned := written.get("tuned"), dict):  # the user's own choices win
+        written["tuned"] = {key: value for key, value in tuned.items() if key not in (*written, *arguments)}
     try:
-        written = respell(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        if isinstance(tuned := written.get("tuned"), dict):  # the user's own lines win
-            written["tuned"] = {key: value for key, value in tuned.items() if key not in written}
-        return ModelSettings.model_validate(given | written)
+        return ModelSettings.model_validate(
+            {**defaults.model_dump(include={*PoolOptions.model_fields}), **written, **arguments}
+        )
     except ValidationError as error:
-        raise LoadError(f"{path.name}: {explain(error, ModelSettings)}") from error
-    except UnicodeDecodeError as error:
-        raise LoadError(f"{path.name}: not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise LoadError(f"{path.name}: not valid TOML: {error}") from error
+        is_the_files = path and error.errors()[0]["loc"][0] not in arguments
+        raise LoadError(
+            f"{f'{path.name}: ' if path and is_the_files else ''}{explain(error, ModelSettings)}"
+        ) from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return respell(parse_toml(path.read_bytes()).unwrap())
+    except LoadError as error:
+        raise LoadError(f"{path.name}: {error}") from error.__cause__
     except OSError as error:
         raise LoadError(f"{path.name}: {error.strerror}") from error
+
+
+def parse_toml(content: bytes) -> tomlkit.TOMLDocument:
+    try:
+        text = content.decode("utf-8-sig").replace("\r\n", "\n")
+        return tomlkit.parse(text if text[-1:] in ("", "\n") else f"{text}\n")
+    except UnicodeDecodeError as error:
+        raise LoadError("not UTF-8 text; save it as UTF-8") from error
+    except TOMLKitError as error:
+        raise LoadError(f"not valid TOML: {error}") from error
 
 
 def respell(written: dict[str, Any]) -> dict[str, Any]:
     """Keys may be spelt as their flags are."""
     settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
     if len(settings) < len(written):
-        raise tomllib.TOMLDecodeError("a setting is given twice, in different spellings")
+        raise LoadError("a key is given twice, in different spellings")
     return settings
 
 

@@ -78,6 +78,8 @@ class TensorSpec:
     """For a column that the model drops. Whatever is sent for it is passed over."""
     if_absent: float | str | None = None
     """For an optional column: what stands for it in a row that lacks it."""
+    schema: str | None = None
+    """For a handler's input that has rules or fields of its own, its JSON Schema."""
     columns: tuple[str, ...] | None = None
     """For an input of [rows, features], the features' names, if its settings give them."""
 

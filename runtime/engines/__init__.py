@@ -30,7 +30,7 @@ _FIRST_SHARD = re.compile(r"model-00001-of-(\d{5})\.safetensors")
 @dataclass(frozen=True)
 class Engine:
     name: str
-    """Also the name of the package that it imports, and of the extra that installs it."""
+    """Also the name of the extra that installs it, and of the package that it needs, unless `package` says."""
     module: str
     suffixes: tuple[str, ...]
     needs_workers: bool = True
@@ -39,9 +39,10 @@ class Engine:
     precisions: tuple[str, ...] = ("float32",)
     devices: tuple[str, ...] = ("cpu",)
     takes_providers: bool = False
+    package: str | None = None
 
     def is_installed(self) -> bool:
-        return find_spec(self.name) is not None
+        return find_spec(self.package or self.name) is not None
 
     def check(self, source: Path | bytes, options: LoadOptions) -> None:
         suffix = source.suffix.lower() if isinstance(source, Path) else self.suffixes[0]
@@ -84,6 +85,8 @@ ENGINES = {
         Engine("lightgbm", "tabular.lightgbm_engine", (".txt", ".lgb")),
     ]
 }
+PYTHON = Engine("python", "python.engine", (".py",))
+"""A version's manifest says which file is its handler, so this one is not chosen by a suffix."""
 
 
 def engines_for(path: Path) -> list[Engine]:

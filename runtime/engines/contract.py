@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from modelpool.runtime.core.phases import Phases
-from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.mlflow import MlflowModel
 from modelpool.runtime.system.cache import Cache
@@ -35,13 +35,28 @@ class LoadOptions:
     precision: str = "float32"
     columns: tuple[str, ...] = ()
     column_types: tuple[tuple[str, str], ...] = ()
+    files: tuple[Path, ...] = ()
+    """Other files that it needs, such as its owner's modules. A worker gets a copy of them beside the model's."""
     home: Path | None = None
-    """The folder of the model's own file, of which a worker has only a copy."""
+    """In a worker, the folder of those copies."""
+    wraps: tuple[MethodSpec, ...] = ()
+    """For a handler, the methods of the model that it wraps, the default first."""
     mlflow: MlflowModel | None = None
 
     def declared_columns(self) -> list[str]:
         """Every column that the settings or an MLflow signature name."""
         return [*self.columns, *dict(self.column_types), *(self.mlflow.column_types if self.mlflow else ())]
+
+
+class HandlerSignature(NamedTuple):
+    functions: tuple[str, ...]
+    inputs: tuple[TensorSpec, ...]
+    examples: Values
+    """For the inputs whose annotations suggest one."""
+    models_method: str | None
+    """The method that runs if there is no `before` to choose one."""
+    after_reads: frozenset[str] | None
+    """None if it takes every value."""
 
 
 class Batching(NamedTuple):
@@ -88,6 +103,7 @@ class Model(ABC):
     keeps_no_state: bool = False
     """Whether that needs no check."""
     warning: str | None = None
+    handler: HandlerSignature | None = None
 
     @abstractmethod
     def runner(self) -> Runner: ...

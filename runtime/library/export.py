@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from modelpool.runtime.core.errors import EngineError, LoadError, missing_extra, quote
-from modelpool.runtime.engines import companions
+from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.sources.pretrained import CONFIG, DESCRIPTIONS, GRAPHS, read_json
 from modelpool.runtime.system.cache import Cache, kept
 from modelpool.runtime.system.cgroup import cpu_budget
@@ -26,9 +26,9 @@ class Exported:
     It lasts as long as this object. The key is the files' content, so a hub commit is exported once.
     """
 
-    def __init__(self, weights: Path, cache: Cache | None) -> None:
-        files = [weights, *companions(weights), *filter(Path.exists, map(weights.parent.joinpath, DESCRIPTIONS))]
-        self._holder, folder = kept(cache, lambda: digest([_RECIPE, *files]), partial(export, weights.parent))
+    def __init__(self, manifest: Manifest, cache: Cache | None) -> None:
+        files = [manifest.main, *manifest.companions, *manifest.descriptions]
+        self._holder, folder = kept(cache, lambda: digest([_RECIPE, *files]), partial(export, manifest.main.parent))
         self.path = folder / GRAPHS[0]
 
 

@@ -3,24 +3,25 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 from modelpool.runtime.core.errors import ClosedError, InvalidInputError
-from modelpool.runtime.core.methods import Given, given_in
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.tracing import Profile, Tracer, assemble, new_trace_id
 from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.engines.contract import Runner
 from modelpool.runtime.library.handles import InputHandle, OutputHandle
 from modelpool.runtime.system.memory import measure_release
+from modelpool.runtime.workers.remote import RemoteRunner
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 
 
 class _Owner(Protocol):
-    def method(self, name: str | None = None) -> MethodSpec: ...
+    _info: ModelInfo
+
     def predictor(self) -> "Predictor": ...
-    def _choose(self, given: Given) -> MethodSpec: ...
     def release_scratch(self, predictors: Iterable["Predictor"]) -> None: ...
 
 
@@ -95,6 +96,11 @@ class Predictor:
         with self._turn:
             return self._open_runner().trace(method, inputs, outputs)
 
+    def run_each(self, *arguments: Any) -> None:
+        """For a handler: see `RemoteRunner.run_each`."""
+        with self._turn:
+            cast(RemoteRunner, self._open_runner()).run_each(*arguments)
+
     def input(self, name: str | int, *, method: str | None = None) -> InputHandle:
         spec = self._method(method)
         tensor = spec.input(_name_of(name, list(spec.inputs_by_name)))
@@ -152,9 +158,7 @@ class Predictor:
 
     def _method(self, name: str | None, inputs: Any = None) -> MethodSpec:
         self._open_runner()
-        if name is None and inputs is not None:
-            return self._program._choose(given_in(inputs))
-        return self._program.method(name)
+        return self._program._info.method(name, inputs.keys if isinstance(inputs, Mapping) else tuple)
 
     def _forget_outputs(self) -> None:
         for handle in self._outputs.values():

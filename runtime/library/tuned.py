@@ -1,23 +1,22 @@
 """A tuned choice holds only for the model and the CPUs that it was measured on."""
 
-from pathlib import Path
-
 from modelpool.runtime.core.errors import quote
 from modelpool.runtime.core.settings import TUNABLE, ModelSettings
-from modelpool.runtime.engines import ENGINES, companions
+from modelpool.runtime.engines import ENGINES
+from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.system.fingerprint import cpu_identity, digest
 
 
-def identity(path: Path, cpus: int) -> dict[str, str | int]:
-    return {"model": digest([path, *companions(path)]), "cpu": cpu_identity(), "cpus": cpus}
+def identity(manifest: Manifest, cpus: int) -> dict[str, str | int]:
+    return {"model": digest([manifest.main, *manifest.companions]), "cpu": cpu_identity(), "cpus": cpus}
 
 
-def apply_tuning(options: ModelSettings, path: Path, cpus: int) -> tuple[ModelSettings, str | None]:
+def apply_tuning(options: ModelSettings, manifest: Manifest, cpus: int) -> tuple[ModelSettings, str | None]:
     """The options to load with, and why the tuned choice is left out of them, if it is."""
     if (tuned := options.tuned) is None:
         return options, None
     try:
-        here = identity(path, cpus)
+        here = identity(manifest, cpus)
     except OSError:  # loading it will say why
         return options, "its files can't be read"
     if tuned.model != here["model"]:

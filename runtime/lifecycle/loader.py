@@ -1,168 +1,164 @@
-"""Turns a version on disk into a Servable, and frees it again."""
+"""Turns a version on disk into one in memory, and frees it again."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import TypeVar
 
-from modelpool.runtime.batching.calls import HandlerWorkers
+from modelpool.runtime.batching.batcher import Batcher
+from modelpool.runtime.batching.calls import CallPool
+from modelpool.runtime.batching.collator import Collator
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.scheduler import Scheduler
 from modelpool.runtime.batching.warmup import warm_up
 from modelpool.runtime.core.errors import LoadError, ModelpoolError, quote
-from modelpool.runtime.core.servable import Servable, Trial
-from modelpool.runtime.core.specs import MethodSpec
+from modelpool.runtime.core.methods import ModelInfo
+from modelpool.runtime.core.servable import Limits, Servable
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.library.opening import open_handler
 from modelpool.runtime.library.samples import read_example
 from modelpool.runtime.library.tuned import apply_tuning
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.succession import check_successor
 from modelpool.runtime.pipeline.definition import read_definition
-from modelpool.runtime.pipeline.handled import Handled, HandlerAlone, try_out
+from modelpool.runtime.pipeline.handled import try_handler, with_handler
 from modelpool.runtime.pipeline.members import Members, release
 from modelpool.runtime.pipeline.pipeline import Pipeline
 from modelpool.runtime.pipeline.task import with_task
-from modelpool.runtime.sources.handler_code import FILE as HANDLER
-from modelpool.runtime.sources.handler_code import wraps_a_model
-from modelpool.runtime.sources.in_use import using
-from modelpool.runtime.sources.manifest import ModelFile
-from modelpool.runtime.sources.scanner import Snapshot
+from modelpool.runtime.sources.layout import StoredVersion
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+LONGEST_TURN = 2
+"""Seconds that a load may keep the next one waiting."""
+_MOST_LOADS = 8
+
 
 class Loader:
-    """Loads one model at a time, off the event loop, since a load briefly needs a few times the model's memory."""
+    """Loads take turns, since each briefly needs a few times its model's memory, and measures its model's speed."""
 
     members: Members
     """For pipelines. The repository sets it."""
 
     def __init__(self, scheduler: Scheduler, options: LoadOptions) -> None:
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._options = options
-        self._thread = ThreadPoolExecutor(1, "modelpool-load")
-        self._folders_in_use: dict[Servable, ExitStack] = {}
+        self._threads, self._turn = ThreadPoolExecutor(_MOST_LOADS, "modelpool-load"), asyncio.Lock()
 
-    async def load(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
+    async def load(
+        self, stored: StoredVersion, before: ModelInfo | None, older: Sequence[StoredVersion]
+    ) -> LoadedVersion:
         """`before` is from the version that last served. `older` would serve in this one's place, best first."""
-        if snapshot.file.kind == "pipeline":
-            servable = await self._load_pipeline(snapshot)
-        else:
-            opening = partial(self._open, snapshot, before, older)
-            servable = await asyncio.get_running_loop().run_in_executor(self._thread, opening)
+        manifest, limits = stored.manifest, Limits(stored.settings.timeout, stored.settings.max_queue)
+        if manifest.problem:
+            raise LoadError(manifest.problem)
+        if manifest.handler and not self._options.trust:
+            raise LoadError(
+                f"{manifest.handler.name}: it runs on the server, so it needs your consent (--trust-models)"
+            )
+        servable: Servable | None = None
+        pools = []
         try:
-            servable.set_limits(snapshot.settings.timeout, snapshot.settings.max_queue)
-            if isinstance(servable, Handled | HandlerAlone):
-                path = snapshot.file.example if isinstance(servable, HandlerAlone) else None
-                await try_out(servable, read_example(path, servable.own_method) if path else None, before)
+            if manifest.kind == "pipeline":
+                servable = await self._open_pipeline(stored, limits)
+            elif manifest.kind == "model":
+                pool, servable = await self._in_turn(partial(self._open_model, stored, limits, before, older))
+                pools.append(pool)
+            if manifest.handler:
+                info = await self._try_handler(stored, limits, servable, before)
+                pools.append(await self._in_turn(partial(self._open_handler, stored, limits, servable)))
+                servable = with_handler(servable, pools[-1])
+                servable.info = info
+            if not await asyncio.to_thread(stored.is_current):
+                raise LoadError(f"{manifest.main.name}: it changed while it was being loaded")
         except Exception:
-            await self.unload(servable)
+            if servable:
+                await asyncio.to_thread(servable.close)
             raise
-        servable.warning = servable.warning or _overlooked(snapshot.file)
-        return servable
+        assert servable is not None
+        return LoadedVersion(stored, servable, limits, pools)
 
-    async def unload(self, servable: Servable) -> None:
-        with self._folders_in_use.pop(servable, ExitStack()):
-            await asyncio.to_thread(servable.close)
+    async def unload(self, loaded: LoadedVersion) -> None:
+        await asyncio.to_thread(loaded.servable.close)
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _load_pipeline(self, snapshot: Snapshot) -> Servable:
-        definition = read_definition(snapshot.file.path)
+    async def _in_turn(self, function: Callable[[], Result]) -> Result:
+        async with self._turn:
+            work = asyncio.get_running_loop().run_in_executor(self._threads, function)
+            await asyncio.wait([work], timeout=LONGEST_TURN)
+        return await work
+
+    async def _open_pipeline(self, stored: StoredVersion, limits: Limits) -> Pipeline:
+        definition = read_definition(stored.manifest.main)
         try:
-            leases = await self.members.acquire(snapshot.file.name, definition)
+            leases = await self.members.acquire(stored.name, definition)
         except ModelpoolError as error:
             raise LoadError(str(error)) from None
         try:
-            pipeline = Pipeline(definition, self.members, leases)
-            pipeline.set_limits(snapshot.settings.timeout, snapshot.settings.max_queue)
+            pipeline = Pipeline(stored.name, definition, limits, self.members, leases)
             await pipeline.try_out(leases)
             return pipeline
         finally:
             release(leases)
 
-    def _open(self, snapshot: Snapshot, before: Trial | None, older: Sequence[Snapshot]) -> Servable:
-        file = snapshot.file
-        # An edit that leaves it empty, or past recognising, must not let the model answer without it.
-        was_handled = before is not None and before.handler_sample is not None
-        handler = file.handler if file.kind == "python" or was_handled or wraps_a_model(file.handler) else None
-        if handler and not self._options.trust:
-            raise LoadError(
-                f"{handler.name}: it is code that runs on the server, so it needs your consent (--trust-models)"
-            )
-        with ExitStack() as folder_in_use, ExitStack() as undo:
-            if handler and handler.parent == file.folder:
-                if handler.parent.is_symlink():  # a release moves the link, and leaves what it points at
-                    handler = handler.parent.resolve() / handler.name
-                folder_in_use.enter_context(using(handler.parent))
-            if handler and file.kind == "python":
-                servable: Servable = HandlerAlone(self._start(handler, [], snapshot, undo.callback), snapshot.size)
-            else:
-                undo.callback((pool := self._warm_up(snapshot)).close)
-                self._check_succession(pool, before, older)
-                servable = self._with_task(pool, snapshot)
-                if handler:
-                    methods = servable.likeliest_methods()
-                    servable = Handled(servable, self._start(handler, methods, snapshot, undo.callback))
-            if not snapshot.is_current():
-                raise LoadError(f"{file.path.name}: it changed while it was being loaded")
+    def _open_model(
+        self, stored: StoredVersion, limits: Limits, before: ModelInfo | None, older: Sequence[StoredVersion]
+    ) -> tuple[Pool, Servable]:
+        with ExitStack() as undo:
+            undo.callback((pool := self._warm_up(stored)).close)
+            pool.limits = limits
+            if before is None and pool.info.only_nan:  # or a restart would let in a version that was refused
+                earlier = filter(None, map(self._info_of, older))
+                before = next((info for info in earlier if info.only_nan != pool.info.only_nan), None)
+            if before is not None:
+                check_successor(pool, before)
+            task, pool.info = pool.program._find_task(stored.settings, pool.info)
+            if refusal := pool.info.task_refusal:
+                logger.warning("%s takes only tensors, since %s", quote(stored.name), refusal)
+            servable = with_task(pool, task, self.scheduler) if task else pool
             undo.pop_all()
-            self._folders_in_use[servable] = folder_in_use.pop_all()
-        return servable
+        return pool, servable
 
-    def _check_succession(self, pool: Pool, before: Trial | None, older: Sequence[Snapshot]) -> None:
-        if before is None and pool.trial.only_nan:  # or a restart would let in a version that was refused
-            trials = filter(None, map(self._trial_of, older))
-            before = next((trial for trial in trials if trial.only_nan != pool.trial.only_nan), None)
-        if before is not None:
-            check_successor(pool.program, pool.trial, before)
+    async def _try_handler(
+        self, stored: StoredVersion, limits: Limits, model: Servable | None, before: ModelInfo | None
+    ) -> ModelInfo:
+        """In a worker of its own, so that the trial leaves nothing in the variables of the one that serves."""
+        alone = replace(stored, settings=stored.settings.model_copy(update={"clones": 1}))
+        handler = await self._in_turn(partial(self._open_handler, alone, limits, model))
+        try:
+            path = stored.manifest.example if model is None else None
+            example = read_example(path, handler.info.default) if path else None
+            return await try_handler(model, handler, example, before)
+        finally:
+            await asyncio.to_thread(handler.close)
 
-    def _with_task(self, pool: Pool, snapshot: Snapshot) -> Servable:
-        if task := pool.program._find_task(snapshot.settings):
-            return with_task(pool, task, self._scheduler, snapshot.file.task_leads)
-        if refusal := pool.program._refusal:
-            logger.warning("%s takes only tensors, since %s", quote(snapshot.file.name), refusal)
-        pool.refusal = refusal
+    def _open_handler(self, stored: StoredVersion, limits: Limits, model: Servable | None) -> Pool:
+        """It has one worker unless `clones` is set, since each has its own copy of the handler's variables."""
+        threads = 1 if model else min(stored.settings.threads or 1, self.scheduler.cpus)
+        program = open_handler(stored.manifest, model.info if model else None, replace(self._options, threads=threads))
+        batcher = Batcher(Collator(program.method()), False, "a handler sees one request at a time")
+        settings = stored.settings.model_copy(update={"clones": stored.settings.clones or 1})
+        pool = CallPool(program, program._info, settings, self.scheduler, None, batcher)
+        pool.limits = limits
         return pool
 
-    def _start(
-        self, handler: Path, methods: list[MethodSpec], snapshot: Snapshot, on_failure: Callable[..., object]
-    ) -> HandlerWorkers:
-        cpus, settings = self._scheduler.cpus, snapshot.settings
-        threads = 1 if methods else min(settings.threads or 1, cpus)
-        clones = settings.clones or 1  # each worker has its own copy of the handler's variables
-        workers = HandlerWorkers(
-            snapshot.file.name, handler, methods, self._scheduler, clones, threads, self._options.cache
-        )
-        on_failure(workers.close)
-        return workers
-
-    def _warm_up(self, snapshot: Snapshot) -> Pool:
-        file = snapshot.file
-        settings, objection = apply_tuning(snapshot.settings, file.path, self._scheduler.cpus)
-        pool = warm_up(file.path, file.example, settings, self._scheduler, self._options)
+    def _warm_up(self, stored: StoredVersion) -> Pool:
+        settings, objection = apply_tuning(stored.settings, stored.manifest, self.scheduler.cpus)
+        pool = warm_up(stored.manifest, settings, self.scheduler, self._options)
         if objection:
-            logger.warning("%s runs with the exact defaults, since %s", quote(file.name), objection)
+            logger.warning("%s runs with the exact defaults, since %s", quote(stored.name), objection)
         if settings.tuned:
             pool.tuning = f"not used, since {objection}" if objection else "in use"
         return pool
 
-    def _trial_of(self, snapshot: Snapshot) -> Trial | None:
-        try:
-            pool = self._warm_up(snapshot)
-        except ModelpoolError:
-            return None
-        pool.close()
-        return pool.trial
-
-
-def _overlooked(file: ModelFile) -> str | None:
-    """A file that its owner may take to be in use."""
-    if file.folder and (file.folder / "model.toml").exists():
-        return "the model.toml in its version's folder is not read; move it up to the model's folder"
-    if file.handler is None and wraps_a_model(file.path.with_name(HANDLER)):
-        return f"the {HANDLER} beside it is not run; name it {file.path.stem}.{HANDLER}"
-    return None
+    def _info_of(self, stored: StoredVersion) -> ModelInfo | None:
+        with suppress(ModelpoolError), closing(self._warm_up(stored)) as pool:
+            return pool.info
+        return None

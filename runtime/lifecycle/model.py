@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from modelpool.runtime.core.errors import (
     ConflictError,
@@ -16,11 +15,12 @@ from modelpool.runtime.core.errors import (
     quote,
     unknown,
 )
-from modelpool.runtime.core.servable import Servable
 from modelpool.runtime.engines import choose_engine
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.policy import State, wanted_versions
 from modelpool.runtime.lifecycle.versions import Versions
-from modelpool.runtime.sources.scanner import Snapshot
+from modelpool.runtime.sources.layout import StoredVersion
+from modelpool.runtime.sources.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -37,34 +37,34 @@ class VersionStatus:
 class ServedModel(Versions):
     """Versions are named here as requests name them: by text, or by None for the default."""
 
-    def loaded(self, version: str | None) -> Servable | None:
+    def loaded(self, version: str | None) -> LoadedVersion | None:
         """Lease the result before the next `await`."""
         if version is None:
             return self.default
-        return found.servable if (found := self.ready.get(_number(version))) else None
+        return self.ready.get(_number(version))
 
     def number_of(self, version: str) -> int:
         if version not in (known := [*map(str, self.listing.versions), *map(str, self.ready)]):
             raise NotFoundError(f"model {quote(self.name)}: {unknown('version', version, known)}")
         return int(version)
 
-    def on_disk(self, version: str | None) -> tuple[Path, int] | None:
-        """The file and the size of the version that would answer."""
-        number = self._default_number if version is None else _number(version)
-        found = self.ready[number].snapshot if number is not None and number in self.ready else None
-        found = found or (self._upcoming() if version is None else self.listing.versions.get(_number(version)))
-        return (found.file.path, found.size) if found else None
+    def manifest(self, version: str | None) -> Manifest | None:
+        """Of the version that would answer."""
+        if loaded := self.loaded(version):
+            return loaded.stored.manifest
+        stored = self._upcoming() if version is None else self.listing.versions.get(_number(version))
+        return stored.manifest if stored else None
 
-    def servables(self) -> list[Servable]:
+    def servables(self) -> list[LoadedVersion]:
         """The default comes first."""
-        newest_first = (self.ready[number].servable for number in sorted(self.ready, reverse=True))
+        newest_first = (self.ready[number] for number in sorted(self.ready, reverse=True))
         return sorted(newest_first, key=lambda servable: servable is not self.default)
 
     def released_versions(self) -> list[str]:
         """Those in memory, without the candidates."""
         return [str(number) for number in sorted(self.ready.keys() - self.listing.candidates)]
 
-    async def acquire(self, version: str | None, timeout: float | None = None) -> Servable:
+    async def acquire(self, version: str | None, timeout: float | None = None) -> LoadedVersion:
         """Waits for the version if it is on its way, or can be brought back. The caller releases the lease."""
         number, settings = None if version is None else _number(version), self.listing.settings
         if self.loaded(version) is None and not self.requested.unloaded:
@@ -83,14 +83,14 @@ class ServedModel(Versions):
         return self.find_loaded(version).lease()
 
     @asynccontextmanager
-    async def lend(self, version: str | None) -> AsyncIterator[Servable]:
+    async def lend(self, version: str | None) -> AsyncIterator[LoadedVersion]:
         servable = await self.acquire(version)
         try:
             yield servable
         finally:
             servable.release()
 
-    def find_loaded(self, version: str | None) -> Servable:
+    def find_loaded(self, version: str | None) -> LoadedVersion:
         if servable := self.loaded(version):
             return servable
         rows = self.status()
@@ -120,6 +120,7 @@ class ServedModel(Versions):
             raise ConflictError(f"model {quote(self.name)} can't be loaded: {problem}")
         self.requested.load(version)
         self.failures.clear()
+        self.accepted |= {number: one for number, one in self.listing.versions.items() if version in (None, number)}
         before = self.default
         await self._carry_out()
         released = self.requested.preference(self.listing.released, self.listing.settings.version)
@@ -151,7 +152,7 @@ class ServedModel(Versions):
                 self.name,
                 one.version,
                 "failed" if (own_problem := one.problem()) else "ready",
-                one.engine,
+                one.info.engine,
                 own_problem or problem,
                 int(one.version) in candidates,
                 one.warning or self.listing.warning,
@@ -164,10 +165,8 @@ class ServedModel(Versions):
             idle = self.requested.unloaded or self.resting or self.waits_for_room
             if not idle or not self.unloading:
                 rows.append(self._row(upcoming, "unloaded" if idle else "loading", problem))
-        rows += [self._row(snapshot, "unloading") for snapshot in self.unloading.values()]
-        rows += [
-            self._row(one.snapshot, "failed", one.reason) for _, one in sorted(self.failures.items(), reverse=True)
-        ]
+        rows += [self._row(stored, "unloading") for stored in self.unloading.values()]
+        rows += [self._row(one.stored, "failed", one.reason) for _, one in sorted(self.failures.items(), reverse=True)]
         waiting = sorted(candidates - {int(row.version) for row in rows if row.version}, reverse=True)
         rows = rows or [VersionStatus(self.name, None, "unloaded", None)]
         return rows + [self._row(self.listing.versions[number], "unloaded") for number in waiting]
@@ -185,7 +184,7 @@ class ServedModel(Versions):
             return number in wanted
         return bool(wanted or (not self.requested.unloaded and self._upcoming()))  # whose files have yet to settle
 
-    def _upcoming(self) -> Snapshot | None:
+    def _upcoming(self) -> StoredVersion | None:
         """The version that would answer next."""
         listing = self.listing
         order = self.requested.preference(listing.released, listing.settings.version)[
@@ -208,12 +207,10 @@ class ServedModel(Versions):
             return f"its settings pin version {listing.settings.version}, which {what}"
         return listing.problem
 
-    def _row(self, snapshot: Snapshot, state: State, error: str | None = None) -> VersionStatus:
-        file = snapshot.file
-        engine = snapshot.settings.engine or (
-            choose_engine(file.path, None).name if file.kind == "model" else file.kind
-        )
-        return VersionStatus(self.name, str(snapshot.file.version), state, engine, error, snapshot.is_candidate)
+    def _row(self, stored: StoredVersion, state: State, error: str | None = None) -> VersionStatus:
+        kind = stored.manifest.kind
+        engine = stored.settings.engine or choose_engine(stored.manifest.main, None).name if kind == "model" else kind
+        return VersionStatus(self.name, str(stored.number), state, engine, error, stored.is_candidate)
 
 
 def _number(version: str) -> int:

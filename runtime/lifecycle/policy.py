@@ -12,7 +12,8 @@ from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from modelpool.runtime.sources.scanner import Listing, Snapshot
+from modelpool.runtime.sources.layout import StoredVersion
+from modelpool.runtime.sources.scanner import Listing
 
 State: TypeAlias = Literal["loading", "ready", "unloading", "unloaded", "failed"]
 
@@ -63,7 +64,7 @@ class AdminRequests:
 class Held:
     """The model in memory."""
 
-    ready: Mapping[int, Snapshot]
+    ready: Mapping[int, StoredVersion]
     default: int | None
     """The version that answers or, if none is ready, that last did."""
     failed: Set[int]
@@ -95,7 +96,7 @@ def decide(disk: Listing, held: Held, requested: AdminRequests) -> Action | None
     if requested.unloaded:
         return Action("unload", tuple(held.ready)) if held.ready else None
     wanted = wanted_versions(disk, held, requested)
-    released = [number for number, snapshot in held.ready.items() if not snapshot.is_candidate]
+    released = [number for number, stored in held.ready.items() if not stored.is_candidate]
     best = next((number for number in (*wanted[:1], held.default, *released) if number in held.ready), held.default)
     if best is not None and best != held.default:
         return Action("switch", (best,))
@@ -162,8 +163,8 @@ def _towards_loading(
         return Action("unload", tuple(spare))
     if size <= held.obtainable_bytes:
         return load
-    if not as_default or size > held.obtainable_bytes + sum(snapshot.size for snapshot in held.ready.values()):
+    if not as_default or size > held.obtainable_bytes + sum(stored.size for stored in held.ready.values()):
         return Action("refuse", (number,))
     # The default steps aside while requests wait, unless it couldn't come back if its successor failed.
-    can_return = all(disk.versions.get(one) == snapshot for one, snapshot in held.ready.items() if one == held.default)
+    can_return = all(disk.versions.get(one) == stored for one, stored in held.ready.items() if one == held.default)
     return Action("unload", tuple(held.ready)) if can_return else Action("overdraw", (number,))

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import islice
 from time import monotonic
 
 from modelpool.runtime.core.errors import (
@@ -17,18 +17,19 @@ from modelpool.runtime.core.errors import (
     quote,
     unknown,
 )
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.settings import PoolOptions
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.failures import Failure
-from modelpool.runtime.lifecycle.loader import Loader
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
+from modelpool.runtime.lifecycle.loader import LONGEST_TURN, Loader
 from modelpool.runtime.lifecycle.model import ServedModel, VersionStatus
 from modelpool.runtime.lifecycle.policy import AdminRequests
 from modelpool.runtime.pipeline.members import Members
-from modelpool.runtime.releases.changes import Signature
-from modelpool.runtime.sources.manifest import ModelFile
-from modelpool.runtime.sources.scanner import Listing, Scanner, Snapshot
-from modelpool.runtime.sources.source import Source, normal_name
+from modelpool.runtime.sources.layout import StoredVersion
+from modelpool.runtime.sources.places import normal_name
+from modelpool.runtime.sources.scanner import Listing, Scanner
+from modelpool.runtime.sources.source import Source
 
 _GONE = Listing(problem="its files are gone, or can't be read")
 
@@ -53,7 +54,7 @@ class Repository:
         self.scanning = asyncio.Lock()
         self._requested: dict[str, AdminRequests] = {}
         """They outlive a model whose files vanish, in case they return."""
-        self._aliases: dict[str, ServedModel] = {}
+        self._hub_names = _hub_names(sources)
         self._default_model = default_model and normal_name(default_model)
         self._update(self._scanner.scan())
         if self._default_model and self.models and self._default_model not in self.models:
@@ -61,16 +62,24 @@ class Repository:
 
     async def start(self, strict: bool) -> None:
         """Load every model that fits. If `strict`, raises as soon as one that was named directly won't load."""
-        for model in sorted(self.models.values(), key=lambda model: not model.listing.required):
+
+        async def settle(model: ServedModel) -> None:
             await model.settle()
             if strict and model.listing.required and (status := model.status()[0]).state == "failed":
                 raise LoadError(status.error)
-        self._members_seen, self.started = self._loads(), True
 
-    async def poll(self) -> None:
-        """Look at the sources again, and begin to act on what has changed."""
-        if self.started:
-            await self.rescan()
+        settling: list[asyncio.Task[None]] = []
+        try:
+            for model in sorted(self.models.values(), key=lambda model: not model.listing.required):
+                settling.append(asyncio.create_task(settle(model)))
+                await asyncio.wait(settling[-1:], timeout=LONGEST_TURN)
+                if any(task.done() and task.exception() for task in settling):
+                    break
+            await asyncio.gather(*settling)
+        finally:
+            for task in settling:
+                task.cancel()
+        self._members_seen, self.started = self._loads(), True
 
     async def load(self, name: str, version: str | None = None) -> ServedModel:
         """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
@@ -90,22 +99,20 @@ class Repository:
         await model.unload(None if version is None else model.number_of(version))
         return model
 
-    async def try_out(self, snapshot: Snapshot, seconds_for_room: float) -> Signature:
+    async def try_out(self, stored: StoredVersion, seconds_for_room: float) -> ModelInfo:
         """Loads a version beside those that serve, as the next of its model, and frees it again."""
-        self.budget.check_fits(snapshot.size)
+        self.budget.check_fits(stored.size)
         deadline = monotonic() + seconds_for_room
         try:
-            await self.budget.reserve(snapshot.size, lambda: monotonic() < deadline)
+            await self.budget.reserve(stored.size, lambda: monotonic() < deadline)
         except OverloadedError:
-            raise OverloadedError(f"the version can't be tried out: {Failure.for_room(snapshot).reason}") from None
+            raise OverloadedError(f"the version can't be tried out: {Failure.for_room(stored).reason}") from None
         try:
-            before = model.last_trial if (model := self.models.get(snapshot.file.name)) else None
-            servable = await self._loader.load(snapshot, before, ())
-            signature = Signature.of(servable)
-            await self._loader.unload(servable)
+            before = model.last_info if (model := self.models.get(stored.name)) else None
+            await self._loader.unload(loaded := await self._loader.load(stored, before, ()))
         finally:
-            self.budget.release(snapshot.size)
-        return signature
+            self.budget.release(stored.size)
+        return loaded.info
 
     async def adopt(self, name: str, version: int) -> None:
         """Take in a change to a version that this server has just made."""
@@ -122,18 +129,23 @@ class Repository:
     def model(self, name: str | None, task: str | None = None) -> ServedModel:
         """With no name, it is the only one that has the task, or else the default."""
         if name is None:
-            able = [model for model in self.models.values() if model.task == task] if task else []
+            able = (
+                [model for model in self.models.values() if model.last_info and model.last_info.task == task]
+                if task
+                else []
+            )
             name = able[0].name if len(able) == 1 else self._default_model or self._only_name()
-        if model := self.models.get(name) or self.models.get(name := normal_name(name)) or self._aliases.get(name):
+        if model := self.models.get(name) or self.models.get(self._hub_names.get(name) or normal_name(name)):
             return model
         raise NotFoundError(unknown("model", name, self.models))
 
-    def servables(self) -> list[Servable]:
+    def servables(self) -> list[LoadedVersion]:
         return [servable for model in self.models.values() for servable in model.servables()]
 
     def longest_timeout(self) -> float:
         timeouts = (
-            model.default.timeout if model.default else model.listing.settings.timeout for model in self.models.values()
+            model.default.limits.timeout if model.default else model.listing.settings.timeout
+            for model in self.models.values()
         )
         return max(timeouts, default=self.defaults.timeout)
 
@@ -145,7 +157,7 @@ class Repository:
         if not self.started:
             raise NotReadyError("models are still loading")
         states = {model: model.status()[0].state for model in self.models.values()}
-        failed = [model.name for model, state in states.items() if state == "failed" and model.listing.is_exact]
+        failed = [model.name for model, state in states.items() if state == "failed"]
         if all(
             state == "failed" or (state == "loading" and not model.events["loaded"]) for model, state in states.items()
         ):
@@ -154,6 +166,7 @@ class Repository:
             raise NotReadyError(f"these models failed to load: {quote(failed)}")
 
     async def rescan(self) -> None:
+        """Look at the sources again, and begin to act on what has changed."""
         async with self.scanning:
             changed = self._update(await asyncio.to_thread(self._scanner.scan))
         for model in changed:
@@ -164,7 +177,7 @@ class Repository:
         """One that failed may have lacked only a member that has since arrived or changed."""
         seen = self._loads()
         for model in self.models.values() if seen != self._members_seen else ():
-            if failed := [number for number, one in model.failures.items() if one.snapshot.file.kind == "pipeline"]:
+            if failed := [number for number, one in model.failures.items() if one.stored.manifest.kind == "pipeline"]:
                 model.failures = {number: one for number, one in model.failures.items() if number not in failed}
                 model.reconcile()
         self._members_seen = seen
@@ -194,27 +207,21 @@ class Repository:
                 self.budget.tenants.discard(self.models.pop(name))
                 if self._requested[name] == AdminRequests():
                     del self._requested[name]
-        if changed:
-            files = ((model, one.file) for model in self.models.values() for one in model.listing.versions.values())
-            self._aliases = _aliases([*files])
         return changed
 
     def _only_name(self) -> str:
         if len(self.models) == 1:
             return next(iter(self.models))
-        exact = (name for name, model in self.models.items() if model.listing.is_exact)
-        if len(names := list(islice(exact, 2))) == 1:
-            return names[0]
         if not self.models:
             raise NotReadyError("no model is being served; copy one into a served folder, or push one")
         raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')
 
 
-def _aliases(files: list[tuple[ServedModel, ModelFile]]) -> dict[str, ServedModel]:
-    """A whole repository comes before one of its files. An alias that could still mean two models means none."""
-    meant: dict[str, dict[bool, set[ServedModel]]] = {}
-    for model, file in files:
-        if file.alias:
-            meant.setdefault(file.alias, {}).setdefault(file.task_leads, set()).add(model)
-    best = {alias: models[max(models)] for alias, models in meant.items()}
-    return {alias: models.pop() for alias, models in best.items() if len(models) == 1}
+def _hub_names(sources: Sequence[Source]) -> dict[str, str]:
+    """The model that each `ORG/REPO` means: the only one from that repository, or else the one that is named for it."""
+    counts = Counter(source.hub_name for source in sources)
+    return {
+        one.hub_name: one.name
+        for one in sources
+        if one.hub_name and one.name and (counts[one.hub_name] == 1 or one.hub_name.endswith(f"/{one.name}"))
+    }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from time import perf_counter
 
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.system.cgroup import memory_limit, memory_pressure
 from modelpool.runtime.system.memory import Shrinkage, measure_release
 
@@ -25,25 +25,25 @@ class Shrinker:
         self._is_limited = memory_limit() is not None
         self._turn = asyncio.Lock()  # so that no shrink reports another's bytes
 
-    async def shrink(self, servables: Sequence[Servable]) -> Shrinkage:
+    async def shrink(self, versions: Sequence[LoadedVersion]) -> Shrinkage:
         with ExitStack() as leases:
-            for servable in servables:
-                leases.callback(servable.lease().release)
+            for version in versions:
+                leases.callback(version.lease().release)
             async with self._turn:
-                steps = [servable.shrinker() for servable in servables]
+                steps = [step for version in versions for step in version.shrinkers()]
                 result = await asyncio.to_thread(measure_release, lambda: [step() for step in steps])
         self.shrinks += 1
         self.released_bytes += result.released_bytes
         return result
 
-    async def shrink_if_due(self, served: Callable[[], Sequence[Servable]]) -> None:
-        if not any(servable.last_run for servable in served()):
+    async def shrink_if_due(self, served: Callable[[], Sequence[LoadedVersion]]) -> None:
+        if not any(version.last_run for version in served()):
             return
         pressed = self._is_limited and await asyncio.to_thread(memory_pressure) >= _HIGHEST_PRESSURE
-        if due := [servable for servable in served() if servable.last_run and (pressed or self._is_idle(servable))]:
+        if due := [version for version in served() if version.last_run and (pressed or self._is_idle(version))]:
             result = await self.shrink(due)
             logger.debug("an automatic shrink released %d bytes", result.released_bytes)
 
-    def _is_idle(self, servable: Servable) -> bool:
-        rested = perf_counter() - (servable.last_run or 0)
-        return 0 < self._idle_seconds < rested and not servable.leases
+    def _is_idle(self, version: LoadedVersion) -> bool:
+        rested = perf_counter() - version.last_run
+        return 0 < self._idle_seconds < rested and not version.leases

@@ -1,42 +1,84 @@
-"""Whether a new version may take over from the one before."""
+"""Whether a version that has changed on disk may take over from the one before."""
 
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.warmup import only_nan
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, ModelpoolError, quote
-from modelpool.runtime.core.servable import Trial
-from modelpool.runtime.core.specs import MethodSpec, TensorSpec
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.values import conform_all
-from modelpool.runtime.library.program import Program
+from modelpool.runtime.sources.layout import StoredVersion
+
+# A tokenizer.json holds all that these do.
+_SPARE_DESCRIPTIONS = ("vocab.txt", "special_tokens_map.json", "added_tokens.json")
+_form = attrgetter("name", "dtype", "shape", "optional")
 
 
-def check_successor(program: Program, new: Trial, old: Trial) -> None:
-    """The new version must run and give numbers on the old one's sample, unless its own shows that it works."""
-    method, before = new.method, old.method
-    if old.sample is None or (new.sample is not None and not new.only_nan):
+class LastLoad(NamedTuple):
+    stored: StoredVersion
+    info: ModelInfo
+
+
+def missing_files(new: StoredVersion, last: LastLoad) -> LoadError | None:
+    """A file that is missing, or is still being copied, must not turn a model into a lesser one."""
+    now, old = new.manifest, last.stored.manifest
+    if new.number == last.stored.number:
+        gone = (
+            path for path in (*old.descriptions, *old.handler_files) if path not in now.stamps and not path.exists()
+        )
+        lost = [path.name for path in gone] + [old.main.name] * (old.main != now.main)
+    else:
+        missing = {*map(_short_name, old.descriptions)} - {*map(_short_name, now.descriptions), *_SPARE_DESCRIPTIONS}
+        lost = sorted(missing)
+        lost += [old.handler.name] if old.handler and not now.handler else []
+    if old.settings and not now.settings and new.settings != last.stored.settings:
+        lost.append(old.settings.name)
+    return _held(lost, last) if lost else None
+
+
+def missing_abilities(new: ModelInfo, last: LastLoad) -> LoadError | None:
+    """A file that is only half there may load, but with less in it."""
+    old = last.info
+    lost = [f"the handler's `{name}`" for name in old.handler if name not in new.handler]
+    if "task" in old.decided and "task" not in new.decided:
+        lost.append(f"the task {old.decided['task']['value']}" + f" ({new.task_refusal})" * bool(new.task_refusal))
+    return _held(lost, last) if lost else None
+
+
+def _short_name(description: Path) -> str:
+    """With its folder, if that is a module's, such as `1_Pooling`."""
+    return "/".join(description.parts[-2 if description.parent.name[1:2] == "_" else -1 :])
+
+
+def _held(lost: list[str], last: LastLoad) -> LoadError:
+    return LoadError(
+        f"it is held, since it lacks {', '.join(dict.fromkeys(lost))}, which version {last.stored.number} was "
+        f"loaded with; if that is meant, POST /models/{last.stored.name}/load"
+    )
+
+
+def check_successor(pool: Pool, old: ModelInfo) -> None:
+    """The new version must run and give numbers on the old one's example, unless its own shows that it works."""
+    method, example = pool.info.bare, old.examples.get(old.bare.name)
+    has_run = method.name in pool.info.examples
+    if example is None or (has_run and not pool.info.only_nan):
         return
     try:
-        inputs = conform_all(method, old.sample)
+        inputs = conform_all(method, example)
     except InvalidInputError:
         return
     try:
-        with program.predictor() as predictor:
+        with pool.program.predictor() as predictor:
             answer = predictor.run_validated(method.name, inputs, method.output_names)
     except ModelpoolError as error:
-        if new.sample is None and changed_inputs(method, before) is None:
+        takes_the_same = {*map(_form, method.inputs)} == {*map(_form, old.bare.inputs)}
+        if not has_run and takes_the_same:
             raise LoadError(f"the trial run failed on inputs that the version before takes: {error}") from error
         return
     lost = only_nan(answer) - old.only_nan
-    if lost and (not old.only_nan or lost & before.outputs_by_name.keys()):
+    if lost and (not old.only_nan or lost & old.bare.outputs_by_name.keys()):
         raise LoadError(
             f"in the trial run, output {quote(min(lost))} is only NaN or infinity, where the last version gives numbers"
         )
-
-
-def changed_inputs(new: MethodSpec, old: MethodSpec) -> str | None:
-    """What a caller of the old version may now get wrong."""
-    now, before = (", ".join(sorted(map(_described, method.inputs))) for method in (new, old))
-    return None if now == before else f"it takes {now}, where the version before took {before}"
-
-
-def _described(spec: TensorSpec) -> str:
-    shape = "of any shape" if spec.shape is None else list(spec.shape)
-    return f"{quote(spec.name)} {spec.dtype} {shape}{' (optional)' if spec.optional else ''}"

@@ -4,27 +4,24 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
-from typing import NamedTuple
 
 from modelpool.runtime.core.errors import ModelpoolError, OverloadedError, quote
-from modelpool.runtime.core.servable import Servable, Trial
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.failures import Failure
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.loader import Loader
 from modelpool.runtime.lifecycle.policy import AdminRequests, Held, decide
-from modelpool.runtime.lifecycle.succession import changed_inputs
-from modelpool.runtime.releases.changes import Signature
-from modelpool.runtime.releases.router import Experiment
-from modelpool.runtime.sources.scanner import Listing, Snapshot
+from modelpool.runtime.lifecycle.succession import LastLoad, missing_abilities, missing_files
+from modelpool.runtime.releases.changes import changes_between
+from modelpool.runtime.releases.experiment import Experiment
+from modelpool.runtime.releases.router import Router
+from modelpool.runtime.sources.layout import StoredVersion
+from modelpool.runtime.sources.scanner import Listing
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 0.005
-
-
-class Ready(NamedTuple):
-    snapshot: Snapshot
-    servable: Servable
 
 
 class Versions:
@@ -34,30 +31,34 @@ class Versions:
         self, name: str, listing: Listing, requested: AdminRequests, loader: Loader, budget: MemoryBudget
     ) -> None:
         self.name, self.listing, self.requested = name, listing, requested
-        self.ready: dict[int, Ready] = {}
-        self.default: Servable | None = None
+        self.ready: dict[int, LoadedVersion] = {}
+        self.default: LoadedVersion | None = None
         self.failures: dict[int, Failure] = {}
-        self.signatures: dict[int, tuple[Snapshot, Signature | str]] = {}
+        self.signatures: dict[int, tuple[StoredVersion, ModelInfo | str]] = {}
         """What each version showed when it was last loaded, or why it couldn't be."""
         self.loading: asyncio.Task[None] | None = None
-        self.unloading: dict[asyncio.Task[None], Snapshot] = {}
+        self.unloading: dict[asyncio.Task[None], StoredVersion] = {}
         self.events: Counter[str] = Counter()
         self.resting = False
         self.waits_for_room = False
-        self.rollout: Experiment | None = None
-        self._handler: tuple[str, ...] = ()
-        self.task: str | None = None
-        """That of the version that last served."""
+        self.experiment: Experiment | None = None
+        self.router: Router | None = None
+        """In front of the default, while there is an experiment."""
+        self.last_info: ModelInfo | None = None
+        """Of the version that last was the default."""
+        self.accepted: dict[int, StoredVersion] = {}
+        """What an admin has said to load as it is, even if it lacks something."""
+        self._candidates: set[int] = set()
+        self._last_loads: dict[int, LastLoad] = {}
         self._loader, self._budget = loader, budget
         self._default_number: int | None = None
-        self.last_trial: Trial | None = None
         self._retries: dict[int, float] = {}
         """When each failure may be tried again, on the loop's clock."""
         self._waiting: dict[asyncio.Future[None], tuple[int | None, Callable[[], bool]]] = {}
 
     @property
     def size(self) -> int:
-        return sum(one.snapshot.size for one in self.ready.values())
+        return sum(one.stored.size for one in self.ready.values())
 
     @property
     def demands(self) -> int:
@@ -72,10 +73,10 @@ class Versions:
             {number for number, _ in self._waiting.values() if number is not None},
         )
         return Held(
-            ready={number: one.snapshot for number, one in self.ready.items()},
+            ready={number: one.stored for number, one in self.ready.items()},
             default=self._default_number,
             failed={number for number in self.failures if now < self._retries[number]},
-            in_use=busy | {number for number, one in self.ready.items() if one.servable.leases},
+            in_use=busy | {number for number, one in self.ready.items() if one.leases},
             loading=self.loading is not None,
             unloading=bool(self.unloading),
             demanded=bool(self._waiting),
@@ -101,10 +102,9 @@ class Versions:
                     self._fail(Failure.for_room(self.listing.versions[number]))
                 case _:
                     self.resting = True
-        default = self.ready.get(-1 if self._default_number is None else self._default_number)
-        self.default = default.servable if default else None
+        self.default = self.ready.get(-1 if self._default_number is None else self._default_number)
         if self.default:
-            self.last_trial, self.task, self._handler = self.default.trial, self.default.task, self.default.handler
+            self.last_info = self.default.info
         self._follow_the_trial()
         for waiter, (_, is_over) in self._waiting.items():
             if not waiter.done() and is_over():
@@ -130,12 +130,12 @@ class Versions:
             await asyncio.wait(tasks)
 
     def can_be_reloaded(self) -> bool:
-        return all(self.listing.versions.get(number) == one.snapshot for number, one in self.ready.items())
+        return all(self.listing.versions.get(number) == one.stored for number, one in self.ready.items())
 
     def idle_since(self) -> float | None:
-        if self.is_busy() or not self.can_be_reloaded() or any(one.servable.leases for one in self.ready.values()):
+        if self.is_busy() or not self.can_be_reloaded() or any(one.leases for one in self.ready.values()):
             return None
-        return max((one.servable.last_used for one in self.ready.values()), default=None)
+        return max((one.last_used for one in self.ready.values()), default=None)
 
     def evict(self) -> Awaitable[object]:
         logger.info("%s is evicted to make room", quote(self.name))
@@ -146,79 +146,105 @@ class Versions:
         return asyncio.gather(*self.unloading)
 
     def _follow_the_trial(self) -> None:
-        trial, rollout = self.listing.settings.trial, self.rollout
+        trial, experiment = self.listing.settings.trial, self.experiment
         if trial is None or not trial.share or trial.version == self._default_number:
-            self.rollout = None
+            self.experiment = self.router = None
             return
         compared = trial.version, trial.mode, self._default_number
-        if rollout is None or (rollout.settings.version, rollout.settings.mode, rollout.default) != compared:
-            self.rollout = rollout = Experiment(self.name, trial, self._default_number)
-        ready, failure = self.ready.get(trial.version), self.failures.get(trial.version)
-        rollout.settings, rollout.candidate = trial, ready.servable if ready else None
-        rollout.load_error = (
+        if (
+            experiment is None
+            or (experiment.settings.version, experiment.settings.mode, experiment.default) != compared
+        ):
+            self.experiment = experiment = Experiment(self.name, trial, self._default_number)
+        if not (self.router and self.router.default is self.default and self.router.experiment is experiment):
+            self.router = Router(self.default, experiment, self._loader.scheduler) if self.default else None
+        failure = self.failures.get(trial.version)
+        experiment.settings, experiment.candidate = trial, self.ready.get(trial.version)
+        experiment.load_error = (
             failure.reason if failure else None if trial.version in self.listing.versions else "it isn't there"
         )
 
     def _follow_the_files(self) -> None:
         versions, settings = self.listing.versions, self.listing.settings
-        self.failures = {number: one for number, one in self.failures.items() if versions.get(number) == one.snapshot}
+        self.failures = {number: one for number, one in self.failures.items() if versions.get(number) == one.stored}
         if versions:
             self.requested.named &= self.listing.candidates
             self.signatures = {number: one for number, one in self.signatures.items() if number in versions}
-            for _, servable in self.ready.values():
-                servable.set_limits(settings.timeout, settings.max_queue)
+            kept = {*versions, *self.ready, self._default_number}
+            self._last_loads = {number: one for number, one in self._last_loads.items() if number in kept}
+            self.accepted |= {  # a promotion has been checked already
+                number: versions[number]
+                for number in self._candidates & self.listing.released
+                if number not in self.accepted
+            }
+            self._candidates |= self.listing.candidates
+            for loaded in self.ready.values():
+                loaded.limits.timeout, loaded.limits.max_queue = settings.timeout, settings.max_queue
 
-    async def _load(self, snapshot: Snapshot, overdraft: int) -> None:
-        number, reserved = snapshot.file.version, 0
+    def _baseline(self, stored: StoredVersion) -> LastLoad | None:
+        """The load that a version must not be less than, unless its owner is known to mean that."""
+        if self.accepted.get(stored.number) == stored:
+            return None
+        if (own := self._last_loads.get(stored.number)) and own.stored.folder == stored.folder:
+            return own
+        is_meant = stored.is_candidate or stored.was_pushed or stored.number == self.listing.settings.version
+        if is_meant or self._default_number is None or stored.number <= self._default_number:
+            return None
+        return self._last_loads.get(self._default_number)
+
+    async def _load(self, stored: StoredVersion, overdraft: int) -> None:
+        number, reserved = stored.number, 0
         older = [self.listing.versions[one] for one in sorted(self.listing.released, reverse=True) if one < number]
         try:
-            self._budget.check_fits(snapshot.size)
+            if (baseline := self._baseline(stored)) and (refusal := missing_files(stored, baseline)):
+                raise refusal
+            self._budget.check_fits(stored.size)
             self.waits_for_room = True
-            await self._budget.reserve(snapshot.size, lambda: bool(self._waiting) and not self.ready, overdraft)
-            self.waits_for_room, reserved = False, snapshot.size
-            servable = await self._loader.load(snapshot, self.last_trial, older)
+            await self._budget.reserve(stored.size, lambda: bool(self._waiting) and not self.ready, overdraft)
+            self.waits_for_room, reserved = False, stored.size
+            loaded = await self._loader.load(stored, self.last_info, older)
+            if baseline and (refusal := missing_abilities(loaded.info, baseline)):
+                await self._loader.unload(loaded)
+                raise refusal
         except OverloadedError:
             self.resting = not self.ready
             if self.ready:
-                self._fail(Failure.for_room(snapshot))
+                self._fail(Failure.for_room(stored))
         except Exception as error:  # noqa: BLE001 - it becomes the version's state
-            self._report(snapshot, error)
+            self._report(stored, error)
         else:
-            self._take_in(Ready(snapshot, servable))
+            self._take_in(loaded)
             reserved = 0
         finally:
             self._budget.release(reserved)
             self.loading, self.waits_for_room = None, False
         self.reconcile()
 
-    def _take_in(self, loaded: Ready) -> None:
-        number, servable = loaded.snapshot.file.version, loaded.servable
-        servable.name, servable.version = self.name, str(number)
+    def _take_in(self, loaded: LoadedVersion) -> None:
+        stored, number = loaded.stored, loaded.stored.number
         logger.info("%s version %d is ready", quote(self.name), number)
-        if servable.warning:
-            logger.warning("%s version %d: %s", quote(self.name), number, servable.warning)
-        if self.last_trial and (changes := changed_inputs(servable.trial.method, self.last_trial.method)):
-            servable.warning = changes
-            logger.warning("%s version %d has other inputs: %s", quote(self.name), number, changes)
-        if lost := {*self._handler, self.task} - {*servable.handler, servable.task, None}:
-            servable.warning = f"it answers without {quote(sorted(map(str, lost)))}, which the version before had"
-            logger.warning("%s version %d: %s", quote(self.name), number, servable.warning)
+        changes = changes_between(self.last_info, loaded.info) if self.last_info else []
+        if breaking := [change.text for change in changes if change.breaks]:
+            loaded.warning = f"it differs from the version before: {'; '.join(breaking)}"
+        if loaded.warning:
+            logger.warning("%s version %d: %s", quote(self.name), number, loaded.warning)
         if replaced := self.ready.get(number):
             self._retire(replaced)
-        self.ready[number], self.signatures[number] = loaded, (loaded.snapshot, Signature.of(servable))
+        self.ready[number], self.signatures[number] = loaded, (stored, loaded.info)
+        self._last_loads[number] = LastLoad(stored, loaded.info)
         self.failures.pop(number, None)
         self.events["loaded"] += 1
 
-    def _report(self, snapshot: Snapshot, error: Exception) -> None:
-        number, unexpected = snapshot.file.version, not isinstance(error, ModelpoolError)
+    def _report(self, stored: StoredVersion, error: Exception) -> None:
+        number, unexpected = stored.number, not isinstance(error, ModelpoolError)
         logger.error("%s version %d failed: %s", quote(self.name), number, error, exc_info=unexpected)
         self.events["failed"] += 1
-        self._fail(Failure.of(snapshot, error, self.failures.get(number)))
+        self._fail(Failure.of(stored, error, self.failures.get(number)))
 
     def _fail(self, failure: Failure) -> None:
-        loop, number = asyncio.get_running_loop(), failure.snapshot.file.version
+        loop, number = asyncio.get_running_loop(), failure.stored.number
         self.failures[number], self._retries[number] = failure, loop.time() + failure.pause
-        if failure.lacks_room and failure.snapshot.is_candidate:  # it would take room that it wasn't asked for
+        if failure.lacks_room and failure.stored.is_candidate:  # it would take room that it wasn't asked for
             self.requested.named.discard(number)
             self.requested.added.discard(number)
         elif failure.pause < float("inf"):
@@ -229,16 +255,16 @@ class Versions:
             self._retire(self.ready.pop(number))
             self.requested.named.discard(number)
 
-    def _retire(self, one: Ready) -> None:
+    def _retire(self, one: LoadedVersion) -> None:
         async def free() -> None:
             try:
-                while one.servable.leases:
+                while one.leases:
                     await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-                await self._loader.unload(one.servable)
+                await self._loader.unload(one)
             finally:
-                self._budget.release(one.snapshot.size)
+                self._budget.release(one.stored.size)
                 del self.unloading[task]
             self.reconcile()
 
         task = asyncio.create_task(free())
-        self.unloading[task] = one.snapshot
+        self.unloading[task] = one.stored

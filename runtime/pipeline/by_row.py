@@ -5,11 +5,11 @@ from functools import partial
 from itertools import cycle
 from time import perf_counter
 
-from modelpool.runtime.core.job import Job, Outcome
+from modelpool.runtime.core.job import Job, Outcome, Part
 from modelpool.runtime.core.rows import join_rows, naming_the_row, split_rows
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.tracing import Profile, Span
-from modelpool.runtime.pipeline.run import JobRunner, Part
+from modelpool.runtime.pipeline.run import JobRunner
 
 _WEIGHT_FOR_A_CLONE = 2000  # enough to fill a batch with short texts, and it delays a new caller by a few runs
 

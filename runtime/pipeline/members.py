@@ -2,16 +2,16 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from modelpool.runtime.core.errors import LoadError, ModelpoolError, quote
-from modelpool.runtime.core.servable import Servable
-from modelpool.runtime.pipeline.definition import Definition, is_a_pipeline, read_definition
+from modelpool.runtime.core.servable import ServableHandle
+from modelpool.runtime.pipeline.definition import Definition, read_definition
+from modelpool.runtime.sources.manifest import Manifest
 
 Wanted: TypeAlias = tuple[str, str | None]
 """A model's name and version, as a step gives them."""
-Leases: TypeAlias = Mapping[Wanted, Servable]
+Leases: TypeAlias = Mapping[Wanted, ServableHandle]
 
 MAX_DEPTH = 8
 
@@ -19,12 +19,12 @@ MAX_DEPTH = 8
 class Lender(Protocol):
     name: str
 
-    def loaded(self, version: str | None) -> Servable | None: ...
+    def loaded(self, version: str | None) -> ServableHandle | None: ...
 
-    async def acquire(self, version: str | None, timeout: float | None = None) -> Servable: ...
+    async def acquire(self, version: str | None, timeout: float | None = None) -> ServableHandle: ...
 
-    def on_disk(self, version: str | None) -> tuple[Path, int] | None:
-        """The file and the size of the version that would answer."""
+    def manifest(self, version: str | None) -> Manifest | None:
+        """Of the version that would answer."""
 
 
 class Members:
@@ -44,7 +44,7 @@ class Members:
                 if (servable := self._find(one[0]).loaded(one[1])) is None:
                     return None
                 found[one] = servable
-                waiting += servable.members
+                waiting += servable.info.members
         return found
 
     async def acquire(self, name: str, definition: Definition) -> Leases:
@@ -54,7 +54,7 @@ class Members:
         total = sum(filter(None, sizes.values()))
         if total > (room := self._room_for({self._find(member) for member, _ in sizes})):
             raise LoadError(f"its members take {total} bytes together, over the budget's {room:.0f} (--memory-budget)")
-        leases: dict[Wanted, Servable] = {}
+        leases: dict[Wanted, ServableHandle] = {}
         try:
             # A pipeline takes no room, and needs the turn itself in order to load.
             await self._lease_each([one for one, size in sizes.items() if size is None], leases)
@@ -65,7 +65,7 @@ class Members:
             raise
         return leases
 
-    async def _lease_each(self, wanted: list[Wanted], leases: dict[Wanted, Servable]) -> None:
+    async def _lease_each(self, wanted: list[Wanted], leases: dict[Wanted, ServableHandle]) -> None:
         for name, version in wanted:
             try:
                 leases[name, version] = await self._find(name).acquire(version)
@@ -83,11 +83,13 @@ class Members:
                 what = "use each other" if model.name in outer else f"are nested over {MAX_DEPTH} deep"
                 raise LoadError(f"step {quote(step.name)}: these pipelines {what}: {quote([*outer, model.name])}")
             if (wanted := (step.model, step.version)) not in sizes:
-                path, size = model.on_disk(step.version) or (Path(), 0)
-                if is_a_pipeline(path):
-                    inner = getattr(model.loaded(step.version), "definition", None) or read_definition(path)
+                manifest, loaded = model.manifest(step.version), model.loaded(step.version)
+                if manifest and manifest.kind == "pipeline":
+                    inner = getattr(loaded and loaded.servable, "definition", None) or read_definition(manifest.main)
                     self._survey([*outer, model.name], inner, sizes)
-                sizes[wanted] = None if is_a_pipeline(path) else size
+                    sizes[wanted] = None
+                else:
+                    sizes[wanted] = manifest.size if manifest else 0
 
 
 def release(leases: Leases) -> None:

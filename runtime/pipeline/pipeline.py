@@ -1,12 +1,14 @@
 """Steps that are other served models."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from operator import is_not
 from time import perf_counter
 from typing import Any
 
+from modelpool.runtime.batching.collator import count_rows
 from modelpool.runtime.core.errors import (
     EngineError,
     InvalidInputError,
@@ -18,9 +20,10 @@ from modelpool.runtime.core.errors import (
     quote,
 )
 from modelpool.runtime.core.job import AwaitedJob, Job, Outcome
-from modelpool.runtime.core.servable import Servable, Trial
+from modelpool.runtime.core.methods import ModelInfo
+from modelpool.runtime.core.servable import Limits, Servable, run_job
 from modelpool.runtime.core.specs import MethodSpec, Values
-from modelpool.runtime.core.tracing import Operator
+from modelpool.runtime.core.stats import RunStats
 from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.definition import Definition
@@ -32,36 +35,38 @@ from modelpool.runtime.pipeline.wiring import METHOD, Wire, Wiring, wire
 class Pipeline(Composite):
     """It holds no model between requests. Each request leases one version of every member, for its whole way."""
 
-    engine, max_batch = "pipeline", 1
-
-    def __init__(self, definition: Definition, members: Members, leases: Leases) -> None:
+    def __init__(self, name: str, definition: Definition, limits: Limits, members: Members, leases: Leases) -> None:
         """Raises LoadError unless the leased versions fit together."""
-        super().__init__(runs := _Runs(self, members))
-        self.definition, self._runs = definition, runs
-        self.members = [(step.model, step.version) for step in definition.step]
-        self._wired: tuple[int, ...] = ()
+        self.name, self.definition, self.stats, self._members = name, definition, RunStats(), members
+        wanted = [(step.model, step.version) for step in definition.step]
+        self._wiring = wiring = wire(definition, [leases[one].info for one in wanted])
+        self._wired: list[ModelInfo] = []
         self._misfit: str | None = None
-        self._take(wire(definition, [leases[one] for one in self.members]))
-        self.own_example = _example(self._wiring, leases)
+        examples = {METHOD: example} if (example := _example(wiring, leases)) else {}
+        info = ModelInfo(
+            "pipeline", {METHOD: wiring.method}, wiring.method, wiring.method, examples=examples, members=wanted
+        )
+        super().__init__(info, limits, _Runs(self, members))
 
     async def try_out(self, leases: Leases) -> None:
         """Runs the example, unless that would call a handler that is serving. Raises if no input could pass."""
-        if self.own_example is None or any(member.handler for member in leases.values()):
+        if not self.info.examples or any(member.info.handler for member in leases.values()):
             return
-        job = AwaitedJob(METHOD, self.own_example, (), perf_counter() + self.timeout)
+        job = AwaitedJob(METHOD, self.info.examples[METHOD], (), perf_counter() + self._limits.timeout)
         job.leases = leases
         try:
-            await self.run(job)
+            await run_job(self, job)
         except (InvalidInputError, EngineError) as error:
             # Other values could pass, and so could other shapes, if the inputs can have them.
-            has_one_shape = all(spec.shape and -1 not in spec.shape[1:] for spec in self.own_method.inputs)
+            has_one_shape = all(spec.shape and -1 not in spec.shape[1:] for spec in self.info.default.inputs)
             if isinstance(error, ShapeError) and has_one_shape:
                 raise LoadError(f"the trial run failed: {error}") from error
-            self.warning = f"it is untried, since made-up inputs didn't run: {error}"
+            self.info = replace(self.info, warning=f"it is untried, since made-up inputs didn't run: {error}")
+        self.stats = RunStats()
 
     def problem(self) -> str | None:
         try:
-            if leases := self._runs.members.loaded(self.members):
+            if leases := self._members.loaded(self.info.members):
                 self.wiring_for(leases)
         except ModelpoolError as error:
             return str(error)
@@ -69,46 +74,29 @@ class Pipeline(Composite):
 
     def wiring_for(self, leases: Leases) -> Wiring:
         """Checked again whenever a member's version changes."""
-        members = [leases[one] for one in self.members]
+        members = [leases[one].servable for one in self.info.members]
         for member in members:
             if isinstance(member, Pipeline):
                 member.wiring_for(leases)
-        if (serials := tuple(member.serial for member in members)) != self._wired:
-            self._wired, self._misfit = serials, None
+        infos = [member.info for member in members]
+        if not self._wired or any(map(is_not, infos, self._wired)):
+            self._wired, self._misfit = infos, None
             try:
-                wiring = wire(self.definition, members)
+                wiring = wire(self.definition, infos)
                 given = {spec.name for one in self._wiring.wires for spec in one.gives.values()}
-                wanted = (spec for spec in wiring.method.inputs if spec.name not in self._inputs)
+                wanted = (spec for spec in wiring.method.inputs if spec.name not in self.info.default.inputs_by_name)
                 if new := [spec.name for spec in wanted if not spec.optional or spec.name in given]:
                     step = next(one.step.name for one in wiring.wires if new[0] in one.reads.values())
                     raise LoadError(f"step {quote(step)}: it takes {quote(new[0])}, which no step gives")
-                self._take(wiring)
+                self._wiring, method = wiring, wiring.method
+                self.info = replace(self.info, methods={METHOD: method}, default=method, bare=method)
             except LoadError as error:
                 self._misfit = f"a member has changed, and no longer fits: {error}"
         if self._misfit:
             raise NotReadyError(self._misfit)
         return self._wiring
 
-    async def plan(self, method: MethodSpec) -> list[Operator]:
-        return [Operator("Step", one["name"], [*one["outputs"].values()], metadata=one) for one in self._steps()]
-
-    def describe(self) -> dict[str, Any]:
-        return self._describe_alone(0, 0, "each step is batched by its own model") | {"steps": self._steps()}
-
-    def memory(self) -> dict[str, int | None]:
-        return {"weights_bytes": 0, "scratch_bytes": None}
-
-    def shrinker(self) -> Callable[[], None]:
-        return lambda: None
-
-    def close(self) -> None:
-        pass
-
-    def _take(self, wiring: Wiring) -> None:
-        self._wiring, self.own_method, self._inputs = wiring, wiring.method, wiring.method.inputs_by_name
-        self.methods, self.trial = {METHOD: wiring.method}, Trial(wiring.method, None)
-
-    def _steps(self) -> list[dict[str, Any]]:
+    def describe_steps(self) -> list[dict[str, Any]]:
         return [
             {
                 **one.step.model_dump(include={"name", "model", "version"}),
@@ -119,10 +107,6 @@ class Pipeline(Composite):
             }
             for one in self._wiring.wires
         ]
-
-    def _answer(self, job: Job, values: Values) -> Values:
-        self._count(job)
-        return values
 
 
 class _Runs:
@@ -136,7 +120,7 @@ class _Runs:
     def submit(self, job: Job) -> None:
         job.queued_at = perf_counter()
         with suppress(NotFoundError):
-            if leases := job.leases or self.members.loaded(self._pipeline.members):
+            if leases := job.leases or self.members.loaded(self._pipeline.info.members):
                 self._start(job, {wanted: servable.lease() for wanted, servable in leases.items()})
                 return
         self._waiting[job] = task = asyncio.create_task(
@@ -172,7 +156,7 @@ class _Runs:
             )
             return
         job.leases = leases
-        steps = [_step(one, leases[one.step.model, one.step.version], wiring) for one in wiring.wires]
+        steps = [_step(one, leases[one.step.model, one.step.version].servable, wiring) for one in wiring.wires]
         self._running[job] = (run := PipelineRun(job, steps, partial(self._end, job, wiring))), leases
         run.start()
 
@@ -184,11 +168,13 @@ class _Runs:
         job.notes = {**job.notes, "members": versions}
         if not isinstance(outcome, Exception):
             outcome = {name: outcome[name] for name in wiring.method.output_names if name in outcome}
+            job.rows = count_rows(job.inputs) or 1
+            self._pipeline.stats.count_run([job], [job])
         job.finish(outcome)
 
 
 def _step(wire: Wire, member: Servable, wiring: Wiring) -> Step:
-    method = member.methods[wire.method.name]
+    method = member.info.methods[wire.method.name]
 
     def call(values: Values) -> tuple[MethodSpec, Values]:
         return method, conform_all(method, {own: values[name] for own, name in wire.reads.items() if name in values})
@@ -210,7 +196,7 @@ def _example(wiring: Wiring, leases: Leases) -> Values | None:
     """Each input's first row in the example of a step that reads it."""
     example: Values = {}
     for one in wiring.wires:
-        own = leases[one.step.model, one.step.version].example(one.method) or {}
+        own = leases[one.step.model, one.step.version].info.examples.get(one.method.name, {})
         example = {
             one.reads[name]: value for name, value in own.items() if one.reads[name] in wiring.method.inputs_by_name
         } | example

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Protocol
 
 from modelpool.runtime.core.errors import EngineError, ModelpoolError, quote
-from modelpool.runtime.core.job import EndedStep, Job, Outcome
+from modelpool.runtime.core.job import EndedStep, Job, Outcome, Part
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.tracing import Profile, Span
 
@@ -37,20 +37,6 @@ class Step:
     pads: bool = False
     is_a_member: bool = False
     """Whether it is a model in its own right, whose full queue refuses it, and which errors name."""
-
-
-class Part(Job):
-    """Work that is done for another job, on that job's terms."""
-
-    admitted = True
-
-    def __init__(self, whole: Job, inputs: Values, then: Callable[["Part", Outcome], None]) -> None:
-        self.method, self.inputs, self.outputs, self._then = whole.method, inputs, whole.outputs, then
-        self.deadline, self.traced, self.spare, self.options = whole.deadline, whole.traced, whole.spare, whole.options
-        self.leases = whole.leases
-
-    def finish(self, outcome: Outcome) -> None:
-        self._then(self, outcome)
 
 
 class PipelineRun:
@@ -118,7 +104,8 @@ class PipelineRun:
         job.steps = (*job.steps, EndedStep(step.name, part.queued_at, part.ended_at, part.profile, part.steps))
         self._ended[index] = span_of(step.name, part, step.needs) if job.traced else None
         if part.notes:
-            job.notes = {**job.notes, **part.notes}
+            unseen = {**job.notes.get("unseen", {}), **part.notes.get("unseen", {})}
+            job.notes = {**job.notes, **part.notes, "unseen": unseen}
         if len(self._ended) < len(self._steps):
             self._advance()
             return

@@ -6,9 +6,10 @@ from modelpool.runtime.batching.scheduler import Scheduler
 from modelpool.runtime.core.servable import Servable
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.pipeline.by_row import ByRow
+from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.function import Function
 from modelpool.runtime.pipeline.run import Step, Steps, picking
-from modelpool.runtime.pipeline.wrapped import Wrapped
+from modelpool.runtime.tasks.local import info_with_task
 from modelpool.runtime.tasks.task import Task
 
 _QUICK_WEIGHT = 1500  # characters, which take under a millisecond to tokenise
@@ -20,7 +21,7 @@ _PROBE_TEXTS = (
 )
 
 
-def with_task(pool: Pool, task: Task, scheduler: Scheduler, leads: bool) -> Servable:
+def with_task(pool: Pool, task: Task, scheduler: Scheduler) -> Servable:
     """It blocks while it tries whether texts can be padded."""
     front, forward = task.front, task.forward
     if front.padding is not None:
@@ -33,13 +34,10 @@ def with_task(pool: Pool, task: Task, scheduler: Scheduler, leads: bool) -> Serv
         Step(task.back.stage, Function(task.finish, scheduler), (1,)),
     )
     by_row = ByRow(steps, task.method, front.notes, front.weight, pool.clones, pool.max_batch)
-    pool.task, pool.task_method = task.name, task.method
-    wrapped = Wrapped(pool, task.method, by_row, leads, {"decided": task.decided})
-    wrapped.own_example = front.example()
-    return wrapped
+    return Composite(info_with_task(pool.info, task), pool.limits, by_row, [pool])
 
 
 def _row_of(task: Task, text: str) -> Values:
     row = task.front.example()
-    row["text"][0] = text
+    row[[*row][-1]][0] = text
     return row

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 
 from modelpool.runtime.core.errors import LoadError, NotFoundError, quote, unknown
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec
 from modelpool.runtime.pipeline.definition import Definition, StepDefinition
 
@@ -32,7 +32,7 @@ class Wiring:
     """In an order in which they can run."""
 
 
-def wire(definition: Definition, members: Sequence[Servable]) -> Wiring:
+def wire(definition: Definition, members: Sequence[ModelInfo]) -> Wiring:
     """`members` has each step's model."""
     wires = [*map(_ends, definition.step, members)]
     read = {name for one in wires for name in one.reads.values()}
@@ -54,12 +54,9 @@ def wire(definition: Definition, members: Sequence[Servable]) -> Wiring:
     return Wiring(MethodSpec(METHOD, tuple(inputs.values()), specs, is_open_ended=True), ordered)
 
 
-def _ends(step: StepDefinition, member: Servable) -> Wire:
-    def named(method: MethodSpec) -> int:
-        return len(step.inputs.keys() & method.inputs_by_name.keys()) + len(step.outputs.keys() & method.output_names)
-
+def _ends(step: StepDefinition, member: ModelInfo) -> Wire:
     try:
-        method = member.method(step.method) if step.method else max(member.likeliest_methods(), key=named)
+        method = member.method(step.method, step.inputs.keys)
     except NotFoundError as error:
         raise _fault(step, str(error)) from None
     if strange := [name for name in step.inputs if name not in method.inputs_by_name]:

@@ -1,25 +1,17 @@
 """How a version's inputs and outputs differ from the default's, and whether that would harm its callers."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from modelpool.runtime.core.errors import quote
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec
 
-
-class Signature(NamedTuple):
-    """What a version takes and gives. It outlives the loaded version."""
-
-    default: MethodSpec
-    methods: Mapping[str, MethodSpec]
-
-    @classmethod
-    def of(cls, servable: Servable) -> "Signature":
-        return cls(servable.method(), servable.methods)
+_MEANINGS = ("task", "pooling", "normalize", "activation", "prompt")
+"""The settings of a task that change what its outputs mean."""
 
 
 class Change(NamedTuple):
@@ -28,10 +20,12 @@ class Change(NamedTuple):
     """Whether a request that the default takes would fail, or an output would mean something else."""
 
 
-def changes_between(old: Signature, new: Signature) -> list[Change]:
-    # A handler answers the requests that name no method. Without one, they find their method by their inputs.
-    answering = new.default if new.default.is_open_ended else new.methods.get(old.default.name, new.default)
+def changes_between(old: ModelInfo, new: ModelInfo) -> list[Change]:
+    answering = new.method(None, old.default.inputs_by_name.keys)
     changes = [*_of_method(old.default, answering)]
+    for name in _MEANINGS if old.decided and new.decided else ():
+        before, now = (info.decided.get(name, {}).get("value") for info in (old, new))
+        changes += [Change(f"its {name} is {quote(now)}, and was {quote(before)}")] * (now != before)
     for name, method in old.methods.items():
         if name not in new.methods:
             changes.append(Change(f"the method {quote(name)} is gone"))
@@ -76,6 +70,8 @@ def _of_input(old: TensorSpec, new: TensorSpec) -> Iterator[Change]:
         yield Change(f"{name} is now {_need(new)}", old.optional)
     if old.nullable != new.nullable:
         yield Change(f"{name} {'now' if new.nullable else 'no longer'} takes missing values", old.nullable)
+    if old.schema != new.schema:
+        yield Change(f"{name} has other rules or fields", new.schema is not None)
     if old.constant != new.constant:
         yield Change(
             f"{name} is fixed at {quote(new.constant)}, and was at {quote(old.constant)}", new.constant is not None

@@ -6,12 +6,11 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, TooLargeError, quote
-from modelpool.runtime.engines import companions, is_graph
-from modelpool.runtime.engines.tabular.files import PICKLES, is_table_model
-from modelpool.runtime.sources.handler_code import FILE as HANDLER
-from modelpool.runtime.sources.places import INCOMPLETE, LEAVING
+from modelpool.runtime.engines import companions
+from modelpool.runtime.engines.tabular.files import PICKLES
+from modelpool.runtime.sources.manifest import MAX_FILES, is_model_file
+from modelpool.runtime.sources.places import HANDLER, INCOMPLETE
 
-MAX_FILES = 10_000
 _CODE = (*PICKLES, ".pt2", ".py", ".pyc", ".so")
 
 
@@ -35,7 +34,7 @@ def unpack(upload: Path, filename: str | None, folder: Path, limit: int) -> None
     if len(entries := [*folder.iterdir()]) == 1 and entries[0].is_dir():  # as `tar c FOLDER` makes it
         inner = entries[0].rename(upload.with_name("inner"))
         inner.replace(folder)
-    models = [path for path in folder.iterdir() if is_graph(path) or is_table_model(path)]
+    models = [path for path in folder.iterdir() if is_model_file(path)]
     if len(models) == 1 and not (folder / HANDLER).exists() and not _companions(folder, models[0]):
         models[0].rename(folder / f"model{models[0].suffix.lower()}")
     for model in filter(Path.exists, models):
@@ -73,7 +72,6 @@ def _extract(upload: Path, folder: Path, limit: int) -> None:
 
 def _place(folder: Path, name: str) -> Path:
     path = PurePosixPath(name)
-    is_a_marker = any(part == INCOMPLETE or part.startswith(LEAVING) for part in path.parts)
-    if path.is_absolute() or not path.parts or ".." in path.parts or not name.isprintable() or is_a_marker:
+    if path.is_absolute() or not path.parts or ".." in path.parts or not name.isprintable() or INCOMPLETE in path.parts:
         raise InvalidInputError(f"{quote(name)} is not a name inside the version's folder")
     return folder / path

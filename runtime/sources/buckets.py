@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from modelpool.runtime.core.errors import ConflictError, LoadError, NotReadyError, missing_extra
-from modelpool.runtime.sources.in_use import is_in_use
 from modelpool.runtime.sources.places import (
     CANDIDATES,
     INCOMPLETE,
@@ -37,7 +36,6 @@ from modelpool.runtime.sources.stores import (
     SECONDS_UNTIL_ABANDONED,
     Store,
     beside_if_withdrawn,
-    leaving_marker,
 )
 from modelpool.runtime.system.fingerprint import digest
 
@@ -254,12 +252,6 @@ class Bucket(Store):
                 self._clear_abandoned(objects)
 
     def _replace(self, unit: Path, old: Tags, new: Tags) -> None:
-        if is_version(unit.name) and not new and is_in_use(unit):
-            leaving_marker(unit).touch()
-            self._note_copied(old, new)
-            return
-        if is_version(unit.name) and leaving_marker(unit).exists():  # it has come back
-            old = {self._key(path): "" for path in unit.rglob("*") if path.is_file()}  # the marker goes with the rest
         parts = {key: self._own / f"{uuid.uuid4().hex}.part" for key, tag in new.items() if old.get(key) != tag}
         try:
             for key, part in parts.items():
@@ -279,9 +271,7 @@ class Bucket(Store):
             with suppress(OSError):
                 for parent in path.parents[: key.count("/")]:
                     parent.rmdir()
-        self._note_copied(old, new)
 
-    def _note_copied(self, old: Tags, new: Tags) -> None:
         self._copied = {key: tag for key, tag in self._copied.items() if key not in old} | new
         (part := self._own / "tags.part").write_text(json.dumps(self._copied))
         part.replace(self._own / "tags.json")

@@ -1,76 +1,79 @@
-"""What a handler's file holds, told by reading it. Nothing here runs it."""
+"""Which names a handler defines, and which files it needs. Nothing here runs it."""
 
 import ast
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-FILE = "handler.py"
-_DEFINITION = re.compile(rb"^(?:async +)?def +(\w+)", re.MULTILINE)
+from modelpool.runtime.sources.places import CANDIDATES, SETTINGS, WITHDRAWN, entries_in, is_version
+
+# These change while a server runs, or are an editor's, so they are no part of a version.
+_IGNORED_ENDINGS = (".log", "nohup.out", "~", ".tmp", ".part", "__pycache__")
 
 
-class _Outline(NamedTuple):
+class _Module(NamedTuple):
     names: frozenset[str]
-    imports: tuple[tuple[int, str], ...]
-    """Each with its number of leading dots."""
-    parses: bool
+    """Those that it binds at its top level."""
+    mentions: frozenset[str]
+    """The paths that its imports and its strings could stand for."""
 
 
-def wraps_a_model(path: Path | None) -> bool:
-    """Other servers' handlers are classes, or have other functions."""
-    return path is not None and not _names_in(path).isdisjoint(("before", "after"))
+def defines_predict(handler: Path) -> bool:
+    names = _parse(handler).names
+    if "*" in names:
+        names = names.union(*(_parse(file).names for file in files_named_by(handler)))
+    return "predict" in names
 
 
-def is_a_model(path: Path) -> bool:
-    return path.name.lower() == FILE and ("predict" in _names_in(path) or not _outline(path).parses)
+def files_in(folder: Path, is_a_home: bool = False, outer: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """All that code in a folder could open. In a model's own folder, that leaves out its versions and its settings."""
+    if (real := folder.resolve()) in outer or (folder / "pyvenv.cfg").exists():
+        return
+    for entry in entries_in(folder):
+        is_reserved = is_a_home and (is_version(entry.name) or entry.name.lower() in (CANDIDATES, WITHDRAWN, SETTINGS))
+        if is_reserved or entry.name.endswith(_IGNORED_ENDINGS):
+            continue
+        if entry.is_dir():
+            yield from files_in(entry, outer=(*outer, real))
+        elif entry.is_file():
+            yield entry
 
 
-def own_modules(handler: Path) -> list[Path]:
-    """The handler, then the files beside it that it imports, directly or not."""
-    found = [handler]
-    for file in found:
-        for dots, name in _outline(file).imports:
-            folder = file.parents[dots - 1] if 0 < dots <= len(file.parents) else handler.parent
-            for part in filter(None, name.split(".")):
-                places = (folder / f"{part}.py", (folder := folder / part) / "__init__.py")
-                found += [
-                    one for one in places if one not in found and one.is_relative_to(handler.parent) and one.is_file()
-                ]
-    return found
+def files_named_by(handler: Path) -> list[Path]:
+    """For a handler in a folder that it shares: itself, and the files and folders beside it that its code names."""
+    beside, found = {entry.name: entry for entry in entries_in(handler.parent)}, {handler: None}
+    for file in (unread := [handler]):
+        for entry in (beside.pop(name) for name in sorted(_parse(file).mentions & beside.keys())):
+            new = [*files_in(entry)] if entry.is_dir() else [entry] * (not entry.name.endswith(_IGNORED_ENDINGS))
+            found |= dict.fromkeys(new)
+            unread += new
+    return [*found]
 
 
-def _names_in(handler: Path) -> frozenset[str]:
-    names = _outline(handler).names
-    return names.union(*(_outline(one).names for one in own_modules(handler))) if "*" in names else names
-
-
-def _outline(path: Path) -> _Outline:
-    with suppress(OSError):
-        status = path.stat()
-        return _read_outline(path, (status.st_size, status.st_mtime_ns, status.st_ino))
-    return _Outline(frozenset(), (), True)
+def _parse(path: Path) -> _Module:
+    if path.suffix.lower() == ".py":
+        with suppress(OSError):
+            status = path.stat()
+            return _parse_once(path, (status.st_size, status.st_ctime_ns, status.st_ino))
+    return _Module(frozenset(), frozenset())
 
 
 @lru_cache(maxsize=4096)
-def _read_outline(path: Path, _stamp_as_key: object) -> _Outline:
-    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+def _parse_once(path: Path, _stamp_as_key: object) -> _Module:
     try:
-        tree = ast.parse(content)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return _Outline(frozenset(name.decode() for name in _DEFINITION.findall(_as_ascii(content))), (), False)
-    imports = [(0, one.name) for node in ast.walk(tree) if isinstance(node, ast.Import) for one in node.names]
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # loading it will say what is wrong
+        return _Module(frozenset(), frozenset())
+    mentions = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
-            imports += [(node.level, f"{node.module or ''}.{one.name}") for one in node.names]
-    return _Outline(frozenset(_names_bound(tree)), tuple(imports), True)
-
-
-def _as_ascii(content: bytes) -> bytes:
-    """So that a file in UTF-16 is refused, and not passed over."""
-    return content.translate(None, b"\0\xff\xfe")
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            mentions.add(node.value.lstrip("./").partition("/")[0])
+        elif isinstance(node, ast.alias | ast.ImportFrom):
+            package = (node.name if isinstance(node, ast.alias) else node.module or "").partition(".")[0]
+            mentions |= {package, f"{package}.py"}
+    return _Module(frozenset(_names_bound(tree)), frozenset(mentions))
 
 
 def _names_bound(parent: ast.AST) -> Iterator[str]:

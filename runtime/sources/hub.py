@@ -27,7 +27,6 @@ class Download(NamedTuple):
     organisation: str
     repository: str
     path: Path
-    is_whole_repository: bool
 
 
 def download(address: str, prefer_graph: bool = True) -> Download:
@@ -43,7 +42,7 @@ def download(address: str, prefer_graph: bool = True) -> Download:
         path = repository.file(PurePosixPath(parts["path"])) if parts["path"] else repository.model(prefer_graph)
     except Exception as error:  # the hub raises its own errors, its HTTP client's and the system's
         raise LoadError(f"can't download {address}: {' '.join(str(error).split())}") from error
-    return Download(parts["org"], parts["repo"], path, not parts["path"])
+    return Download(parts["org"], parts["repo"], path)
 
 
 class _Repository:

@@ -1,209 +1,213 @@
-"""Which models and versions a source holds, going by the names of its files."""
+"""Which models a source holds, and where their versions are."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias
 
 from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.engines import is_graph, mlflow
-from modelpool.runtime.engines.tabular.files import is_pickle, is_table_model
-from modelpool.runtime.sources.handler_code import FILE as HANDLER
-from modelpool.runtime.sources.handler_code import wraps_a_model
-from modelpool.runtime.sources.hub import SCHEME
-from modelpool.runtime.sources.manifest import ModelFile, fold
-from modelpool.runtime.sources.places import CANDIDATES, WITHDRAWN, is_version
-from modelpool.runtime.sources.precedence import is_made_of_steps, merged
-from modelpool.runtime.sources.pretrained import needs_export, was_exported, weights_in
-from modelpool.runtime.sources.source import Source, normal_name, resolve
+from modelpool.runtime.sources import hub
+from modelpool.runtime.sources.handler_code import defines_predict
+from modelpool.runtime.sources.manifest import Manifest, is_model_file, precedence, read_lone_file, read_version
+from modelpool.runtime.sources.places import (
+    CANDIDATES,
+    PUSHED,
+    SETTINGS,
+    VERSION_NAME,
+    WITHDRAWN,
+    entries_in,
+    fold,
+    is_version,
+    normal_name,
+)
+from modelpool.runtime.sources.pretrained import needs_export, weights_in
+from modelpool.runtime.sources.source import Source, resolve
 
-IsModel: TypeAlias = Callable[[Path], bool]
-_NEARLY_A_VERSION = re.compile(r"(?:v|version)?[-_ ]?(\d+)((?:[._-]\d+)*)", re.IGNORECASE | re.ASCII)
+
+@dataclass(frozen=True)
+class StoredVersion:
+    """One version as it was on disk. Equal ones load the same model."""
+
+    name: str
+    number: int
+    manifest: Manifest
+    home: Path
+    """The model's folder, or the file itself if it is a lone one."""
+    folder: Path | None = None
+    """The version's own folder, if it has one."""
+    settings: ModelSettings = field(default_factory=ModelSettings)
+    """Those that take a reload."""
+
+    @property
+    def size(self) -> int:
+        return self.manifest.size
+
+    @property
+    def is_candidate(self) -> bool:
+        return self.folder is not None and self.folder.parent != self.home
+
+    @property
+    def was_pushed(self) -> bool:
+        return self.folder is not None and (self.folder / PUSHED).exists()
+
+    @property
+    def settings_path(self) -> Path:
+        """Whether or not the file exists."""
+        return self.manifest.settings or (
+            self.home / SETTINGS if self.home.is_dir() else self.home.with_suffix(".toml")
+        )
+
+    def is_current(self) -> bool:
+        """Whether its files are still as they were when they were read."""
+        if self.folder:
+            return read_version(self.folder, self.home) == self.manifest
+        is_lone = self.home.is_file() or self.home == self.manifest.main
+        return (read_lone_file(self.home) if is_lone else read_version(self.home)) == self.manifest
 
 
-def model_files(source: Source) -> list[ModelFile]:
+@dataclass
+class StoredModel:
+    name: str
+    home: Path
+    versions: list[StoredVersion]
+    warning: str | None = None
+    """Names a model file that is not served, and says where to move it."""
+
+
+def find_models(source: Source) -> list[StoredModel]:
     """Raises OSError if the source can't be read."""
     if source.is_folder:
-        found = merged(
-            *(list(_in_source_folder(source.path, kind)) for kind in (is_graph, is_made_of_steps, is_table_model))
-        )
+        next(source.path.iterdir(), None)
+        found = _in_source_folder(source.path)
     else:
         source.path.stat()
-        found = [replace(lone_file(source.path), alias=source.alias, task_leads=source.task_leads)]
+        found = [_lone_model(source.path)]
     if source.name is None:
         return found
-    if len(names := sorted({file.name for file in found if file.is_exact} or {file.name for file in found})) > 1:
+    if len(found := [model for model in found if model.versions] or found) > 1:
+        names = sorted(model.name for model in found)
         raise LoadError(f"{quote(source.name)} names a source that holds several models: {quote(names)}")
-    return [replace(file, name=source.name) for file in found if file.name in names]
+    name = source.name
+    return [replace(one, name=name, versions=[replace(each, name=name) for each in one.versions]) for one in found]
 
 
-def lone_file(path: Path, siblings: dict[str, Path] | None = None) -> ModelFile:
-    siblings = siblings or _by_folded_name(_entries(path.parent))
-    stem = fold(path.stem)
-    example = siblings.get(f"{stem}.example.npz") or (siblings.get("example.npz") if stem == "model" else None)
-    handler = siblings.get(f"{stem}.{HANDLER}") or (siblings.get(HANDLER) if stem == "model" else None)
-    return ModelFile(normal_name(path.stem), 1, path, path, siblings.get(f"{stem}.toml"), example, handler=handler)
-
-
-def named_file(path: Path) -> ModelFile:
-    """A file with the settings and example that it has when its folder is served."""
-    in_a_version = _is_version(path.parent) and fold(path.stem) == "model"
-    homes = path.parents[2:0:-1] if in_a_version else ()  # a candidate lies one folder deeper
-    versions = (file for home in homes for file in _in_model_folder(home, lambda one: one == path))
-    return next((file for file in versions if file.path == path), None) or lone_file(path)
-
-
-def one_model(text: str) -> ModelFile:
-    """The model that a file, a folder or a hub address stands for: of several versions, the highest."""
-    if not text.lower().startswith(SCHEME) and not Path(text).is_dir():
-        try:
-            return named_file(Path(text))
-        except OSError:  # its folder can't be listed, and loading it will say if that matters
-            return ModelFile(Path(text).stem, 1, Path(text), Path(text), None, None)
-    if not (source := resolve(text)).is_folder:
-        return model_files(source)[0]
-    files = [file for file in model_files(source) if not file.hint and not file.is_candidate]
-    if len({file.name for file in files}) != 1:
-        raise LoadError(f"{text} is a folder with {'several models; name one' if files else 'no model in it'}")
-    if any(file.kind != "model" or wraps_a_model(file.handler) for file in files):
+def one_version(text: str) -> StoredVersion:
+    """What a file, a folder or a hub address stands for, with no server: of several versions, the highest."""
+    if not text.lower().startswith(hub.SCHEME) and not (path := Path(text).expanduser()).is_dir():
+        return _named_file(path.absolute())
+    if len(models := [model for model in find_models(resolve(text)) if model.versions]) != 1:
+        raise LoadError(f"{text} is a folder with {'several models; name one' if models else 'no model in it'}")
+    version = max(models[0].versions, key=lambda one: (not one.is_candidate, one.number))
+    if version.manifest.kind != "model" or version.manifest.handler:
         raise LoadError(f"{text} has a handler or a pipeline, which only a server runs; name a model file in it")
-    return max(files, key=lambda file: (file.is_exact, file.version))
-
-
-def drafted(folder: Path, home: Path, name: str) -> ModelFile:
-    """The version that a hidden folder will be, once it is in the model's."""
-    files, siblings = _by_folded_name(_entries(folder)), _by_folded_name(_entries_if_readable(home))
-    named_model = [path for path in files.values() if fold(path.stem) == "model"]
-    tables = sorted(filter(is_table_model, named_model), key=is_pickle)
-    paths = [*filter(is_graph, named_model)] or [*filter(is_made_of_steps, files.values())] or tables[:1]
-    if len(paths) != 1:
-        problem = "several models" if paths else "no model.onnx, or other model.* in a served format,"
-        remedy = "; run `modelpool export` first" if weights_in(folder) else ""
-        raise LoadError(f"it has {problem} at its top{remedy}")
-    example, handler = (files.get(one) or siblings.get(one) for one in ("example.npz", HANDLER))
-    return ModelFile(name, 0, paths[0], home, siblings.get("model.toml"), example, folder, handler=handler)
+    if version.manifest.problem:
+        raise LoadError(f"{text}: {version.manifest.problem}")
+    return version
 
 
 def could_name_a_model(name: str) -> bool:
     is_plain = name.isprintable() and name == name.strip() and not name.startswith(".") and not {*name} & {"/", "\\"}
-    is_taken = name in (CANDIDATES, WITHDRAWN) or _NEARLY_A_VERSION.fullmatch(name)
+    is_taken = name in (CANDIDATES, WITHDRAWN) or VERSION_NAME.fullmatch(name)
     return is_plain and not is_taken and 0 < len(name.encode()) <= 200
 
 
-def _in_source_folder(folder: Path, is_model: IsModel) -> Iterator[ModelFile]:
-    entries = _entries(folder)
-    siblings = _by_folded_name(entries)
-    found: list[ModelFile] = []
-    for entry in entries:
-        if entry.is_dir():
-            found += _in_model_folder(entry, is_model)
-        elif is_model(entry) and is_model is not is_made_of_steps:
-            found.append(lone_file(entry, siblings))
-    if _is_one_models_folder(folder, entries, found, is_model):
-        return _in_model_folder(folder, is_model)
-    if weights := weights_in(folder):
-        if was_exported(folder) or not found:
-            return iter([replace(file, is_exact=True) for file in _in_model_folder(folder, is_model)])
-        # Its graph has always been served under the file's name, or as "onnx".
-        return (replace(file, alias=normal_name(folder.name)) if file.path == weights else file for file in found)
-    homes = {file.home for file in found if file.is_exact} - {folder / CANDIDATES, folder / WITHDRAWN}
-    only_kept = (
-        found and not homes and any(_is_version(entry) for entry in entries)
-    )  # of another format than its versions
-    if (homes or only_kept or all(_NEARLY_A_VERSION.fullmatch(file.home.name) for file in found)) and all(
-        home.is_dir() and _is_version(home) for home in homes
-    ):
-        return _in_model_folder(folder, is_model)  # the source is itself one model's folder
-    return iter(found)
+def _named_file(path: Path) -> StoredVersion:
+    """A file with the settings and the example that it has when its folder is served."""
+    if is_version(path.parent.name):
+        home = path.parents[2 if path.parents[1].name == CANDIDATES else 1]
+        if (manifest := read_version(path.parent, home)) and manifest.main == path:
+            return StoredVersion(home.name, int(path.parent.name), manifest, home, path.parent)
+    return _lone_model(path).versions[0]
 
 
-def _is_one_models_folder(folder: Path, entries: list[Path], found: list[ModelFile], is_model: IsModel) -> bool:
-    if is_model is is_made_of_steps:
-        return not found and any(map(is_model, entries))
-    return is_model is is_table_model and (folder / mlflow.FILE).is_file()
+def _lone_model(path: Path, siblings: dict[str, Path] | None = None) -> StoredModel:
+    name = normal_name(path.stem)
+    return StoredModel(name, path, [StoredVersion(name, 1, read_lone_file(path, siblings), path)])
 
 
-def _in_model_folder(home: Path, is_model: IsModel) -> Iterator[ModelFile]:
-    # Candidates are listed first, so that one that another server is promoting is not missed.
-    candidates, entries = _versions(home / CANDIDATES), _entries_if_readable(home)
-    released, siblings = [*filter(_is_version, entries)], _by_folded_name(entries)
-    taken, found = {int(folder.name) for folder in released}, []
+def _in_source_folder(folder: Path) -> list[StoredModel]:
+    """A folder of models or, if its own files say so, one model that is named for the folder."""
+    itself = _in_model_folder(folder)
+    if any(one.folder is None and _fills_its_folder(one.manifest, folder) for one in itself.versions):
+        return [itself]
+    siblings = {fold(entry.name): entry for entry in entries_in(folder)}
+    found = [_in_model_folder(entry) for entry in entries_in(folder) if entry.is_dir()]
+    found = [model for model in found if model.versions or model.warning]
+    files = sorted(
+        (entry for entry in entries_in(folder) if is_model_file(entry) and not entry.is_dir()), key=precedence
+    )
+    has_other_models = any(is_graph(file) and fold(file.stem) != "model" for file in files) or any(
+        could_name_a_model(model.name) and any(_is_in_place(one) for one in model.versions) for model in found
+    )
+    if (itself.warning or any(one.folder for one in itself.versions)) and not has_other_models:
+        return [itself]
+    by_name = {fold(model.name): model for model in found}
+    for file in files:
+        if (twin := by_name.get(fold(file.stem))) and not is_graph(file):  # such as the estimator that was exported
+            twin.warning = f"{quote(file.name)} is not served, since {quote(twin.home.name)} has its name"
+        else:
+            found.append(_lone_model(file, siblings))
+            by_name[fold(file.stem)] = found[-1]
+    return found
 
-    def model_file(path: Path, version: int, folder: Path | None, files: list[Path]) -> ModelFile:
-        named = siblings | _by_folded_name(files)
-        # Triton keeps a model that has external weights in a folder named like the file.
-        file = path / path.name if path.is_dir() else path
-        place = (
-            normal_name(home.name),
-            version,
-            file,
-            home,
-            siblings.get("model.toml"),
-            named.get("example.npz"),
-            folder,
-        )
-        return ModelFile(
-            *place,
-            handler=named.get(HANDLER),
-            task_leads=was_exported(file.parent) or needs_export(file) or path.parent != (folder or home),
-        )
 
-    for folder in (None, *released, *(one for one in candidates if int(one.name) not in taken)):
-        files, version = (_entries_if_readable(folder), int(folder.name)) if folder else (entries, 1)
-        found += [
-            model_file(path, version, folder, files)
-            for path in files
-            if (fold(path.stem) == "model" or is_model is is_made_of_steps) and is_model(path)
+def _fills_its_folder(manifest: Manifest, folder: Path) -> bool:
+    return (
+        bool(manifest.handler or manifest.kind == "pipeline" or weights_in(folder)) or (folder / mlflow.FILE).exists()
+    )
+
+
+def _in_model_folder(home: Path) -> StoredModel:
+    name = normal_name(home.resolve().name if home.name == ".." else home.name)
+
+    def versions_in(parent: Path) -> list[StoredVersion]:
+        named = ((folder, VERSION_NAME.fullmatch(folder.name)) for folder in entries_in(parent))
+        return [
+            StoredVersion(name, -1 if match["minor"] else int(match["number"]), manifest, home, folder)
+            for folder, match in named
+            if match and (manifest := read_version(folder, home))
         ]
-    near = [model_file(weights, 1, None, entries)] if not found and (weights := weights_in(home)) else []
-    for folder in sorted(set(entries) - {file.folder for file in found}):
-        if number := _NEARLY_A_VERSION.fullmatch(folder.name):
-            paths = [*filter(is_model, files := _entries_if_readable(folder))]
-            paths = [path for path in paths if fold(path.stem) == "model"] or paths
-            paths = paths or [*filter(None, [weights_in(folder)])]
-            near += [model_file(path, -1 if number[2] else int(number[1]), folder, files) for path in paths]
-    return iter([*found, *_judged(near, {file.version for file in found if not file.is_candidate})])
+
+    # Candidates are listed first, so that one that another server is promoting is not missed.
+    candidates, released = versions_in(home / CANDIDATES), versions_in(home)
+    if (manifest := read_version(home)) and not (released and _is_a_shared_handler(manifest)):
+        own = StoredVersion(name, 1, manifest, home)
+        released += [own] if _is_in_place(own) or _fills_its_folder(manifest, home) else []
+    served, unserved = _sort_out(released)
+    numbers = {one.number for one in served}
+    served += [one for one in candidates if one.number not in numbers and _is_in_place(one)]
+    return StoredModel(name, home, served, _advice(unserved[0], numbers) if unserved else None)
 
 
-def _judged(near: list[ModelFile], exact: set[int]) -> Iterator[ModelFile]:
-    """Files that are nearly in their places are served if each can mean only one thing, and none is exactly in its."""
-    numbers = Counter(file.version for file in near)
-    unclear = [file for file in near if exact or file.version < 0 or numbers[file.version] > 1]
-    for file in unclear:
-        number = file.version if file.version >= 0 and file.version not in exact else max(exact | {0, *numbers}) + 1
-        here, place = (
-            file.path.relative_to(file.home.parent),
-            f"{file.home.name}/{number}/model{file.path.suffix.lower()}",
-        )
-        remedy = f"move it to {quote(place)}"
-        if needs_export(file.path):
-            remedy = f"`modelpool export` it to {quote(f'{file.home.name}/{number}')}"
-        yield replace(file, is_exact=False, hint=f"{quote(str(here))} is not served; {remedy}")
-    if not unclear:
-        yield from (replace(file, is_exact=False) for file in near)
+def _is_a_shared_handler(manifest: Manifest) -> bool:
+    return manifest.kind == "python" and not defines_predict(manifest.main)
 
 
-def _versions(folder: Path) -> list[Path]:
-    return [entry for entry in _entries_if_readable(folder) if _is_version(entry)]
+def _is_in_place(version: StoredVersion) -> bool:
+    """Whether it lies exactly where the layout puts it: `NAME/VERSION/model.*`, or `NAME/model.*`."""
+    manifest, is_numbered = version.manifest, version.folder is None or is_version(version.folder.name)
+    return is_numbered and (manifest.kind != "model" or fold(manifest.main.stem).partition("-00001-")[0] == "model")
 
 
-def _is_version(path: Path) -> bool:
-    return is_version(path.name)
+def _sort_out(versions: list[StoredVersion]) -> tuple[list[StoredVersion], list[StoredVersion]]:
+    """Those that are served, and the rest. `v2/model.onnx` and `2/fraud.onnx` are, unless the owner uses the layout."""
+    follows_the_layout = any(_is_in_place(one) and not one.was_pushed for one in versions)
+    counts = Counter(one.number for one in versions)
+    unserved = [
+        one
+        for one in versions
+        if one.folder
+        and not _is_in_place(one)
+        and (follows_the_layout or one.number < 0 or counts[one.number] > 1 or one.manifest.problem)
+    ]
+    return [one for one in versions if one not in unserved], unserved
 
 
-def _entries(folder: Path) -> list[Path]:
-    """Hidden entries are partial copies, or the bookkeeping behind a Kubernetes volume's links."""
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.name.isprintable())
-
-
-def _entries_if_readable(folder: Path) -> list[Path]:
-    try:
-        return _entries(folder)
-    except OSError:  # such as lost+found
-        return []
-
-
-def _by_folded_name(entries: list[Path]) -> dict[str, Path]:
-    return {fold(entry.name): entry for entry in entries}
+def _advice(version: StoredVersion, taken: set[int]) -> str:
+    number = version.number if version.number >= 0 and version.number not in taken else max(taken | {0}) + 1
+    main, folder = version.manifest.main, f"{version.home.name}/{number}"
+    remedy = f"move it to {quote(f'{folder}/model{main.suffix.lower()}')}"
+    if needs_export(main) or version.manifest.kind != "model":
+        remedy = f"rename its folder to {quote(folder)}"
+    return f"{quote(str(main.relative_to(version.home.parent)))} is not served; {remedy}"

@@ -1,47 +1,170 @@
-"""One version of a model, as it lies on disk."""
+"""What one version of a model is, going by its files. Everything that needs to know asks here."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from modelpool.runtime.sources.source import normal_name
+from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.engines import companions, is_graph, mlflow
+from modelpool.runtime.engines.tabular.files import is_pickle, is_table_model
+from modelpool.runtime.sources.handler_code import defines_predict, files_in, files_named_by
+from modelpool.runtime.sources.places import EXAMPLE, HANDLER, PIPELINE, SETTINGS, entries_in, fold
+from modelpool.runtime.sources.pretrained import descriptions_of, weights_in
+
+MAX_FILES = 10_000
+Stamp: TypeAlias = tuple[int, ...] | None
+"""A file's size, times and inode, or None if it is missing."""
 
 
 @dataclass(frozen=True)
-class ModelFile:
-    name: str
-    version: int
-    path: Path
-    home: Path
-    """The model's folder, or the file itself if it is a lone one."""
-    settings: Path | None
-    example: Path | None
-    folder: Path | None = None
-    """The version's own folder, in the versioned layout."""
-    is_exact: bool = True
-    """False for a file that is only nearly in its place. It never changes how the others are served."""
-    hint: str | None = None
-    """Why such a file is not served, if it is not."""
-    alias: str | None = None
-    """Another name that requests may call it by."""
-    task_leads: bool = False
-    """Whether its task is the default method. A file that is served as a file keeps `forward`."""
+class Manifest:
+    """Two manifests are equal if they name the same files, and none of those has changed."""
+
+    kind: Literal["model", "python", "pipeline"]
+    main: Path
+    """The model's file, the handler that is the whole model, or the pipeline's file."""
+    companions: tuple[Path, ...] = ()
+    """The weights that `main` names, whether or not they exist."""
+    descriptions: tuple[Path, ...] = ()
+    """The files that give it a task or a signature: a tokeniser's, a processor's and MLflow's."""
+    modules: tuple[Path, ...] = ()
+    """What a saved estimator may import."""
     handler: Path | None = None
-    """The file in a handler's place, which may be another server's."""
+    handler_files: tuple[Path, ...] = ()
+    """The handler, its modules and its data."""
+    example: Path | None = None
+    settings: Path | None = field(default=None, compare=False)
+    """Not compared, since some settings take effect with no reload."""
+    stamps: Mapping[Path, Stamp] = field(default_factory=dict)
+    problem: str | None = None
+    """Why it can't be served."""
+    warning: str | None = field(default=None, compare=False)
+    """A file beside it that its owner may take to be in use."""
 
     @property
-    def kind(self) -> Literal["model", "python", "pipeline"]:
-        return "python" if self.path == self.handler else "pipeline" if self.path.suffix.lower() == ".toml" else "model"
-
-    @property
-    def settings_path(self) -> Path:
-        """Whether or not the file exists."""
-        return self.settings or (self.path.with_suffix(".toml") if self.home == self.path else self.home / "model.toml")
-
-    @property
-    def is_candidate(self) -> bool:
-        return self.folder is not None and self.folder.parent != self.home
+    def size(self) -> int:
+        """The bytes that count towards the memory budget."""
+        stamps = (self.stamps.get(path) for path in (self.main, *self.companions) if self.kind != "pipeline")
+        return sum(stamp[0] for stamp in stamps if stamp)
 
 
-def fold(name: str) -> str:
-    return normal_name(name).casefold()
+def read_version(folder: Path, home: Path | None = None) -> Manifest | None:
+    """None if the folder holds no model. `home` is the model's folder, if this one is only a version's."""
+    own = _by_name(folder)
+    shared = own if home is None else _by_name(home)
+    handler = own.get(HANDLER) or shared.get(HANDLER)
+    if handler and HANDLER not in own and defines_predict(handler):
+        handler = None  # that handler is a version by itself
+    models = sorted(filter(is_model_file, own.values()), key=precedence)
+    named = [path for path in models if fold(path.stem) == "model"]
+    graphs = [*filter(is_graph, named)] or [*filter(None, [weights_in(folder)])]
+    if graphs:
+        choices = graphs
+    elif handler and defines_predict(handler):
+        choices = [handler]
+    elif PIPELINE in own and not any(fold(path.stem) == "pipeline" for path in models):  # or it is their settings
+        choices = [own[PIPELINE]]
+    else:
+        choices = named[:1] or [*filter(is_graph, models)] or models or [*filter(None, [own.get(HANDLER)])]
+    if not choices:
+        return None
+    main = choices[0] / choices[0].name if choices[0].is_dir() else choices[0]  # as Triton keeps external weights
+    handler_files = islice(files_in(handler.parent, HANDLER not in own or not home), MAX_FILES + 1) if handler else ()
+    has_modules = "code" in own or any(name.endswith(".py") and name != HANDLER for name in own)
+    modules = islice(files_in(folder, not home), MAX_FILES + 1) if has_modules and _may_import(main) else ()
+    example = own.get(EXAMPLE) or shared.get(EXAMPLE)
+    manifest = _describe(main, handler, tuple(handler_files), tuple(modules), example, shared.get(SETTINGS))
+    unused = [path.name for path in (*models, own.get(PIPELINE)) if path and path not in (*choices, *manifest.stamps)]
+    if len(choices) > 1:
+        names = quote([path.name for path in choices])
+        return replace(manifest, problem=f"it has several models, {names}; name just one model{main.suffix.lower()}")
+    if home and SETTINGS in own:
+        return replace(manifest, warning=f"its own {SETTINGS} is not read; move that up to the model's folder")
+    if unused:
+        return replace(manifest, warning=f"it runs {main.name}, and not {quote(unused)}; give those their own folders")
+    return manifest
+
+
+def read_lone_file(path: Path, siblings: Mapping[str, Path] | None = None) -> Manifest:
+    """A model's file in a folder that it shares. Its settings, example and handler are named for it."""
+    beside, stem = _by_name(path.parent) if siblings is None else siblings, fold(path.stem)
+    example, handler = (
+        beside.get(f"{stem}.{name}") or (beside.get(name) if stem == "model" else None) for name in (EXAMPLE, HANDLER)
+    )
+    modules = []
+    if _may_import(path):
+        packages = (entry for entry in beside.values() if entry.name == "code" or (entry / "__init__.py").exists())
+        files = (*beside.values(), *(file for package in packages for file in files_in(package)))
+        modules = [file for file in files if file.suffix == ".py" and not file.name.lower().endswith(HANDLER)]
+    main = handler if handler and not is_graph(path) and defines_predict(handler) else path
+    handler_files = tuple(files_named_by(handler)) if handler else ()
+    manifest = _describe(main, handler, handler_files, tuple(modules), example, beside.get(f"{stem}.toml"))
+    if handler is None and HANDLER in beside:
+        return replace(manifest, warning=f"the {HANDLER} beside it is not run; name it {path.stem}.{HANDLER}")
+    return manifest
+
+
+def is_model_file(path: Path) -> bool:
+    return is_graph(path) or is_table_model(path)
+
+
+def precedence(path: Path) -> tuple[bool, bool]:
+    """Of two files with one name, a graph is served before a table model, and a pickle comes last."""
+    return not is_graph(path), is_pickle(path)
+
+
+def _describe(
+    main: Path,
+    handler: Path | None,
+    handler_files: tuple[Path, ...],
+    modules: tuple[Path, ...],
+    example: Path | None,
+    settings: Path | None,
+) -> Manifest:
+    manifest = Manifest("model", main, modules=modules, handler=handler, handler_files=handler_files)
+    problem = None
+    if main == handler:
+        manifest = replace(manifest, kind="python")
+    elif main.name.lower() == PIPELINE:
+        manifest = replace(manifest, kind="pipeline")
+        problem = f"a {HANDLER} can't wrap a pipeline; make it a model, and a step" if handler else None
+    else:
+        described = (path for path in (main.with_name(mlflow.FILE), *descriptions_of(main)) if _stamp(path))
+        manifest = replace(manifest, companions=_companions(main), descriptions=tuple(described))
+    if max(len(handler_files), len(modules)) > MAX_FILES:
+        problem = f"its folder has over {MAX_FILES} files; move those that its code doesn't open"
+    files = main, *manifest.companions, *manifest.descriptions, *modules, *handler_files, *filter(None, [example])
+    stamps = {path: _stamp(path) for path in files}
+    return replace(manifest, example=example, settings=settings, stamps=stamps, problem=problem)
+
+
+def _by_name(folder: Path) -> dict[str, Path]:
+    return {fold(entry.name): entry for entry in entries_in(folder)}
+
+
+def _may_import(model: Path) -> bool:
+    return is_pickle(model) or model.suffix.lower() == ".skops"
+
+
+def _stamp(path: Path) -> Stamp:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return None
+
+
+def _companions(path: Path) -> tuple[Path, ...]:
+    with suppress(OSError):  # which may pass, so it is not remembered
+        return _read_companions(path, _stamp(path))
+    return ()
+
+
+@lru_cache(maxsize=16384)
+def _read_companions(path: Path, _stamp_as_key: Stamp) -> tuple[Path, ...]:
+    with suppress(LoadError):  # loading it will say why
+        return tuple(companions(path))
+    return ()

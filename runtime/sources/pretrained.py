@@ -57,7 +57,9 @@ def folder_of(model: Path) -> Path | None:
 
 def descriptions_of(model: Path) -> list[Path]:
     """Whether or not they exist."""
-    return [folder / name for name in DESCRIPTIONS] if (folder := folder_of(model)) else []
+    if (folder := folder_of(model)) is None:
+        return []
+    return [*dict.fromkeys([*(folder / name for name in DESCRIPTIONS), *sorted(folder.glob(f"[0-9]_*/{CONFIG}"))])]
 
 
 def deciding_files(folder: Path) -> list[str]:
@@ -83,10 +85,6 @@ def sentence_config_in(folder: Path) -> str:
 
 def needs_export(model: Path | bytes) -> bool:
     return isinstance(model, Path) and model.suffix.lower() == ".safetensors"
-
-
-def was_exported(folder: Path) -> bool:
-    return (folder / EXPORT_RECORD).is_file()
 
 
 def read_json(folder: Path, name: str, kind: type = dict) -> Any:

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
-from tomlkit.exceptions import TOMLKitError
 
 from modelpool.runtime.core.errors import LoadError
-from modelpool.runtime.core.settings import respell
+from modelpool.runtime.core.settings import parse_toml, read_toml, respell
 
 
 def written_in(path: Path) -> dict[str, Any]:
-    return respell(_parse(_content(path)).unwrap())
+    return read_toml(path) if path.exists() else {}
 
 
 def with_line(content: bytes, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> bytes:
@@ -23,7 +22,7 @@ def with_line(content: bytes, key: str, fields: Mapping[str, Any] | None, versio
 
     With `version`, a line about another version stays: another server may have just written it.
     """
-    document = _parse(content)
+    document = parse_toml(content)
     spelt = next((one for one in document if one.lower() == key), key)
     if version is not None and str(respell(document.unwrap().get(spelt, {})).get("version")) != str(version):
         return content
@@ -55,11 +54,3 @@ def set_line(path: Path, key: str, fields: Mapping[str, Any] | None, version: in
 
 def _content(path: Path) -> bytes:
     return path.read_bytes() if path.exists() else b""
-
-
-def _parse(content: bytes) -> tomlkit.TOMLDocument:
-    try:
-        text = content.decode("utf-8-sig").replace("\r\n", "\n")
-        return tomlkit.parse(text if text[-1:] in ("", "\n") else f"{text}\n")
-    except (UnicodeDecodeError, TOMLKitError) as error:
-        raise LoadError(f"the settings file is not valid TOML in UTF-8: {error}") from error

@@ -1,17 +1,14 @@
 """The sources named on the command line."""
 
 import re
-import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines import choose_engine, is_graph
 from modelpool.runtime.engines.mlflow import read_mlmodel
-from modelpool.runtime.pipeline.definition import FILE as PIPELINE
 from modelpool.runtime.sources import hub
-from modelpool.runtime.sources.handler_code import FILE as HANDLER
-from modelpool.runtime.sources.handler_code import wraps_a_model
+from modelpool.runtime.sources.places import HANDLER, PIPELINE, normal_name
 from modelpool.runtime.sources.pretrained import SAFETENSORS
 from modelpool.runtime.sources.stores import Store
 from modelpool.runtime.system.cache import users_cache_folder
@@ -26,14 +23,9 @@ class Source:
     path: Path
     is_folder: bool
     name: str | None = None
-    alias: str | None = None
-    task_leads: bool = False
+    hub_name: str | None = None
+    """`ORG/REPO`, which requests may call it too."""
     store: Store = field(default_factory=Store)
-
-
-def normal_name(name: str) -> str:
-    """macOS writes an accented file name in another form than people type it."""
-    return unicodedata.normalize("NFC", name)
 
 
 def resolve(text: str, cache_folder: Path | None = None) -> Source:
@@ -43,8 +35,7 @@ def resolve(text: str, cache_folder: Path | None = None) -> Source:
         name, location = normal_name(named["name"]), named["location"]
     if location.lower().startswith(hub.SCHEME):
         found = hub.download(location)
-        alias = f"{found.organisation}/{found.repository}"
-        return Source(found.path, False, name or found.repository, alias, found.is_whole_repository)
+        return Source(found.path, False, name or found.repository, f"{found.organisation}/{found.repository}")
     if location.lower().startswith(_BUCKETS):
         from modelpool.runtime.sources.buckets import Bucket
 
@@ -63,14 +54,6 @@ def resolve(text: str, cache_folder: Path | None = None) -> Source:
             _refuse_other_formats(path)
     except LoadError as error:
         raise LoadError(f"{location}: {error}") from None
-    # Decided once, so that the name outlasts a broken edit of the handler.
-    if (
-        path.is_dir()
-        and wraps_a_model(path / HANDLER)
-        and any(path.glob("model.*"))
-        and not any(path.glob("*/model.*"))
-    ):
-        name = name or normal_name(path.resolve().name)
     return Source(path, path.is_dir(), name)
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.core.errors import ConflictError
-from modelpool.runtime.sources.in_use import is_in_use
-from modelpool.runtime.sources.places import CANDIDATES, LEAVING, NUMBERS, PUSHED, SETTINGS, WITHDRAWN, highest_version
+from modelpool.runtime.sources.places import CANDIDATES, NUMBERS, PUSHED, SETTINGS, WITHDRAWN, highest_version
 from modelpool.runtime.sources.settings_file import set_line
 
 _DRAFT = ".draft-"
@@ -54,15 +53,13 @@ class Store:
 
     def move(self, folder: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        if not is_in_use(folder):
-            _rename(folder, target, folder)
-            return
-        with draft(target.parent) as hidden:
-            _rename(shutil.copytree(folder, hidden / folder.name, symlinks=True), target, folder)
-        remove(folder)
+        if not folder.exists():
+            raise ConflictError(JUST_CHANGED)
+        folder.rename(beside_if_withdrawn(target) if target.exists() else target)
 
     def delete(self, folder: Path) -> None:
-        remove(folder)
+        with draft(folder.parent) as hidden:
+            folder.rename(hidden / folder.name)
 
     def set_line(self, path: Path, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> None:
         set_line(path, key, fields, version)
@@ -85,25 +82,6 @@ class Store:
                     raise ConflictError(JUST_CHANGED) from None
                 return self.add(first, home, as_candidate=True)  # another server's push came first
         return 1
-
-
-def remove(folder: Path) -> None:
-    """A version's folder that is in use is only marked. Scans then pass over it, and remove it when they can."""
-    if is_in_use(folder):
-        leaving_marker(folder).touch()
-    else:
-        with draft(folder.parent) as hidden:
-            folder.rename(hidden / folder.name)
-
-
-def leaving_marker(folder: Path) -> Path:
-    return folder / f"{LEAVING}{folder.name}"
-
-
-def _rename(files: Path, target: Path, original: Path) -> None:
-    if not original.exists() or leaving_marker(original).exists():
-        raise ConflictError(JUST_CHANGED)
-    files.rename(beside_if_withdrawn(target) if target.exists() else target)
 
 
 def beside_if_withdrawn(taken: Path) -> Path:

@@ -1,15 +1,26 @@
 """A task with no server: the same steps, one row after another, in the caller's thread."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
 from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.rows import join_rows, naming_the_row, split_rows
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.core.tracing import Operator, Profile, Span
 from modelpool.runtime.engines.contract import Model, Runner
 from modelpool.runtime.tasks.task import Task
+
+
+def info_with_task(info: ModelInfo, task: Task) -> ModelInfo:
+    methods, examples = (
+        {**info.methods, task.method.name: task.method},
+        {**info.examples, task.method.name: task.front.example()},
+    )
+    described = replace(info, task=task.name, task_method=task.method, decided=task.decided)
+    return replace(described, methods=methods, default=task.method, examples=examples)
 
 
 class TaskModel(Model):

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from modelpool.runtime.core.errors import EngineError, ModelpoolError
+from modelpool.runtime.core.errors import EngineError, LoadError, ModelpoolError, TemporaryLoadError, is_temporary
 from modelpool.runtime.system.memory import trim_allocator, use_one_heap
 from modelpool.runtime.workers.channel import Channel
 
@@ -37,6 +37,8 @@ def main() -> NoReturn:
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
+    except LoadError as error:  # its cause can't cross to the parent
+        return TemporaryLoadError(str(error)) if is_temporary(error) else error
     except ModelpoolError as error:
         return error
     except Exception as error:  # noqa: BLE001 - the parent logs it

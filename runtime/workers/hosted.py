@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from modelpool.runtime.core.errors import LoadError
@@ -11,9 +12,14 @@ from modelpool.runtime.engines import Engine
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.system.memory import trim_allocator
+from modelpool.runtime.workers.journal import Journal
+
+_SECONDS_IN_A_MESSAGE = 0.01
 
 
 class HostedModel:
+    _journal: Journal | None = None
+
     def __init__(self, engine: Engine, path: Path, options: LoadOptions) -> None:
         self._phases = Phases()
         with self._phases("import"), failing_as(LoadError, f"{engine.name} is installed, but can't be imported"):
@@ -26,13 +32,28 @@ class HostedModel:
 
     def describe(self) -> tuple[dict[str, Any], dict[str, float]]:
         """The model's attributes, and how long it took to load."""
-        names = ("shares_weights", "batching", "example", "keeps_no_state", "warning")
+        names = ("shares_weights", "batching", "example", "keeps_no_state", "warning", "handler")
         mappings = {"methods": dict(self._model.methods), "properties": dict(self._model.properties)}
         return mappings | {name: getattr(self._model, name) for name in names}, self._phases.milliseconds
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         results = self._runner.run(method, inputs, outputs)
         return {name: results[name] for name in outputs}
+
+    def run_each(self, journal_descriptor: int, calls: Sequence[tuple[str, Values]]) -> None:
+        """Stops early if asked, or once the first callers have waited long enough for their answers."""
+        journal = self._journal = self._journal or Journal(journal_descriptor)
+        journal.rewind()
+        first = perf_counter()
+        for method, inputs in calls:
+            started = perf_counter()
+            try:
+                outcome: Values | Exception = self._runner.run(method, inputs, ())
+            except Exception as error:  # noqa: BLE001 - handed to its own caller
+                outcome = error
+            journal.write((started, outcome, perf_counter()))
+            if journal.is_asked_to_stop() or perf_counter() - first > _SECONDS_IN_A_MESSAGE:
+                return
 
     def shrink(self) -> None:
         self._runner.shrink()

@@ -7,12 +7,18 @@ import mmap
 import os
 import pickle
 import struct
-from typing import Any
+from typing import Any, TypeAlias
 
 from modelpool.runtime.workers.channel import dumps
 
+Entry: TypeAlias = tuple[float, Any, float]
+"""When a call began, its outputs or its error, and when it ended."""
 _LENGTH = struct.Struct("<Q")
-_END, _STOP, _START = 0, 8, 16  # the places of how far it is written, of the parent's plea, and of the first outcome
+_END, _STOP, _START = (
+    0,
+    8,
+    16,
+)  # the places of how far it is written, of the parent's request to stop, and of the first outcome
 _USUAL_SIZE = 256 * 1024
 
 
@@ -40,7 +46,7 @@ class Journal:
     def is_asked_to_stop(self) -> bool:
         return bool(self._memory[_STOP])
 
-    def write(self, outcome: object) -> None:
+    def write(self, outcome: Entry) -> None:
         content = dumps(outcome)
         rest = memoryview(_LENGTH.pack(len(content)) + content)
         if (end := self._position + len(rest)) <= _USUAL_SIZE:
@@ -51,7 +57,7 @@ class Journal:
         self._position = end
         self._memory[_END : _END + _LENGTH.size] = _LENGTH.pack(end)
 
-    def read(self) -> list[Any]:
+    def read(self) -> list[Entry]:
         """The outcomes that have been written since the last call."""
         start, end, outcomes = self._position, max(self._position, _LENGTH.unpack_from(self._memory, _END)[0]), []
         rest = memoryview(

@@ -17,7 +17,10 @@ class PrivateCopy:
     def __init__(self, source: Path | bytes, suffix: str, cache: Cache | None, also: Sequence[Path] = ()) -> None:
         files: dict[Path, Path | bytes] = {Path(f"model{suffix}"): source}
         if isinstance(source, Path):
-            files = {file.relative_to(source.parent): file for file in (source, *companions(source), *also)}
+            folder = source.absolute().parent  # whose name is kept, since a handler may go by it
+            files = {
+                folder.name / file.relative_to(source.parent): file for file in (source, *companions(source), *also)
+            }
         self._digest = digest(files.values())
         key = digest([repr((self._digest, list(files))).encode()])
         self._holder, folder = kept(cache, lambda: key, lambda folder: self._write(files, folder))
@@ -35,5 +38,6 @@ class PrivateCopy:
                 (folder / name).write_bytes(content)
             else:
                 shutil.copyfile(content, folder / name)
+                (folder / name).chmod(content.stat().st_mode & 0o555 | 0o444)
         if digest(folder / name for name in files) != self._digest:
             raise LoadError("it changed while it was being read; load it again once it is whole")

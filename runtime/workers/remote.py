@@ -1,9 +1,11 @@
 """A Model whose clones are worker processes."""
 
+import logging
 import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -13,13 +15,16 @@ from modelpool.runtime.core.errors import ConflictError, DeadlineExceededError, 
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.core.tracing import Operator, Profile
-from modelpool.runtime.engines import Engine
+from modelpool.runtime.engines import PYTHON, Engine
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
 from modelpool.runtime.workers.hosted import HostedModel
+from modelpool.runtime.workers.journal import Entry
 from modelpool.runtime.workers.pool import LONGEST_START, WorkerPool
 from modelpool.runtime.workers.private_copy import PrivateCopy
 from modelpool.runtime.workers.state_check import remembers
 from modelpool.runtime.workers.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 # A worker takes seconds to replace, so a run that nobody wants any more gets this long to end by itself.
 _GRACE = 2
@@ -28,8 +33,8 @@ _GRACE = 2
 class RemoteModel(Model):
     def __init__(self, engine: Engine, source: Path | bytes, options: LoadOptions, phases: Phases) -> None:
         with phases("verify"):
-            self._copy = PrivateCopy(source, engine.suffixes[0], options.cache)
-        start = partial(_start, engine, self._copy.path, options)
+            self._copy = PrivateCopy(source, engine.suffixes[0], options.cache, options.files)
+        start = partial(_start, engine, self._copy.path, replace(options, files=(), home=self._copy.path.parent))
         first = start(lambda: False)
         attributes, milliseconds = first.call("describe")
         vars(self).update(attributes)
@@ -78,11 +83,19 @@ def _start(engine: Engine, path: Path, options: LoadOptions, unwanted: Callable[
     try:
         worker.call(HostedModel, engine, path, options, give_up=lambda: unwanted() or monotonic() > deadline)
     except BaseException as error:
+        _log_output(worker, engine is PYTHON)
         worker.close()
         if isinstance(error, EngineError | DeadlineExceededError):
-            raise LoadError(f"it may be damaged: while loading it, {error}") from error
+            cause = f"{path.name}:" if engine is PYTHON else "it may be damaged:"
+            raise LoadError(f"{cause} while loading it, {error}") from error
         raise
+    _log_output(worker, engine is PYTHON)
     return worker
+
+
+def _log_output(worker: Worker, is_the_users: bool = True) -> None:
+    if is_the_users and (text := worker.output().strip()):
+        logger.info("a handler printed: %s", text)
 
 
 class RemoteRunner(Runner):
@@ -95,6 +108,31 @@ class RemoteRunner(Runner):
 
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
         return cast(tuple[Values, Profile], self._call("trace", method, inputs, outputs))
+
+    def run_each(
+        self,
+        calls: Sequence[tuple[str, Values]],
+        entries: list[Entry],
+        is_unwanted: Callable[[], bool],
+        is_overdue: Callable[[], bool],
+    ) -> None:
+        """Sends the calls in one message, and adds to `entries` as they end. The last may be left out.
+
+        `is_overdue` is asked only while a call is slow. By then no later call will begin, and True kills the worker.
+        """
+
+        def give_up() -> bool:
+            worker.journal.ask_to_stop()
+            entries.extend(worker.journal.read())
+            return is_overdue()
+
+        with self._model.workers.borrow(is_unwanted) as worker:
+            worker.journal.clear()
+            try:
+                worker.call("run_each", worker.journal.descriptor, calls, give_up=give_up)
+            finally:
+                entries.extend(worker.journal.read())
+                _log_output(worker)
 
     def clear_intermediates(self) -> None:
         self._model.workers.free_memory("clear_intermediates")

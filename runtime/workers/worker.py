@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from modelpool.runtime.core.errors import DeadlineExceededError, DeviceError, EngineError, ModelpoolError
 from modelpool.runtime.engines.faults import plain
 from modelpool.runtime.workers.channel import Channel, shared_memory
+from modelpool.runtime.workers.journal import Journal
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +28,11 @@ _COMPLAINT = re.compile(r"^(?:\[(?!cpuinfo|threadpool)\w+\.cpp:\d+\]|Error durin
 class Worker:
     """One thread at a time may `call` or `close`. Any may `kill` or `wait`."""
 
-    def __init__(self, threads: int, background: bool = False, also_sharing: Sequence[int] = ()) -> None:
-        """A `background` one gets the CPU time that serving leaves, and is the first to go if memory runs out.
-
-        It takes over the descriptors in `also_sharing`.
-        """
+    def __init__(self, threads: int, background: bool = False) -> None:
+        """A `background` one gets the CPU time that serving leaves, and is the first to go if memory runs out."""
         import fcntl  # Windows has none, and its clients import this package
 
-        self.answers, self._also_shared = 0, also_sharing
+        self.answers, self.journal = 0, Journal(shared_memory())
         ours, theirs = socket.socketpair()
         memory, self._output = shared_memory(), shared_memory()
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
@@ -45,7 +43,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=(theirs.fileno(), memory, *also_sharing),
+                pass_fds=(theirs.fileno(), memory, self.journal.descriptor),
                 env=os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
                 # Out of reach of the terminal's Ctrl-C. Linux may ignore priorities between whole sessions.
                 process_group=0,
@@ -67,6 +65,8 @@ class Worker:
             answer = self.channel.receive()
         except (EOFError, OSError):
             answer = EngineError(f"the engine's worker process died ({self._fate()})")
+            if self._process.returncode == -signal.SIGKILL:  # which is how the system ends one for want of memory
+                answer.__cause__ = MemoryError()
         except BaseException:  # its answer would reach the next caller
             self.kill()
             raise
@@ -99,7 +99,7 @@ class Worker:
         if self._process.stdin and not self._process.stdin.closed:
             self._process.stdin.close()
             self.channel.close()
-            for descriptor in (self._output, *self._also_shared):
+            for descriptor in (self._output, self.journal.descriptor):
                 os.close(descriptor)
 
     def _fate(self) -> str:
@@ -112,4 +112,6 @@ class Worker:
         if isinstance(error, EngineError) and output:
             logger.error("a worker failed, after printing: %s", output)
         complaint = _COMPLAINT.search(output)
-        return type(error)(f"{error} ({plain(complaint[1])})") if complaint else error
+        if complaint:
+            error.args = (f"{error} ({plain(complaint[1])})",)
+        return error

@@ -8,7 +8,8 @@ import typer
 
 from modelpool.runtime.core.specs import TensorSpec
 from modelpool.runtime.library.load import load
-from modelpool.service.cli.arguments import File, TrustModels, cache_for, model_file
+from modelpool.runtime.sources.layout import one_version
+from modelpool.service.cli.arguments import File, TrustModels, cache_for
 from modelpool.service.cli.operators import print_plan
 from modelpool.service.cli.tables import print_table
 from modelpool.service.formats.terminal import printable
@@ -24,13 +25,13 @@ def inspect(
     trust_models: TrustModels = False,
 ) -> None:
     """Print a model's methods, inputs, outputs and plan. It needs no server."""
-    found = model_file(file)
+    found = one_version(file).manifest
     if trainable or layers:
-        _print_trainable(found.path, layers)
+        _print_trainable(found.main, layers)
         return
     kept = cache.folder if (cache := cache_for(found)) else None
-    with load(found.path, verification=verification, trust=trust_models, cache_dir=kept) as program:
-        print(printable(f"{found.path.name}: {program.engine}, {program.weight_bytes / 1e6:.2f} MB"))
+    with load(found.main, verification=verification, trust=trust_models, cache_dir=kept) as program:
+        print(printable(f"{found.main.name}: {program.engine}, {program.weight_bytes / 1e6:.2f} MB"))
         for key, value in program.properties.items():
             print(printable(f"  {key}: {value[:200]}"))
         for method in program.methods.values():
@@ -39,7 +40,7 @@ def inspect(
                 *(_row("output", spec) for spec in method.outputs),
             ]
             print_table(f"Method {method.name}", ["", "Name", "Type", "Shape"], rows)
-            plan = program.plan(method.name, example=found.example if method is program.method() else None)
+            plan = program.plan(method.name, example=found.example if method is program._info.bare else None)
             print_plan(f"Plan of {method.name}", plan)
 
 

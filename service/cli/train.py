@@ -11,9 +11,10 @@ from pydantic import ValidationError
 from modelpool.runtime.core.errors import ModelpoolError
 from modelpool.runtime.core.settings import explain
 from modelpool.runtime.releases.training_records import Report, TrainingOptions
+from modelpool.runtime.sources.layout import one_version
 from modelpool.runtime.system.cgroup import cpu_budget
 from modelpool.runtime.workers.worker import Worker
-from modelpool.service.cli.arguments import File, model_file
+from modelpool.service.cli.arguments import File
 from modelpool.service.cli.flags import given, with_flags
 from modelpool.service.cli.tables import print_table
 from modelpool.service.formats.terminal import printable
@@ -33,7 +34,7 @@ def train(file: File, data: Data, out: Out, **flags: Any) -> None:
         options = TrainingOptions(**given(flags))
     except ValidationError as error:
         raise ModelpoolError(explain(error, TrainingOptions)) from None
-    model, cpus = model_file(file).path, cpu_budget()
+    model, cpus = one_version(file).manifest.main, cpu_budget()
     if out.suffix.lower() != model.suffix.lower():
         raise ModelpoolError(f"the trained model has the same format, so its name must end in {model.suffix}")
     if out.exists() and out.samefile(model):

@@ -10,8 +10,9 @@ import typer
 from modelpool.runtime.core.errors import ModelpoolError
 from modelpool.runtime.core.settings import TUNABLE, PoolOptions, Tuned, read_settings
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.sources.layout import one_version
 from modelpool.runtime.system.cgroup import cpu_budget
-from modelpool.service.cli.arguments import File, TrustModels, cache_for, model_file
+from modelpool.service.cli.arguments import File, TrustModels, cache_for
 from modelpool.service.cli.tables import print_table, progress
 from modelpool.service.formats.terminal import printable
 
@@ -41,11 +42,11 @@ def tune(
     from modelpool.runtime.sources.settings_file import set_line, written_in
     from modelpool.runtime.tools.tuning.search import Search
 
-    found = model_file(file)
+    found = (stored := one_version(file)).manifest
     samples = example if example and (example.is_dir() or not is_zipfile(example)) else None
     found, cpus = replace(found, example=found.example if samples else example or found.example), cpus or cpu_budget()
     loading = LoadOptions(trust=trust_models, cache=cache_for(found))
-    options, path = read_settings(found.settings, PoolOptions()), found.settings_path
+    options, path = read_settings(found.settings, PoolOptions()), stored.settings_path
     fixed, limit = written_in(path).keys() & TUNABLE, max_latency and max_latency / 1e3
     search = Search(found, options, fixed, cpus, loading, seconds, limit, tolerance, samples)
     winner = search.run(progress)
@@ -53,7 +54,7 @@ def tune(
         _row(result, "chosen" if result is winner else "", result is search.results[0]) for result in search.results
     ]
     columns = [*map(str.capitalize, TUNABLE), "In flight", "req/s", "p99 ms", "Error", ""]
-    print_table(f"{found.path.name} on {cpus} CPUs", columns, rows)
+    print_table(f"{found.main.name} on {cpus} CPUs", columns, rows)
     if winner is None:
         raise ModelpoolError(
             f"no way to run it has a p99 within {max_latency:g} ms, so nothing is written; raise --max-latency"
@@ -62,7 +63,7 @@ def tune(
         print(printable(f"Left as {path.name} sets them: {', '.join(sorted(fixed))}"))
     if not dry_run:
         choice = {key: value for key, value in winner.choice.items() if key not in fixed}
-        tuned = Tuned.model_validate(choice | identity(found.path, cpus) | {"error": f"{winner.error:.2g}"})
+        tuned = Tuned.model_validate(choice | identity(found, cpus) | {"error": f"{winner.error:.2g}"})
         set_line(path, "tuned", tuned.model_dump(exclude_none=True))
         print(printable(f"Wrote {path}"))
 

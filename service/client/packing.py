@@ -57,33 +57,25 @@ def _in_folder(folder: Path) -> dict[str, Path]:
 
 def _with_its_own(path: Path) -> dict[str, Path]:
     """A file goes with what would be served with it: its weights, example, handler and task's files."""
-    from modelpool.runtime.engines import companions
-    from modelpool.runtime.sources.handler_code import own_modules, wraps_a_model
-    from modelpool.runtime.sources.layout import lone_file
-    from modelpool.runtime.sources.precedence import is_made_of_steps
-    from modelpool.runtime.sources.pretrained import descriptions_of, folder_of
+    from modelpool.runtime.sources.manifest import read_lone_file
+    from modelpool.runtime.sources.places import EXAMPLE, HANDLER, PIPELINE, SETTINGS
+    from modelpool.runtime.sources.pretrained import folder_of
 
     if not (path := path.absolute()).is_file():
         raise InvalidInputError(f"{path} doesn't exist")
-    if is_made_of_steps(path):
+    if path.name.lower() in (HANDLER, PIPELINE):
         return _in_folder(path.parent)
-    file, files = lone_file(path), {f"model{path.suffix.lower()}": path}
-    if file.handler is None and wraps_a_model(path.with_name("handler.py")):
-        raise InvalidInputError(
-            f"it is unclear whether the handler.py beside {path.name} belongs to it; to push both, rename it "
-            f"{path.stem}.handler.py, and to push the model alone, move it to another folder"
-        )
-    for weights in companions(path):
-        is_named_inside = path.suffix.lower() == ".onnx"
-        files[weights.relative_to(path.parent).as_posix() if is_named_inside else f"model{weights.suffix.lower()}"] = (
-            weights
-        )
-    if file.handler and wraps_a_model(file.handler):
-        files |= {"handler.py": file.handler} | {
-            one.relative_to(path.parent).as_posix(): one for one in own_modules(file.handler)[1:]
-        }
-    if described := folder_of(path):
-        files |= {one.relative_to(described).as_posix(): one for one in descriptions_of(path) if one.exists()}
-    files |= {"MLmodel": mlflow} if (mlflow := path.with_name("MLmodel")).exists() else {}
-    files |= {"model.toml": file.settings} if file.settings else {}
-    return files | ({"example.npz": file.example} if file.example else {})
+    if (manifest := read_lone_file(path)).warning:
+        raise InvalidInputError(f"{path.name}: {manifest.warning}, or move the model to another folder")
+    root = folder_of(path) or path.parent
+    names = {file: file.relative_to(root).as_posix() for file in manifest.descriptions}
+    names |= {
+        file: file.relative_to(path.parent).as_posix() for file in (*manifest.companions, *manifest.handler_files)
+    }
+    # An ONNX file names its weights inside itself. Other formats find theirs by the model's own name.
+    renamed = (path, *(manifest.companions if path.suffix.lower() != ".onnx" else ()))
+    names |= {file: f"model{file.suffix.lower()}" for file in renamed if manifest.kind == "model"}
+    places = (manifest.handler, HANDLER), (manifest.settings, SETTINGS), (manifest.example, EXAMPLE)
+    return {
+        name: file for file, name in (*names.items(), *places) if file and (file != manifest.handler or name == HANDLER)
+    }

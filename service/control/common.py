@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Query, Request
 
 from modelpool.runtime.core.errors import ModelpoolError
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.service.formats.json_reader import JsonDocument, plain
 from modelpool.service.inference.state import Service
 from modelpool.service.transports.http.asgi import EXCHANGE, AsgiExchange
@@ -36,12 +36,12 @@ Version = Annotated[str | None, Depends(_version)]
 VERSION_IN_PATH = {"parameters": [{"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}]}
 
 
-async def _lease(service: TheService, name: str, version: Version) -> AsyncIterator[Servable]:
+async def _lease(service: TheService, name: str, version: Version) -> AsyncIterator[LoadedVersion]:
     async with service.repository.model(name).lend(version) as servable:
         yield servable
 
 
-Leased = Annotated[Servable, Depends(_lease, scope="function")]
+Leased = Annotated[LoadedVersion, Depends(_lease, scope="function")]
 """The named model version, which stays loaded until the route returns."""
 
 

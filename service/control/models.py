@@ -2,15 +2,13 @@
 
 import asyncio
 from time import perf_counter
-from typing import Any
 
 from fastapi import APIRouter, Response
 
-from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.errors import HandlerFailedError, ModelpoolError
 from modelpool.runtime.core.job import AwaitedJob
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.servable import ServableHandle, run_job
 from modelpool.runtime.core.specs import MethodSpec, Values
-from modelpool.runtime.engines.python.protocol import HandlerFailedError
 from modelpool.runtime.library.samples import guesses
 from modelpool.runtime.system.memory import resident_bytes
 from modelpool.service.control.common import Leased, TheService
@@ -30,18 +28,12 @@ async def list_models(service: TheService) -> ModelList:
 @router.get("/models/{name}/meta")
 async def metadata(service: TheService, servable: Leased, method: str | None = None) -> Metadata:
     """A model's inputs and outputs, and how it is run."""
-    main = servable.method(method)
+    info, main = servable.info, servable.info.method(method)
     memory = await asyncio.to_thread(lambda: servable.memory() | {"resident_bytes": resident_bytes()})
-    names = {"name": servable.name, "version": servable.version, "state": "ready", "engine": servable.engine}
-    methods: dict[str, Any] = {"inputs": main.inputs, "outputs": main.outputs, "methods": servable.methods}
-    methods |= {
-        "task": servable.task,
-        "task_refusal": servable.refusal,
-        "warning": servable.warning,
-        "handler": servable.handler or None,
-    }
+    names = {"name": servable.name, "version": servable.version, "state": "ready", "warning": servable.warning}
+    methods = vars(info) | {"inputs": main.inputs, "outputs": main.outputs, "handler": info.handler or None}
     versions = service.repository.model(servable.name).released_versions()
-    return Metadata.model_validate({**names, **methods, **servable.describe(), "versions": versions, "memory": memory})
+    return Metadata.model_validate({**methods, **names, **servable.describe(), "versions": versions, "memory": memory})
 
 
 @router.get("/models/{name}/example", response_model=PredictRequest)
@@ -52,10 +44,8 @@ async def example(
 
     If it may not work, the header `X-Example-Unchecked` says why.
     """
-    spec, doubt = servable.method(method), None
-    if method is None and spec is servable.trial.method:
-        spec = servable.task_method or spec
-    if (inputs := servable.example(spec)) is None:
+    spec, doubt = servable.info.method(method), None
+    if (inputs := servable.info.examples.get(spec.name)) is None:
         inputs, doubt = await _make_up(service, servable, spec)
     asked = {key: value for key, value in {"version": version, "method": method}.items() if value is not None}
     body = await service.scheduler.compute(lambda: dumps({"model": servable.name, **asked, "inputs": inputs}))
@@ -65,13 +55,14 @@ async def example(
     return Response(body, media_type="application/json", headers=headers)
 
 
-async def _make_up(service: Service, servable: Servable, method: MethodSpec) -> tuple[Values, str | None]:
+async def _make_up(service: Service, servable: ServableHandle, method: MethodSpec) -> tuple[Values, str | None]:
     """The first made-up inputs that run, or else the likeliest, with the reason that they don't."""
     tries, refusals = await service.scheduler.compute(lambda: list(guesses(method))), []
     for inputs in tries:
         try:
-            await servable.run(
-                AwaitedJob(method.name, inputs, method.select_outputs(None), perf_counter() + servable.timeout)
+            await run_job(
+                servable.servable,
+                AwaitedJob(method.name, inputs, method.select_outputs(None), perf_counter() + servable.limits.timeout),
             )
         except (ModelpoolError, HandlerFailedError) as error:
             refusals.append(str(error) if isinstance(error, ModelpoolError) else "its handler failed")

@@ -44,7 +44,7 @@ async def push(service: TheService, request: Request, name: str, filename: str |
 async def release(service: TheService, name: str) -> Release:
     """The default version, the one on trial, and how the two compare on this server."""
     model = service.repository.model(name)
-    trial = model.rollout.report() if model.rollout else None
+    trial = model.experiment.report() if model.experiment else None
     default = model.default.version if model.default else model.status()[0].version
     candidates = [str(number) for number in sorted(model.listing.candidates)]
     refusal = refusal_of(service.releases.place_for, model.name)

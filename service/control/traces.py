@@ -16,7 +16,7 @@ router = APIRouter(tags=["Traces"])
 @router.get("/models/{name}/plan", response_model=Plan)
 async def plan(servable: Leased, method: str | None = None) -> Response:
     """The operators that run after the engine's optimisation, in order, each with its share of a warm-up run."""
-    operators = await servable.plan(servable.method(method))
+    operators = await servable.plan(servable.info.method(method))
     return Response(orjson.dumps({"operators": operators}), media_type="application/json")
 
 

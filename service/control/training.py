@@ -12,7 +12,7 @@ from modelpool.runtime.lifecycle.model import ServedModel
 from modelpool.runtime.lifecycle.releasing import Releases
 from modelpool.runtime.releases.candidates import check_trainable, record_of
 from modelpool.runtime.releases.training_records import TrainingOptions
-from modelpool.runtime.sources.manifest import ModelFile
+from modelpool.runtime.sources.layout import StoredVersion
 from modelpool.service.control.common import ADMIN_ONLY, TheService, gateway_and_exchange, refusal_of
 from modelpool.service.control.inference import BINARY
 from modelpool.service.formats.schemas import Candidate, CandidateList, Job, JobList
@@ -49,7 +49,7 @@ async def train(
     gateway, exchange = gateway_and_exchange(request)
     save = partial(gateway.uploads.save, exchange.next_chunk, exchange, service.settings.max_training_data)
     job = await service.jobs.start(
-        on_disk.file, options, save, exchange.head.headers.get(b"content-encoding", b"identity").lower()
+        on_disk, options, save, exchange.head.headers.get(b"content-encoding", b"identity").lower()
     )
     if await request.is_disconnected():  # the caller gave up during the check, and will never learn the job's id
         await service.jobs.stop()
@@ -79,19 +79,17 @@ async def cancel_job(service: TheService, id: str) -> Job:
 async def list_candidates(service: TheService, name: str) -> CandidateList:
     """The versions that wait to be promoted, newest first, each with its changes and the record of its training."""
     listing = (model := service.repository.model(name)).listing
-    files = [listing.versions[number].file for number in sorted(listing.candidates, reverse=True)]
+    files = [listing.versions[number] for number in sorted(listing.candidates, reverse=True)]
     found = CandidateList(candidates=[await _candidate(service.releases, model, file) for file in files])
     if listing.versions:
-        found.refusal = await asyncio.to_thread(
-            refusal_of, check_trainable, listing.versions[max(listing.versions)].file
-        )
+        found.refusal = await asyncio.to_thread(refusal_of, check_trainable, listing.versions[max(listing.versions)])
     return found
 
 
-async def _candidate(releases: Releases, model: ServedModel, file: ModelFile) -> Candidate:
-    version, training = str(file.version), await asyncio.to_thread(record_of, file)
+async def _candidate(releases: Releases, model: ServedModel, file: StoredVersion) -> Candidate:
+    version, training = str(file.number), await asyncio.to_thread(record_of, file)
     try:
-        changes = await releases.changes(model, file.version)
+        changes = await releases.changes(model, file.number)
     except ModelpoolError as error:
         return Candidate(version=version, training=training, error=str(error))
     texts, breaks = [change.text for change in changes], any(change.breaks for change in changes)

@@ -52,12 +52,12 @@ async def model_status(service: TheService, response: Response, name: str, versi
 async def signatures(servable: Leased) -> dict[str, Any]:
     """Each method is a signature."""
     described = {
-        DEFAULT_SIGNATURE if method is servable.method() else name: {
+        DEFAULT_SIGNATURE if method is servable.info.method() else name: {
             "inputs": {spec.name: _tensor_info(spec) for spec in method.inputs},
             "outputs": {spec.name: _tensor_info(spec) for spec in method.outputs},
             "method_name": "tensorflow/serving/predict",
         }
-        for name, method in servable.methods.items()
+        for name, method in servable.info.methods.items()
     }
     return {
         "model_spec": {"name": servable.name, "signature_name": "", "version": servable.version},

@@ -1,15 +1,14 @@
 """What every dialect turns a request into."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from operator import length_hint
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from modelpool.runtime.core.errors import TooLargeError
-from modelpool.runtime.core.methods import Given, choose_method
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.service.formats.json_reader import MAX_VALUES
 
@@ -26,11 +25,6 @@ class Target(NamedTuple):
 
     model: str | None = None
     version: str | None = None
-
-
-class Answerer(Protocol):
-    name: str
-    version: str
 
 
 class Call(ABC):
@@ -67,16 +61,22 @@ class Call(ABC):
     @abstractmethod
     def read_options(self) -> None: ...
 
-    @abstractmethod
-    def choose(self, servable: Servable) -> MethodSpec:
+    def choose(self, model: ServableHandle) -> MethodSpec:
         """The method that it is for."""
+        return model.info.method(self.method, self.input_names)
+
+    def input_names(self) -> Collection[str]:
+        """Empty if the inputs have no names. It may be asked on the event loop, so it reads no more than it must."""
+        return ()
 
     @abstractmethod
     def read_inputs(self, method: MethodSpec) -> Values:
         """Values that fit the method's specs, perhaps `Unconverted`. Called once; the body is let go afterwards."""
 
     @abstractmethod
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply: ...
+    def write_reply(
+        self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None
+    ) -> Reply: ...
 
     @abstractmethod
     def is_binary(self, output: str) -> bool: ...
@@ -134,16 +134,3 @@ def count_values(outputs: Values) -> int:
         else:
             count += length_hint(value)
     return count
-
-
-class TensorCall(Call):
-    """For a dialect that names its inputs, and can reach any method."""
-
-    def choose(self, servable: Servable) -> MethodSpec:
-        if self.method is not None or (len(servable.methods) == 1 and servable.refusal is None):
-            return servable.method(self.method)
-        return choose_method(servable.methods, servable.method(), self.given(), servable.refusal)
-
-    @abstractmethod
-    def given(self) -> Given:
-        """It may be asked on the event loop, so it reads no more than it must."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Values
-from modelpool.service.dialects.call import Answerer
 from modelpool.service.dialects.tasks import ANYTHING, COUNT, FLAG, LIST, TEXT, Check, TaskCall, best_first
 
 _FIELDS: dict[str, Check] = {
@@ -37,7 +37,7 @@ class CohereV2Call(TaskCall):
         self.options = {**self.options, "activation": "sigmoid"}  # its clients take a relevance to be from 0 to 1
         return {"query": self.fields["query"], "text": [*map(_text_of, self.fields["documents"])]}
 
-    def reply(self, answerer: Answerer, outputs: Values) -> Any:
+    def reply(self, model: ServableHandle, outputs: Values) -> Any:
         scores = outputs["score"]
         results: list[dict[str, Any]] = [
             {"index": index, "relevance_score": scores[index]} for index in best_first(scores, self.fields.get("top_n"))
@@ -45,7 +45,7 @@ class CohereV2Call(TaskCall):
         for result in results if self.fields.get("return_documents", self._returns_documents) else ():
             given = self.fields["documents"][result["index"]]
             result["document"] = given if type(given) is dict else {"text": given}
-        about = {"id": str(uuid.uuid4()), "model": answerer.name, "usage": {"total_tokens": self.tokens()}}
+        about = {"id": str(uuid.uuid4()), "model": model.name, "usage": {"total_tokens": self.tokens()}}
         return {**about, "results": results} | self.remarks()
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from modelpool.runtime.core.errors import InvalidInputError, unknown
+from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, unknown
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
-from modelpool.service.dialects.call import Answerer, Reply, Target
+from modelpool.service.dialects.call import Reply
 from modelpool.service.dialects.native import is_image
 from modelpool.service.dialects.tasks import (
     ANYTHING,
@@ -46,7 +47,7 @@ class EmbedCall(_TeiCall):
         self.pass_on(*_EMBEDDING)
         return {"text": refuse_token_ids(self.fields.pop("inputs"))}
 
-    def reply(self, answerer: Answerer, outputs: Values) -> Any:
+    def reply(self, model: ServableHandle, outputs: Values) -> Any:
         return outputs["embedding"]
 
 
@@ -60,7 +61,7 @@ class RerankCall(_TeiCall):
         self.options = {**self.options, "activation": "none" if self.fields.get("raw_scores") else "sigmoid"}
         return {"query": self.fields["query"], "text": self.fields["texts"]}
 
-    def reply(self, answerer: Answerer, outputs: Values) -> Any:
+    def reply(self, model: ServableHandle, outputs: Values) -> Any:
         scores, texts, with_text = outputs["score"], self.fields["texts"], self.fields.get("return_text")
         return [
             {"index": index, "score": scores[index]} | ({"text": texts[index]} if with_text else {})
@@ -74,23 +75,22 @@ class InferenceClientCall(TaskCall):
     FIELDS = _EMBEDDING | {"inputs": ANYTHING, "parameters": _OBJECT, "options": ANYTHING}
     REQUIRED = ("inputs",)
 
-    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
-        super().__init__(target, query, headers, body)
-        self.is_raw = is_image(headers.get(b"content-type", b"").lower(), body)
-
     def read_options(self) -> None:
-        if self.is_raw:
-            self.fields, self._body = {"inputs": self._body}, b""
-        else:
+        body = self._body
+        try:
             super().read_options()
+        except (InvalidInputError, TooLargeError):
+            if not is_image(body):
+                raise
+            self.fields, self.is_raw = {"inputs": body}, True
 
     def read_inputs(self, method: MethodSpec) -> Values:
         self._method = method
         return super().read_inputs(method)
 
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         self._method = method  # a canary's labels may not be the default's
-        return super().write_reply(answerer, method, outputs, trace_id)
+        return super().write_reply(model, method, outputs, trace_id)
 
     def inputs(self) -> Mapping[str, Any]:
         if self.task == "rerank":
@@ -110,7 +110,7 @@ class InferenceClientCall(TaskCall):
         self._is_one_image = self.task == "image-classification" and type(inputs) is not list
         return inputs if type(inputs) is dict else {self._method.only_input().name: inputs}
 
-    def reply(self, answerer: Answerer, outputs: Values) -> Any:
+    def reply(self, model: ServableHandle, outputs: Values) -> Any:
         if "embedding" in outputs:
             return outputs["embedding"]
         labels = self._method.output("scores").classes or ()

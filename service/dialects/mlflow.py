@@ -1,12 +1,13 @@
 """`/invocations`, which SageMaker and MLflow both use. MLflow's bodies, and MLflow's folders, get MLflow's replies."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from modelpool.runtime.core.errors import InvalidInputError, unknown
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.engines.mlflow import SECOND_PROBABILITY
-from modelpool.service.dialects.call import JSON_TYPE, Answerer, Reply
+from modelpool.service.dialects.call import JSON_TYPE, Reply
 from modelpool.service.dialects.v1 import V1Call
 from modelpool.service.formats.json_inputs import are_records, as_table
 from modelpool.service.formats.json_reader import ARRAYS, OBJECTS, JsonDocument, plain
@@ -22,11 +23,10 @@ class InvocationsCall(V1Call):
         elif node is not None and (params := document.fields(node, '"params"')):
             self.options = {**self.options, "params": {name: plain(value) for name, value in params.items()}}
 
-    def choose(self, servable: Servable) -> MethodSpec:
-        method = super().choose(servable)
-        properties = servable.properties if method is servable.trial.method and not method.is_open_ended else {}
-        self._predicts, self._flavour = properties.get("predicts"), properties.get("mlflow_flavour")
-        self._is_a_frame = self._file_type is not None or self._frame is not None
+    def choose(self, model: ServableHandle) -> MethodSpec:
+        method = super().choose(model)
+        properties = _properties(model, method)
+        self._takes_a_table, self._is_a_frame = "predicts" in properties, bool(self._file_type or self._frame)
         self._skips_unknown_columns = "mlflow_signature" in properties  # as MLflow does
         for name in (name for name in self.options.get("params", ()) if name not in method.params):
             raise InvalidInputError(
@@ -36,7 +36,13 @@ class InvocationsCall(V1Call):
 
     def read_inputs(self, method: MethodSpec) -> Values:
         """MLflow makes a table of `inputs` that are records, or columns by name, or one row's values by name."""
-        if self._predicts and method.table_columns and self._document and self._instances is None and not self._frame:
+        if (
+            self._takes_a_table
+            and method.table_columns
+            and self._document
+            and self._instances is None
+            and not self._frame
+        ):
             if are_records(self._inputs, method):
                 self._inputs, self._instances = None, self._inputs
             elif isinstance(self._inputs, OBJECTS):
@@ -45,16 +51,17 @@ class InvocationsCall(V1Call):
                     return self._read_table(as_table(fields), method)
         return super().read_inputs(method)
 
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
-        is_for_mlflow = self._is_a_frame or (self._flavour and self._predicts)
-        if self._accept or self._reply_type or not (is_for_mlflow or (self._flavour and not self.by_row)):
-            return super().write_reply(answerer, method, outputs, trace_id)
+    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        properties = _properties(model, method)
+        if self._accept or self._reply_type or not (self._is_a_frame or "mlflow_flavour" in properties):
+            return super().write_reply(model, method, outputs, trace_id)
         reply: dict[str, Any] = {"trace_id": trace_id} if trace_id else {}
-        if not is_for_mlflow:  # an ONNX folder, whose callers may read either name
-            reply |= {"predictions": outputs, "outputs": outputs if len(outputs) > 1 else next(iter(outputs.values()))}
-        elif self._predicts and not self.outputs and not self.keep:
-            is_one_column = self._predicts == SECOND_PROBABILITY
-            reply["predictions"] = outputs["probabilities"][:, 1] if is_one_column else outputs[self._predicts]
+        if (predicts := properties.get("predicts")) and not self.outputs and not self.keep:
+            reply["predictions"] = (
+                outputs["probabilities"][:, 1] if predicts == SECOND_PROBABILITY else outputs[predicts]
+            )
+        elif not (predicts or self._is_a_frame or self.keep):
+            reply["predictions"] = outputs
         else:
             flat = {
                 name: one.ravel() if getattr(one, "shape", ())[1:] == (1,) else one for name, one in outputs.items()
@@ -62,3 +69,8 @@ class InvocationsCall(V1Call):
             columns = self._with_kept(flat)
             reply["predictions"] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return [JSON_TYPE], dumps(reply | self.remarks() if self.notes else reply)
+
+
+def _properties(model: ServableHandle, method: MethodSpec) -> Mapping[str, str]:
+    """They describe the model's own method, and not a handler around it."""
+    return {} if method.is_open_ended else model.info.properties

@@ -1,18 +1,17 @@
 """modelpool's own dialect: JSON, .npy, .npz, a table or an image in, and any but an image out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import quote as percent_encode
 
-from modelpool.runtime.core.errors import InvalidInputError, quote
-from modelpool.runtime.core.methods import Given
-from modelpool.runtime.core.npy import holds_text, names_in_npz, read_npy, read_npz, unpacked_size, write_npy, write_npz
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quote
+from modelpool.runtime.core.npy import names_in_npz, read_npy, read_npz, unpacked_size, write_npy, write_npz
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.values import conform_all
-from modelpool.service.dialects.call import JSON_TYPE, Answerer, Headers, Reply, Target, TensorCall
+from modelpool.service.dialects.call import JSON_TYPE, Call, Headers, Reply, Target
 from modelpool.service.dialects.options import set_from_query, set_option
-from modelpool.service.formats.json_inputs import are_records, given_in_json, read_tensors
+from modelpool.service.formats.json_inputs import are_records, names_in_json, read_tensors
 from modelpool.service.formats.json_reader import ARRAYS, JsonDocument, plain
 from modelpool.service.formats.json_writer import dumps
 from modelpool.service.formats.tables.cells import Cells
@@ -35,12 +34,14 @@ _FRAMES = ("dataframe_split", "dataframe_records")
 _MUCH_CSV = 32 * 1024
 
 
-def is_image(media_type: bytes, body: bytes) -> bool:
-    """curl and InferenceClient may name no type, or a wrong one."""
-    return media_type.startswith(b"image/") or body.startswith((b"\xff\xd8\xff", b"\x89PNG", b"RIFF"))
+def is_image(body: bytes) -> bool:
+    """For a body that is not JSON after all, since curl and InferenceClient may name no type, or a wrong one."""
+    from modelpool.runtime.core.pictures import is_picture
+
+    return is_picture(body)
 
 
-class NativeCall(TensorCall):
+class NativeCall(Call):
     _null_is_nan = False
     _accept = b""
     """The Accept header, if it names a numpy format."""
@@ -58,7 +59,7 @@ class NativeCall(TensorCall):
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
         self.size, self._body, self._media_type = len(body), body, headers.get(b"content-type", b"").lower()
-        self._is_image = is_image(self._media_type, body)
+        self._is_image = self._media_type.startswith(b"image/")
         self.is_raw = self._is_image or self._media_type.startswith(NPY)
         if query:
             set_from_query(self, query)
@@ -75,7 +76,13 @@ class NativeCall(TensorCall):
             raise InvalidInputError("the body is a form; send the file itself as the body, as curl --data-binary does")
         if self.is_raw or self.is_packed or self._file_type:
             return
-        self._document = document = JsonDocument(self._body, self._null_is_nan)
+        try:
+            self._document = document = JsonDocument(self._body, self._null_is_nan)
+        except (InvalidInputError, TooLargeError):
+            if not is_image(self._body):
+                raise
+            self._is_image = self.is_raw = True
+            return
         fields = document.fields(document.root, "the body")
         self._inputs, self._instances = fields.pop("inputs", None), fields.pop("instances", None)
         for name in fields:
@@ -97,21 +104,10 @@ class NativeCall(TensorCall):
             return self._file_type != CSV or self.size > _MUCH_CSV
         return super().is_heavy(method)
 
-    def choose(self, servable: Servable) -> MethodSpec:
-        if self.method is None and (self._file_type or self._frame):
-            if servable.method().is_open_ended:
-                return servable.method()
-            return next(
-                (one for one in (servable.method(), *servable.methods.values()) if one.table_columns), servable.method()
-            )
-        return super().choose(servable)
-
-    def given(self) -> Given:
+    def input_names(self) -> Collection[str]:
         if self._document is not None:
-            return given_in_json(self._instances if self._inputs is None else self._inputs)
-        if self.is_packed:
-            return frozenset(names_in_npz(self._body))
-        return "bytes" if self._is_image else "string" if holds_text(self._body) else "number"
+            return names_in_json(self._instances if self._inputs is None else self._inputs)
+        return names_in_npz(self._body) if self.is_packed else ()
 
     def read_inputs(self, method: MethodSpec) -> Values:
         body, self._body = self._body, b""
@@ -159,23 +155,23 @@ class NativeCall(TensorCall):
     def is_binary(self, output: str) -> bool:
         return bool(self._accept) or self._reply_type not in (None, CSV)
 
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         if self._reply_type:
             body = write_file(self._reply_type, flat_columns(method, outputs, self._kept), self._has_header)
             kind = self._reply_type + b"; charset=utf-8" * (self._reply_type == CSV)
-            return [(b"content-type", kind), *_names_of(answerer)], body
+            return [(b"content-type", kind), *_names_of(model)], body
         if self._accept and self._kept:
             raise InvalidInputError('"keep" needs a reply in JSON, CSV, Parquet or Arrow')
-        if self._accept and (reply := self._write_arrays(answerer, method, outputs)):
+        if self._accept and (reply := self._write_arrays(model, method, outputs)):
             return reply
-        document = {"model": answerer.name, "version": answerer.version, "outputs": self._with_kept(outputs)}
+        document = {"model": model.name, "version": model.version, "outputs": self._with_kept(outputs)}
         if trace_id:
             document["trace_id"] = trace_id
         if self.notes:
             document |= self.remarks()
         return [JSON_TYPE], dumps(document)
 
-    def _write_arrays(self, answerer: Answerer, method: MethodSpec, outputs: Values) -> Reply | None:
+    def _write_arrays(self, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply | None:
         """None if .npy can't hold the outputs, and the caller takes JSON too."""
         if NPZ not in self._accept and len(outputs) > 1:
             if b"json" in self._accept or b"*/*" in self._accept:
@@ -187,8 +183,8 @@ class NativeCall(TensorCall):
             )
         arrays = {name: method.output(name).as_tensor(value) for name, value in outputs.items()}
         kind, body = (NPZ, write_npz(arrays)) if NPZ in self._accept else (NPY, write_npy(*arrays.values()))
-        return [(b"content-type", kind), *_names_of(answerer)], body
+        return [(b"content-type", kind), *_names_of(model)], body
 
 
-def _names_of(answerer: Answerer) -> Headers:
-    return [(b"x-model", percent_encode(answerer.name).encode()), (b"x-model-version", answerer.version.encode())]
+def _names_of(model: ServableHandle) -> Headers:
+    return [(b"x-model", percent_encode(model.name).encode()), (b"x-model-version", model.version.encode())]

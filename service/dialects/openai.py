@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Values
-from modelpool.service.dialects.call import Answerer
 from modelpool.service.dialects.tasks import ANYTHING, COUNT, FLAG, TaskCall, one_of, refuse_token_ids
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -33,10 +33,10 @@ class OpenAICall(TaskCall):
     def is_binary(self, output: str) -> bool:
         return bool(self.fields.get("encoding_format", "").lower() == "base64")
 
-    def reply(self, answerer: Answerer, outputs: Values) -> Any:
+    def reply(self, model: ServableHandle, outputs: Values) -> Any:
         vectors = outputs["embedding"]
         if self.is_binary("embedding"):
             vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
         data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(vectors)]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.tokens())
-        return {"object": "list", "model": answerer.name, "data": data, "usage": usage} | self.remarks()
+        return {"object": "list", "model": model.name, "data": data, "usage": usage} | self.remarks()

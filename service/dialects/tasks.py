@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.values import conform_all
-from modelpool.service.dialects.call import JSON_TYPE, Answerer, Call, Reply, Target
+from modelpool.service.dialects.call import JSON_TYPE, Call, Reply, Target
 from modelpool.service.dialects.options import set_from_query, set_option
 from modelpool.service.formats.json_reader import JsonDocument, plain
 from modelpool.service.formats.json_writer import dumps
@@ -57,13 +57,14 @@ class TaskCall(Call):
         if missing := [name for name in self.REQUIRED if name not in self.fields]:
             raise InvalidInputError(f"the body needs {quote(missing[0])}")
 
-    def choose(self, servable: Servable) -> MethodSpec:
-        if servable.task_method is None or self.task not in (None, servable.task):
-            has = f"its task is {quote(servable.task)}" if servable.task else servable.refusal or "it has no task"
+    def choose(self, model: ServableHandle) -> MethodSpec:
+        info = model.info
+        if info.task_method is None or self.task not in (None, info.task):
+            has = f"its task is {quote(info.task)}" if info.task else info.task_refusal or "it has no task"
             wanted = f"the task {quote(self.task)}" if self.task else "a text or image task"
-            raise InvalidInputError(f"this route needs {wanted}, and model {quote(servable.name)} lacks it: {has}")
-        self.task, self.outputs = servable.task, None
-        return servable.task_method
+            raise InvalidInputError(f"this route needs {wanted}, and model {quote(model.name)} lacks it: {has}")
+        self.task, self.outputs = info.task, None
+        return info.task_method
 
     def read_inputs(self, method: MethodSpec) -> Values:
         return conform_all(method, self.inputs())
@@ -73,10 +74,10 @@ class TaskCall(Call):
         """Also sets the task's options."""
 
     @abstractmethod
-    def reply(self, answerer: Answerer, outputs: Values) -> Any: ...
+    def reply(self, model: ServableHandle, outputs: Values) -> Any: ...
 
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
-        return [JSON_TYPE], dumps(self.reply(answerer, outputs))
+    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        return [JSON_TYPE], dumps(self.reply(model, outputs))
 
     def is_binary(self, output: str) -> bool:
         return False

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MAX_RANK, MethodSpec, Values
-from modelpool.service.dialects.call import JSON_TYPE, Answerer, Reply
+from modelpool.service.dialects.call import JSON_TYPE, Reply
 from modelpool.service.dialects.native import NPZ, NativeCall
 from modelpool.service.dialects.options import set_option
 from modelpool.service.formats.json_reader import ARRAYS, OBJECTS, JsonDocument, plain
@@ -38,9 +39,9 @@ class V1Call(NativeCall):
                 self._inputs, self._instances = _decoded(document, self._inputs), _decoded(document, self._instances)
         return super().read_inputs(method)
 
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         if self._accept or self._reply_type:
-            return super().write_reply(answerer, method, outputs, trace_id)
+            return super().write_reply(model, method, outputs, trace_id)
         answer: Any = {name: _encoded(name, value) for name, value in self._with_kept(outputs).items()}
         if len(answer) == 1:
             (answer,) = answer.values()

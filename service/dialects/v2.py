@@ -1,16 +1,15 @@
 """The Open Inference Protocol, as Triton, KServe and MLServer speak it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Any
 from urllib.parse import urlencode
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
-from modelpool.runtime.core.methods import Given
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Array, MethodSpec, Values
-from modelpool.service.dialects.call import JSON_TYPE, Answerer, Reply, Target, TensorCall
+from modelpool.service.dialects.call import JSON_TYPE, Call, Reply, Target
 from modelpool.service.dialects.classification import top_classes
-from modelpool.service.dialects.native import is_image
 from modelpool.service.dialects.options import set_from_query, set_option
 from modelpool.service.dialects.v2_inputs import read_bare, read_listed, refuse_shared_memory, tensor_parameters
 from modelpool.service.formats.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
@@ -25,7 +24,7 @@ _OUTPUT_FIELDS = frozenset({"name", "parameters"})
 _UNSUPPORTED = ("priority", "sequence_id", "sequence_start", "sequence_end")
 
 
-class V2Call(TensorCall):
+class V2Call(Call):
     _id: str | None = None
     _binary = False
     _forms: dict[str, tuple[bool, int]] | None = None
@@ -85,11 +84,9 @@ class V2Call(TensorCall):
         set_option(self, "trace", parameters.get("trace"))
         set_option(self, "truncate", parameters.get("truncate"))
 
-    def given(self) -> Given:
-        if self._listed is None:
-            return "bytes" if is_image(b"", bytes(self._raw[:4])) else "number"
-        inputs = islice(self._listed[1], MAX_FIELDS) if isinstance(self._listed[1], ARRAYS) else ()
-        return frozenset(name for one in inputs if isinstance(one, OBJECTS) and type(name := one.get("name")) is str)
+    def input_names(self) -> Collection[str]:
+        inputs = islice(self._listed[1], MAX_FIELDS) if self._listed and isinstance(self._listed[1], ARRAYS) else ()
+        return [name for one in inputs if isinstance(one, OBJECTS) and type(name := one.get("name")) is str]
 
     def read_inputs(self, method: MethodSpec) -> Values:
         listed, raw = self._listed, self._raw
@@ -99,7 +96,7 @@ class V2Call(TensorCall):
     def is_binary(self, output: str) -> bool:
         return self._forms[output][0] if self._forms else self._binary
 
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         tensors: list[dict[str, Any]] = []
         raw = []
         for name, value in outputs.items():
@@ -110,7 +107,7 @@ class V2Call(TensorCall):
                 tensors.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": size})
             else:
                 tensors.append({"name": name, "datatype": datatype, "shape": array.shape, "data": array.ravel()})
-        reply: dict[str, Any] = {"model_name": answerer.name, "model_version": answerer.version, "outputs": tensors}
+        reply: dict[str, Any] = {"model_name": model.name, "model_version": model.version, "outputs": tensors}
         if self._id is not None:
             reply["id"] = self._id
         if parameters := self._reply_parameters(trace_id):

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
-from modelpool.runtime.core.methods import Given
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values, respelled
 from modelpool.service.formats.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
 from modelpool.service.formats.tables.cells import Cells
@@ -42,12 +41,10 @@ def as_table(fields: Mapping[str, Any]) -> Cells:
     return Cells([*fields], columns)
 
 
-def given_in_json(node: Any) -> Given:
+def names_in_json(node: Any) -> list[str]:
     while isinstance(node, ARRAYS) and len(node):
         node = node[0]
-    if isinstance(node, OBJECTS) and (names := frozenset(islice(node, MAX_FIELDS))) != {"b64"}:
-        return names
-    return "string" if isinstance(node, (str, *OBJECTS)) else "number"
+    return [*islice(node, MAX_FIELDS)] if isinstance(node, OBJECTS) else []
 
 
 def are_records(instances: Any, method: MethodSpec) -> bool:

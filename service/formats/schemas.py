@@ -89,25 +89,27 @@ class Method(Record):
 
 
 class PoolInfo(Record):
-    clones: int
-    threads: int
-    shared_weights: bool
-    isolated: bool = Field(description="Whether the clones are worker processes.")
-    batching: bool
+    """The defaults are a pipeline's, which has no pool of its own."""
+
+    clones: int = 0
+    threads: int = 0
+    shared_weights: bool = False
+    isolated: bool = Field(False, description="Whether the clones are worker processes.")
+    batching: bool = False
     batching_reason: str
     padding_reason: str | None = Field(None, description="Whether texts of unequal length share a run, and why.")
-    inline: bool = Field(description="Whether small requests run on the event loop.")
-    cost_ms: float | None = Field(description="One run on the sample input.")
+    inline: bool = Field(False, description="Whether small requests run on the event loop.")
+    cost_ms: float | None = Field(None, description="One run on the sample input.")
     queued: int
     runs: int
     largest_batch: int = Field(description="The most requests that one run has served.")
 
 
 class LoadInfo(Record):
-    verification: str
-    precision: str = Field(description="float32 means that the model runs as its file says.")
-    tuning: str | None = Field(description="Whether the choice of `modelpool tune` is in use, if there is one.")
-    phases_ms: dict[str, float]
+    verification: str = "minimal"
+    precision: str = Field("float32", description="float32 means that the model runs as its file says.")
+    tuning: str | None = Field(None, description="Whether the choice of `modelpool tune` is in use, if there is one.")
+    phases_ms: dict[str, float] = {}
 
 
 class MemoryInfo(Record):

@@ -8,18 +8,17 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
-from modelpool.runtime.core.errors import DeadlineExceededError, ModelpoolError
+from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputError
 from modelpool.runtime.core.job import Job, Outcome
 from modelpool.runtime.core.servable import Servable
-from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import Values
 from modelpool.runtime.core.tracing import new_trace_id
 from modelpool.runtime.core.values import converted
-from modelpool.runtime.releases.router import Answered, Experiment, Fitted
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.call import Call, Reply, count_values
-from modelpool.service.errors import CallerLeftError, status_of
 from modelpool.service.inference.state import Service
 from modelpool.service.observers.record import Record
 
@@ -47,14 +46,11 @@ def infer(service: Service, call: Call, record: Record, respond: Respond) -> "In
 class Inference(Job):
     """One request on its way. A transport calls `end` with an error if its caller leaves."""
 
-    _servable: Servable | None = None
-    _method: MethodSpec
+    _version: LoadedVersion | None = None
+    _servable: Servable
+    """The leased version's own, or the router in front of it."""
     _pending: asyncio.Future[Any] | None = None
     _timer: asyncio.TimerHandle | None = None
-    _rollout: Experiment | None = None
-    _fallback: Fitted | None = None
-    """The default version, leased, while a canary has the request."""
-    _canarys_error: Exception | None = None
 
     def __init__(self, service: Service, call: Call, record: Record, respond: Respond) -> None:
         self._service = service
@@ -65,95 +61,81 @@ class Inference(Job):
 
     def find(self, _: object = None) -> None:
         call, record = self._call, self._record
-        model = self._service.repository.model(call.model, call.task)
+        self._model = model = self._service.repository.model(call.model, call.task)
         record.model = model.name
-        if model.rollout is not None and call.version is None:
-            self._rollout = model.rollout
         if call.size > SMALL or call.is_packed:
             self._service.byte_budget.check_body(call.size, "unpacks to")
             self._service.byte_budget.hold(record, call.size)
-        if servable := model.loaded(call.version):
-            self._decode(servable.lease())
+        if version := model.loaded(call.version):
+            self._decode(version.lease())
         else:
             self._stop_timer()  # the model says why it is late
             loading = asyncio.create_task(model.acquire(call.version, call.timeout))
-            self.after(loading, partial(self._note_load, perf_counter()), unwanted=Servable.release)
+            self.after(loading, partial(self._note_load, perf_counter()), unwanted=LoadedVersion.release)
 
-    def _note_load(self, began: float, servable: Servable) -> None:
+    def _note_load(self, began: float, version: LoadedVersion) -> None:
         self._record.load_seconds = perf_counter() - began
-        self._decode(servable)
+        self._decode(version)
 
-    def _decode(self, servable: Servable) -> None:
-        call = self._call
-        self._servable = self._record.servable = servable
-        self._record.version = servable.version
-        self._method = method = call.choose(servable)
+    def _decode(self, version: LoadedVersion) -> None:
+        call, record, router = self._call, self._record, self._model.router
+        self._version, record.loaded, record.version, self._servable = (
+            version,
+            version,
+            version.version,
+            version.servable,
+        )
+        if router and router.default is version and call.version is None:
+            self._servable, self.id, self.asked_outputs = router, record.id, call.outputs
+            self.routing_key = record.head.headers.get(b"x-routing-key")
+        self._method = method = call.choose(version)
         if call.is_heavy(method):
-            servable.check_room()
-            self.set_timeout(servable.timeout)
-            self.after(self._service.scheduler.compute(lambda: converted(call.read_inputs(method))), self._submit)
+            version.check_room()
+            self.set_timeout(version.limits.timeout)
+            self.after(self._service.scheduler.compute(lambda: converted(self._read_inputs(version))), self._submit)
         else:
-            self._submit(call.read_inputs(method))
+            self._submit(self._read_inputs(version))
+
+    def _read_inputs(self, version: LoadedVersion) -> Values:
+        try:
+            return self._call.read_inputs(self._method)
+        except InvalidInputError as error:
+            raise InvalidInputError(version.info.with_task_refusal(str(error))) from None
 
     def _submit(self, inputs: Values) -> None:
-        rollout, default = self._rollout, self._servable
-        is_picked = rollout and rollout.is_canary and rollout.picks(self._record.head.headers.get(b"x-routing-key"))
-        if is_picked and rollout and default and (canary := rollout.fit(self._method, inputs)):
-            self._fallback = Fitted(default, self._method, inputs)
-            canary.servable.lease()
-            self._switch_to(canary)
-        else:
-            self._queue(inputs)
-
-    def _switch_to(self, other: Fitted) -> None:
-        self._servable = self._record.servable = other.servable
-        self._method, self._record.version, self.key, self.ended_at = other.method, other.servable.version, None, 0
-        try:
-            self._queue(other.inputs)
-        except ModelpoolError as error:
-            self.finish(error)
-
-    def _queue(self, inputs: Values) -> None:
-        call, servable = self._call, self._servable
-        assert servable is not None
+        call, version = self._call, self._version
+        assert version is not None
         self.method, self.inputs, self.outputs = self._method.name, inputs, self._method.select_outputs(call.outputs)
-        self._seconds = call.timeout_within(servable.timeout)
+        self._seconds = call.timeout_within(version.limits.timeout)
         self.deadline = self._record.arrived + self._seconds
         if call.options:
             self.options = call.options
         if call.trace:
             self.traced = True
             self._record.trace_id = new_trace_id()
-        if servable.submit(self) and self._respond:
-            self.set_timeout(servable.timeout)
+        if self._servable.submit(self) and self._respond:
+            self.set_timeout(version.limits.timeout)
 
     def finish(self, outcome: Outcome) -> None:
-        if isinstance(outcome, DeadlineExceededError):
-            self.end(self._lateness())
-            return
         if isinstance(outcome, Exception):
-            if (fallback := self._fallback) and self._servable:
-                self._fallback, self._canarys_error = None, outcome
-                self._servable.release()
-                self._switch_to(fallback)
-            else:
-                self.end(outcome)
+            self.end(self._lateness() if isinstance(outcome, DeadlineExceededError) else outcome)
             return
-        call, record, servable = self._call, self._record, self._servable
-        assert servable is not None
+        call, record = self._call, self._record
+        version = record.loaded = cast(LoadedVersion, self.served_by or self._version)
+        method = version.info.methods[self.method] if self.served_by else self._method
         record.job, record.outputs, record.may_be_sampled = self, outcome, call.trace is None
         try:
             if self.notes:
                 call.notes = self.notes
                 record.remarks = call.remarks()
-            outputs = servable.rows_first(self, outcome) if call.by_row else outcome
+            outputs = version.rows_first(self, outcome) if call.by_row else outcome
             if count_values(outputs) > MANY_VALUES:
                 self._stop_timer()
                 self._service.byte_budget.hold(record, call.reply_size(outputs))
-                write = partial(call.write_reply, servable, self._method, outputs, record.trace_id)
+                write = partial(call.write_reply, version, method, outputs, record.trace_id)
                 self.after(self._service.scheduler.compute(write), self.end)
                 return
-            reply = call.write_reply(servable, self._method, outputs, record.trace_id)
+            reply = call.write_reply(version, method, outputs, record.trace_id)
         except Exception as error:  # noqa: BLE001 - the transport words it
             self.end(error)
         else:
@@ -168,32 +150,14 @@ class Inference(Job):
             self._stop_timer()
         if self._pending is not None:
             self._pending.cancel()
-        if (servable := self._servable) is not None:
+        if self._version is not None:
             if self.queued_at and not self.ended_at:
-                servable.cancel(self)
-            servable.release()
-        if self._fallback is not None:
-            self._fallback.servable.release()
-        record = self._record
+                self._servable.cancel(self)
+            self._version.release()
+        if self.served_by:
+            self._record.version = self.served_by.version
         del self._record  # which refers back to us
         respond(result)
-        if self._rollout is not None:
-            self._tell_the_rollout(self._rollout, record, result)
-
-    def _tell_the_rollout(self, rollout: Experiment, record: Record, result: Reply | Exception) -> None:
-        if (answer := record.outputs) is None:
-            if self._fallback and isinstance(result, DeadlineExceededError):
-                rollout.count_failure(result)
-            elif isinstance(result, Exception) and not isinstance(result, CallerLeftError):
-                rollout.default_failed += (status_of(result) or (500,))[0] >= 500
-        elif rollout.is_canary:
-            if self._canarys_error:  # only now is it known that the request was sound
-                rollout.count_failure(self._canarys_error)
-            rollout.answered += self._fallback is not None
-            rollout.latencies["candidate" if self._fallback else "default"].append(self.ended_at - self.started_at)
-        elif not self.traced:
-            facts = self._method, self.inputs, self.outputs, self.options, answer, self.ended_at - self.started_at
-            rollout.shadow(self._service.scheduler, lambda: Answered(record.id.decode(), *facts))
 
     def after(
         self, future: asyncio.Future[Any], then: Callable[[Any], None], unwanted: Callable[[Any], None] | None = None

@@ -5,8 +5,8 @@ from importlib.metadata import version as package_version
 from typing import Any
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
-from modelpool.runtime.core.servable import Servable
 from modelpool.runtime.core.specs import TensorSpec
+from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.service.formats.raw_tensors import DATATYPES
 from modelpool.service.inference.state import Service
 
@@ -20,8 +20,8 @@ def server_metadata() -> Json:
     return {"name": "modelpool", "version": package_version("modelpool"), "extensions": list(_EXTENSIONS)}
 
 
-def model_metadata(service: Service, servable: Servable, method: str | None = None) -> Json:
-    spec = servable.method(method)
+def model_metadata(service: Service, servable: LoadedVersion, method: str | None = None) -> Json:
+    spec = servable.info.method(method)
     inputs, outputs = (
         [{"name": one.name, "datatype": DATATYPES[one.dtype], "shape": _shape(one)} for one in specs]
         for specs in (spec.inputs, spec.outputs)
@@ -29,15 +29,15 @@ def model_metadata(service: Service, servable: Servable, method: str | None = No
     return {
         "name": servable.name,
         "versions": service.repository.model(servable.name).released_versions(),
-        "platform": servable.engine,
+        "platform": servable.info.engine,
         "inputs": inputs,
         "outputs": outputs,
     }
 
 
-def configuration(servable: Servable, method: str | None = None) -> Json:
+def configuration(servable: LoadedVersion, method: str | None = None) -> Json:
     """The model as Triton would describe it. `dims` leave out the batch axis, if there is one."""
-    spec = servable.method(method)
+    spec = servable.info.method(method)
 
     def tensor(one: TensorSpec) -> Json:
         data_type = "STRING" if one.numpy_dtype.hasobject else DATATYPES[one.dtype]
@@ -45,13 +45,15 @@ def configuration(servable: Servable, method: str | None = None) -> Json:
 
     return {
         "name": servable.name,
-        "platform": servable.engine,
-        "backend": servable.engine,
+        "platform": servable.info.engine,
+        "backend": servable.info.engine,
         "max_batch_size": servable.max_batch if spec.takes_rows else 0,
         "input": [tensor(one) | {"optional": one.optional} for one in spec.inputs],
         "output": [*map(tensor, spec.outputs)],
         **(
-            {"dynamic_batching": {"max_queue_delay_microseconds": 0}} if servable.describe()["pool"]["batching"] else {}
+            {"dynamic_batching": {"max_queue_delay_microseconds": 0}}
+            if servable.describe()["pool"].get("batching")
+            else {}
         ),
     }
 
@@ -79,7 +81,7 @@ async def unload(service: Service, name: str, version: str | None, parameters: A
     await service.repository.unload(name, version)
 
 
-def statistics(servables: Iterable[Servable]) -> Json:
+def statistics(servables: Iterable[LoadedVersion]) -> Json:
     return {"model_stats": [*map(_statistics, servables)]}
 
 
@@ -87,7 +89,7 @@ def _shape(spec: TensorSpec) -> list[int]:
     return [-1] if spec.tensor_shape is None else list(spec.tensor_shape)
 
 
-def _statistics(servable: Servable) -> Json:
+def _statistics(servable: LoadedVersion) -> Json:
     stats = servable.stats
     requests, waited = stats.queue_seconds.count, stats.queue_seconds.total
     totals = {
@@ -101,7 +103,7 @@ def _statistics(servable: Servable) -> Json:
     return {
         "name": servable.name,
         "version": servable.version,
-        "inference_count": stats.answered_rows if servable.method().takes_rows else stats.answered,
+        "inference_count": stats.answered_rows if servable.info.method().takes_rows else stats.answered,
         "execution_count": stats.batch_size.count,
         "inference_stats": {key: {"count": count, "ns": round(time * 1e9)} for key, (count, time) in totals.items()},
     }

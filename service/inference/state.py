@@ -92,7 +92,7 @@ class Service:
         self._loop, loading = loop, asyncio.create_task(self.repository.start(strict))
         self._tasks = [loading, asyncio.create_task(_repeat(self._shrink, _SECONDS_BETWEEN_SHRINK_CHECKS))]
         if self.settings.poll_interval:
-            self._tasks.append(asyncio.create_task(_repeat(self.repository.poll, self.settings.poll_interval)))
+            self._tasks.append(asyncio.create_task(_repeat(self.repository.rescan, self.settings.poll_interval)))
         return loading
 
     def observe(self, records: Sequence[Record]) -> None:

@@ -1,9 +1,8 @@
 """Prometheus metrics. Requests update plain numbers, and a scrape reads them. Labels hold only served names."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby
-from operator import add, itemgetter
+from itertools import accumulate
 from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -52,18 +51,12 @@ class Metrics(Collector):
 
     def _traffic(self) -> Iterator[Metric]:
         loaded = {(one.name, one.version) for one in self._repository.servables()}
-        keys = sorted({*((name, "") for name in self._repository.models), *loaded, *self._requests})
-        by_model = [
-            ({"model": name}, _summed(self._requests[key] for key in own)) for name, own in groupby(keys, itemgetter(0))
-        ]
-        by_version = [
-            ({"model": name, "version": version}, self._requests[name, version]) for name, version in keys if version
-        ]
-        for prefix, requests in (("", by_model), ("version_", by_version)):
-            statuses = [(at | {"status": str(code)}, n) for at, (counts, _) in requests for code, n in counts.items()]
-            yield _counter(f"{prefix}requests", "Inference requests. Status 499 means that the caller left.", statuses)
-            latencies = [(at, seconds) for at, (_, seconds) in requests]
-            yield _histogram(f"{prefix}request_duration_seconds", "From a request's headers to its reply.", latencies)
+        keys = sorted({*loaded, *self._requests})
+        requests = [({"model": name, "version": version}, self._requests[name, version]) for name, version in keys]
+        statuses = [(at | {"status": str(code)}, n) for at, (counts, _) in requests for code, n in counts.items()]
+        yield _counter("requests", "Inference requests. Status 499 means that the caller left.", statuses)
+        latencies = [(at, seconds) for at, (_, seconds) in requests]
+        yield _histogram("request_duration_seconds", "From a request's headers to its reply.", latencies)
         pools = [({"model": one.name, "version": one.version}, one) for one in self._repository.servables()]
         waits = [(at, pool.stats.queue_seconds) for at, pool in pools]
         yield _histogram("queue_duration_seconds", "How long requests waited for a clone.", waits)
@@ -93,7 +86,7 @@ class Metrics(Collector):
         shrinker, repository = self._shrinker, self._repository
         yield _gauge("resident_bytes", "PSS of the server and its workers.", [({}, self._resident_bytes)])
         weights = [
-            ({"model": name, "version": str(number)}, one.snapshot.size)
+            ({"model": name, "version": str(number)}, one.stored.size)
             for name, model in repository.models.items()
             for number, one in model.ready.items()
         ]
@@ -102,14 +95,6 @@ class Metrics(Collector):
         yield _gauge("memory_budget_bytes", "The bound on loaded models.", [({}, limit)] if limit else [])
         yield _counter("shrinks", "Shrinks, asked for or not.", [({}, shrinker.shrinks)])
         yield _counter("shrink_released_bytes", "What shrinks gave back.", [({}, shrinker.released_bytes)])
-
-
-def _summed(parts: Iterable[tuple[dict[int, int], Histogram]]) -> tuple[dict[int, int], Histogram]:
-    statuses, whole = Counter[int](), Histogram(SECONDS)
-    for counts, seconds in parts:
-        statuses.update(counts)
-        whole.counts, whole.total = [*map(add, whole.counts, seconds.counts)], whole.total + seconds.total
-    return statuses, whole
 
 
 def _counter(name: str, about: str, samples: Iterable[tuple[Labels, float]]) -> Metric:

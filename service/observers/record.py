@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from modelpool.runtime.core.job import Job
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 
 CALLER_LEFT = 499
@@ -46,7 +46,7 @@ class Record:
 
     model = version = ""
     """The served model that it reached: never the request's own text."""
-    servable: Servable | None = None
+    loaded: ServableHandle | None = None
     job: Job | None = None
     outputs: Values | None = None
     place: tuple[Group, int] | None = None
@@ -80,8 +80,8 @@ class Record:
 
     def values(self) -> dict[str, Any] | None:
         """What an answered request asked, and what it got."""
-        if (job := self.job) and self.servable:
-            return _values(self.servable.methods[job.method], job.options, job.inputs, self.outputs)
+        if (job := self.job) and self.loaded:
+            return _values(self.loaded.info.methods[job.method], job.options, job.inputs, self.outputs)
         if self.place is None:
             return None
         group, index = self.place

@@ -6,12 +6,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from time import perf_counter
 
-from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.errors import HandlerFailedError, ModelpoolError
 from modelpool.runtime.core.job import AwaitedJob, Job
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.servable import ServableHandle, run_job
 from modelpool.runtime.core.tracing import new_trace_id
 from modelpool.runtime.core.values import size_of
-from modelpool.runtime.engines.python.protocol import HandlerFailedError
 from modelpool.service.observers.record import Record
 from modelpool.service.observers.traces import TraceStore
 
@@ -25,24 +24,24 @@ class Sampler:
 
     def observe(self, records: Sequence[Record]) -> None:
         for record in records:
-            if record.may_be_sampled and record.job and record.servable and random.random() < self._rate:
-                self._pick(record, record.job, record.servable)
+            if record.may_be_sampled and record.job and record.loaded and random.random() < self._rate:
+                self._pick(record, record.job, record.loaded)
 
-    def _pick(self, record: Record, job: Job, servable: Servable) -> None:
+    def _pick(self, record: Record, job: Job, loaded: ServableHandle) -> None:
         if len(self._waiting) < _MOST_WAITING and sum(self._waiting.values()) < _MOST_BYTES_WAITING:
-            again = AwaitedJob(job.method, job.inputs, job.outputs, perf_counter() + servable.timeout)
+            again = AwaitedJob(job.method, job.inputs, job.outputs, perf_counter() + loaded.limits.timeout)
             again.traced = again.spare = True
             again.options = job.options
             self._waiting[again] = job.size or size_of(job.inputs)
-            self._store.expect(self._trace(servable.lease(), again, record.stages(), datetime.now(UTC)))
+            self._store.expect(self._trace(loaded.lease(), again, record.stages(), datetime.now(UTC)))
 
     async def _trace(
-        self, servable: Servable, job: AwaitedJob, stages: Sequence[tuple[str, float]], ended: datetime
+        self, loaded: ServableHandle, job: AwaitedJob, stages: Sequence[tuple[str, float]], ended: datetime
     ) -> None:
         try:
             with suppress(ModelpoolError, HandlerFailedError):  # nobody asked for this trace
-                await servable.run(job)
-                await self._store.add(new_trace_id(), servable, job, stages, ended)
+                await run_job(loaded.servable, job)
+                await self._store.add(new_trace_id(), loaded, job, stages, ended)
         finally:
-            servable.release()
+            loaded.release()
             del self._waiting[job]

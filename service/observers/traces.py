@@ -10,7 +10,7 @@ import orjson
 from modelpool.runtime.batching.scheduler import Scheduler
 from modelpool.runtime.core.errors import NotFoundError, quote
 from modelpool.runtime.core.job import Job
-from modelpool.runtime.core.servable import Servable
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.tracing import Trace, assemble
 from modelpool.service.formats.schemas import TraceSummary
 from modelpool.service.observers.record import Record
@@ -46,8 +46,8 @@ class TraceStore:
 
     def observe(self, records: Sequence[Record]) -> None:
         for record in records:
-            if record.trace_id and record.job and record.servable:
-                adding = self.add(record.trace_id, record.servable, record.job, record.stages(), datetime.now(UTC))
+            if record.trace_id and record.job and record.loaded:
+                adding = self.add(record.trace_id, record.loaded, record.job, record.stages(), datetime.now(UTC))
                 self.expect(adding, record.trace_id)
 
     def expect(self, adding: Coroutine[None, None, None], trace_id: str | None = None) -> None:
@@ -56,10 +56,10 @@ class TraceStore:
         task.add_done_callback(self._expected.pop)
 
     async def add(
-        self, trace_id: str, servable: Servable, job: Job, stages: Sequence[tuple[str, float]], ended: datetime
+        self, trace_id: str, loaded: ServableHandle, job: Job, stages: Sequence[tuple[str, float]], ended: datetime
     ) -> None:
         assert job.profile is not None
-        facts = trace_id, (servable.name, servable.version, job.method), stages, job.profile, ended
+        facts = trace_id, (loaded.name, loaded.version, job.method), stages, job.profile, ended
         self._traces[trace_id] = trace = await self._scheduler.compute(lambda: StoredTrace.of(assemble(*facts)))
         self._bytes += len(trace.text)
         while len(self._traces) > 1 and (len(self._traces) > self._max_count or self._bytes > self._max_bytes):

@@ -21,7 +21,7 @@ def banner(gateway: Gateway, url: str, admin_key: str | None) -> str:
         which = f"model {quote(name)}" if status.version is None else f"{name}, version {status.version}"
         lines.append(f"  {which}: {status.error or status.state}")
         if model.default:
-            lines += map(_input_line, model.default.method().required_inputs)
+            lines += map(_input_line, model.default.info.default.required_inputs)
     if len(models) > _MOST_MODELS_SHOWN:
         lines.append(f"  and {len(models) - _MOST_MODELS_SHOWN} more: see {url}/models")
     if ready := next((name for name, model in models if model.default), None):

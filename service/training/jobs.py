@@ -14,7 +14,7 @@ from modelpool.runtime.core.errors import ConflictError, LoadError, ModelpoolErr
 from modelpool.runtime.lifecycle.releasing import Releases
 from modelpool.runtime.releases import candidates
 from modelpool.runtime.releases.training_records import Progress, TrainingOptions, TrainingRecord
-from modelpool.runtime.sources.manifest import ModelFile
+from modelpool.runtime.sources.layout import StoredVersion
 from modelpool.runtime.sources.stores import draft
 from modelpool.runtime.workers.worker import Worker
 from modelpool.service.formats.schemas import Job
@@ -46,7 +46,7 @@ class Jobs:
 
     async def start(
         self,
-        parent: ModelFile,
+        parent: StoredVersion,
         options: TrainingOptions,
         save_data: Callable[[IO[bytes]], Awaitable[None]],
         coding: bytes,
@@ -64,7 +64,7 @@ class Jobs:
         try:
             with tempfile.NamedTemporaryFile(prefix="modelpool-") as data:
                 await save_data(data)
-                arguments = (parent.path, Path(data.name), options, self._cpus, self._max_data, coding)
+                arguments = (parent.manifest.main, Path(data.name), options, self._cpus, self._max_data, coding)
                 await self._call(worker, TRAINER, *arguments)
         except BaseException as error:
             self._busy = False
@@ -75,7 +75,7 @@ class Jobs:
         job = Job(
             id=uuid.uuid4().hex,
             model=parent.name,
-            parent=str(parent.version),
+            parent=str(parent.number),
             started_at=datetime.now(UTC),
             settings=options,
             progress=Progress(phase="features", done=0, total=1),
@@ -96,7 +96,7 @@ class Jobs:
         if self._running is not None:
             await asyncio.wait([self._running])
 
-    async def _follow(self, job: Job, parent: ModelFile, worker: Worker) -> None:
+    async def _follow(self, job: Job, parent: StoredVersion, worker: Worker) -> None:
         try:
             with closing(worker):
                 await self._train(job, parent, worker)
@@ -110,13 +110,13 @@ class Jobs:
         finally:
             self._busy = False
 
-    async def _train(self, job: Job, parent: ModelFile, worker: Worker) -> None:
+    async def _train(self, job: Job, parent: StoredVersion, worker: Worker) -> None:
         files = await asyncio.to_thread(candidates.own_files, parent)  # now, since the parent may be moved
         while news := await self._call(worker, "advance"):
             job.progress, epochs = news
             job.epochs += epochs
         with draft(parent.home) as folder:
-            report = await self._call(worker, "save", folder / f"model{parent.path.suffix.lower()}")
+            report = await self._call(worker, "save", folder / f"model{parent.manifest.main.suffix.lower()}")
             record = TrainingRecord(
                 parent=job.parent, finished_at=datetime.now(UTC), settings=job.settings, report=report
             )

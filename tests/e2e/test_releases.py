@@ -140,7 +140,7 @@ def test_a_canary_answers_its_share_and_a_key_keeps_its_side(server, client, tmp
 
     first = sides()
     assert (first == sides(), 35 < first.count("2") < 65, set(sides(version=1))) == (True, True, {"1"})
-    assert server.metric("modelpool_version_requests_total", model="bird", version="2") == 2 * first.count("2")
+    assert server.metric("modelpool_requests_total", model="bird", version="2") == 2 * first.count("2")
     assert (server.metric("modelpool_requests_total", model="bird"), "(version 2)" in server.log) == (600, True)
     client.discard("bird", 2)
     assert (set(sides()), client.release("bird").trial, client.candidates("bird")) == ({"1"}, None, [])

@@ -1,9 +1,11 @@
 """A function's annotations as a model's inputs, and a request's values as its arguments."""
 
 import inspect
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import NoneType, UnionType
@@ -18,6 +20,7 @@ from modelpool.runtime.core.values import conform
 _SCALARS = {str: "string", bytes: "bytes", int: "int64", float: "float64", bool: "bool"}
 _MADE_UP = {"string": "text", "integer": 1, "number": 1.0, "boolean": True}
 _DEEPEST_EXAMPLE = 6
+_REMARKS = ("title", "description", "examples")
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,11 @@ def _with_rules(given: inspect.Parameter, hint: Any) -> Parameter:
     if field and is_optional:
         parameter = replace(parameter, make_default=partial(field.get_default, call_default_factory=True))
     convert = parameter.convert
-    return replace(parameter, convert=lambda value: _checked(spec, adapter.validate_python, convert(value)))
+    return replace(
+        parameter,
+        spec=replace(spec, schema=_schema_of(adapter)),
+        convert=lambda value: _checked(spec, adapter.validate_python, convert(value)),
+    )
 
 
 def _parameter(name: str, hint: Any, is_optional: bool) -> Parameter:
@@ -99,9 +106,22 @@ def _parameter(name: str, hint: Any, is_optional: bool) -> Parameter:
         from pydantic import TypeAdapter
 
         adapter = TypeAdapter(hint)
-        spec = TensorSpec(name, "string", (-1,) if rank else (), kind="json", optional=is_optional)
+        spec = TensorSpec(
+            name, "string", (-1,) if rank else (), kind="json", optional=is_optional, schema=_schema_of(adapter)
+        )
         return Parameter(name, is_optional, spec, partial(_validated, spec, adapter), example=_example_for(adapter))
     return Parameter(name, is_optional, None, _as_python if hint is list else _as_it_is)
+
+
+def _schema_of(adapter: Any) -> str | None:
+    """Without the texts that change no caller's request."""
+
+    def bare(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if key not in _REMARKS or isinstance(value, dict)}
+
+    with suppress(TypeError, RuntimeError, ValueError):  # some types have no schema
+        return json.dumps(json.loads(json.dumps(adapter.json_schema()), object_pairs_hook=bare), sort_keys=True)
+    return None
 
 
 def like_the_models(parameter: Parameter, own: TensorSpec | None) -> TensorSpec:

@@ -70,7 +70,7 @@ def best_speed(pool: Pool, requests: list[Values], seconds: float, limit: float 
 
 
 async def _measure(pool: Pool, requests: list[Values], seconds: float, in_flight: int) -> Speed:
-    method, inputs, times = pool.method(), cycle(requests), []
+    method, inputs, times = pool.info.bare, cycle(requests), []
 
     async def caller(answers_wanted: int, until: float) -> None:
         while (answers_wanted := answers_wanted - 1) >= 0 or perf_counter() < until:

@@ -14,7 +14,7 @@ from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines import engines_for
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.sources.manifest import ModelFile
+from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.tools.tuning.measurement import Speed, answers, best_speed, relative_error, requests_from
 from modelpool.runtime.tools.tuning.task_samples import disagreement, read_samples
 
@@ -41,7 +41,7 @@ class Result:
 class Search:
     """Engines and precisions first, then the best one's clones, threads and batching."""
 
-    file: ModelFile
+    manifest: Manifest
     options: ModelSettings
     fixed: Collection[str]
     """The options that the user has set, which stay as they are."""
@@ -57,7 +57,7 @@ class Search:
 
     def run(self, progress: Progress) -> Result | None:
         """None if nothing is within the latency limit."""
-        if self.tolerance is not None and self.file.example is None and self.samples is None:
+        if self.tolerance is not None and self.manifest.example is None and self.samples is None:
             raise LoadError("a tolerance is checked on your own inputs: add an example file, or give --example")
         self._scheduler = Scheduler(self.cpus)
         self._take_reference()
@@ -77,20 +77,22 @@ class Search:
         )
         model = self._load(exact)
         with model.program:
-            if model.trial.sample is None:
+            if (example := model.info.examples.get(model.info.bare.name)) is None:
                 raise LoadError("no made-up input ran: add an example file, or give --example")
             self._method = model.program.method()
-            self._requests: list[Values] = requests_from(self._method, model.trial.sample)
-            self._task = model.program._find_task(self.options) if self.samples else None
+            self._requests: list[Values] = requests_from(self._method, example)
+            self._task, info = (
+                model.program._find_task(self.options, model.info) if self.samples else (None, model.info)
+            )
             if self.samples and self._task:
                 self._requests = read_samples(self.samples, self._task)
             elif self.samples:
-                why = model.program._refusal or "it has no text or image task"
+                why = info.task_refusal or "it has no text or image task"
                 raise LoadError(f"the example must be a .npz of the model's inputs, since {why}")
             self._exact = answers(model, self._requests)
 
     def _engines(self) -> Iterator[Choice]:
-        engines = engines_for(self.file.path)
+        engines = engines_for(self.manifest.main)
         current = self.options.engine or engines[0].name, self.options.precision
         for engine in engines:
             lower = engine.precisions if self.tolerance is not None and "precision" not in self.fixed else current[1:]
@@ -170,7 +172,7 @@ class Search:
 
     def _load(self, change: Choice) -> Pool:
         options = self.options.model_copy(update=change | {"max_queue": 2**20})
-        return warm_up(self.file.path, self.file.example, options, self._scheduler, self.base)
+        return warm_up(self.manifest, options, self._scheduler, self.base)
 
 
 def _as_loaded(model: Pool) -> Choice:

@@ -7,10 +7,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from modelpool.runtime.core.errors import InvalidInputError
-from modelpool.runtime.core.methods import Given
+from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.values import convert
-from modelpool.service.dialects.call import Answerer, Reply
+from modelpool.service.dialects.call import Reply
 from modelpool.service.dialects.v2 import V2Call
 from modelpool.service.dialects.v2_inputs import as_input, checked_shape, declared_spec, refuse_shared_memory, whole
 from modelpool.service.formats.raw_tensors import read_raw, write_raw
@@ -44,8 +44,8 @@ class GrpcCall(V2Call):
         if self._seconds_left is not None:
             self.timeout = min(self.timeout or math.inf, max(self._seconds_left, 1e-6))
 
-    def given(self) -> Given:
-        return frozenset(tensor.name for tensor in self._request.inputs)
+    def input_names(self) -> list[str]:
+        return [tensor.name for tensor in self._request.inputs]
 
     def read_inputs(self, method: MethodSpec) -> Values:
         request, self._request, values = self._request, None, {}
@@ -65,9 +65,9 @@ class GrpcCall(V2Call):
     def is_binary(self, output: str) -> bool:
         return self._is_answered_raw
 
-    def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
         """In the form that the request had, unless a datatype has no typed form."""
-        reply = _Response(model_name=answerer.name, model_version=answerer.version, id=self._id)
+        reply = _Response(model_name=model.name, model_version=model.version, id=self._id)
         tensors = {name: self._tensor(method, name, value) for name, value in outputs.items()}
         is_raw = self._is_answered_raw or any(datatype not in _CONTENTS for _, datatype in tensors.values())
         for name, (array, datatype) in tensors.items():

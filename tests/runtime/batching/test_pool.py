@@ -15,9 +15,11 @@ from modelpool.runtime.batching.queue import JobQueue
 from modelpool.runtime.batching.scheduler import Scheduler, Work
 from modelpool.runtime.batching.warmup import choose_threads, warm_up
 from modelpool.runtime.core.job import AwaitedJob
+from modelpool.runtime.core.servable import run_job
 from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.engines.onnx.engine import OnnxModel
+from modelpool.runtime.sources.manifest import read_lone_file
 from support import models, tasks
 from support.server import eventually
 
@@ -28,14 +30,14 @@ FOREVER = 10**12
 def warm(tmp_path):
     def warm(model, cpus=1, **settings):
         path = models.save(model, tmp_path / "m.onnx")
-        return warm_up(path, None, ModelSettings(**settings), Scheduler(cpus), LoadOptions())
+        return warm_up(read_lone_file(path), ModelSettings(**settings), Scheduler(cpus), LoadOptions())
 
     return warm
 
 
 def submit(pool, inputs, timeout=60):
     return asyncio.ensure_future(
-        pool.run(AwaitedJob("forward", inputs, pool.method().output_names, perf_counter() + timeout))
+        run_job(pool, AwaitedJob("forward", inputs, pool.info.bare.output_names, perf_counter() + timeout))
     )
 
 
@@ -196,7 +198,7 @@ def test_a_run_of_texts_is_kept_brief_in_either_mode(warm, monkeypatch, mode):
     monkeypatch.setattr(warmup, "fastest", lambda _: [LONGEST_BATCH / 4.5])
     pool = warm(tasks.text_graph(), batching=mode)
     row = {name: np.ones_like(value[:1]) for name, value in pool.trial.sample.items()}
-    pool.pad_with(Batcher(Pad(pool.method(), dict.fromkeys(row, 0)), True, "as if proven"))
+    pool.pad_with(Batcher(Pad(pool.info.bare, dict.fromkeys(row, 0)), True, "as if proven"))
     monkeypatch.setattr(AwaitedJob, "pads", True)
     assert run_together(pool, [row] * 40)[1] == 4 * len(pool.trial.sample["input_ids"])
 

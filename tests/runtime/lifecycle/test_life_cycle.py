@@ -12,14 +12,17 @@ from types import SimpleNamespace
 import pytest
 
 from modelpool.runtime import ConflictError, DeadlineExceededError, LoadError, MethodSpec, OverloadedError
-from modelpool.runtime.core.servable import Servable, Trial
+from modelpool.runtime.core.errors import TemporaryLoadError
+from modelpool.runtime.core.methods import ModelInfo
+from modelpool.runtime.core.servable import Limits, ServableHandle
 from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.lifecycle import budget
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.model import ServedModel
 from modelpool.runtime.lifecycle.policy import AdminRequests
-from modelpool.runtime.sources.manifest import ModelFile
-from modelpool.runtime.sources.scanner import Listing, Snapshot
+from modelpool.runtime.sources.layout import StoredVersion
+from modelpool.runtime.sources.manifest import Manifest
+from modelpool.runtime.sources.scanner import Listing
 
 LOAD_SECONDS = 1
 
@@ -48,10 +51,21 @@ def play(scene):
         return runner.run(scene)
 
 
-class FakeServable(SimpleNamespace):
-    lease, release, set_limits = Servable.lease, Servable.release, Servable.set_limits
-    task, warning, handler, problem = None, None, (), Servable.problem
-    method, methods = Servable.method, None
+def stamp_of(stored):
+    return stored.manifest.stamps[stored.manifest.main]
+
+
+class FakeVersion(ServableHandle):
+    warning, closed = None, False
+
+    def __init__(self, stored):
+        method = MethodSpec("forward", (), ())
+        servable = SimpleNamespace(info=ModelInfo("fake", {"forward": method}, method, method))
+        super().__init__(stored.name, str(stored.number), servable, Limits(60, 1024))
+        self.stored = stored
+
+    def problem(self):
+        return None
 
 
 class World:
@@ -65,18 +79,17 @@ class World:
         for name in names:
             self.publish(name, 1, settle=True)
 
-    async def load(self, snapshot, *_):
+    async def load(self, stored, *_):
         self.attempts.append(asyncio.get_running_loop().time())
         await asyncio.sleep(LOAD_SECONDS)
         if self.faults:
             self.faults -= 1
-            raise LoadError("Too many open files")
-        if snapshot.stamps in self.broken:
+            raise TemporaryLoadError("Too many open files")
+        if stamp_of(stored) in self.broken:
             raise LoadError("it is corrupt")
         self.in_memory += 1
         assert self.in_memory <= (self.budget.limit or 99) + 1  # beside a version that could not be loaded again
-        trial = Trial(MethodSpec("forward", (), ()), None)
-        return FakeServable(trial=trial, leases=0, last_used=0, engine="fake", warning=None, closed=False)
+        return FakeVersion(stored)
 
     async def unload(self, servable):
         assert not servable.leases
@@ -88,17 +101,16 @@ class World:
 
     def publish(self, name, number, good=True, settle=False, size=1):
         listing, path = self.models[name].listing, Path("model.onnx")
-        snapshot = Snapshot(
-            ModelFile(name, number, path, path, None, None), ModelSettings(), (next(self.stamps),), size, False
-        )
+        manifest = Manifest("model", path, stamps={path: (size, next(self.stamps))})
+        stored = StoredVersion(name, number, manifest, path)
         if not good:
-            self.broken.add(snapshot.stamps)
+            self.broken.add(stamp_of(stored))
         settled = listing.settled | {number} if settle else listing.settled - {number}
-        self.change(name, versions=listing.versions | {number: snapshot}, settled=settled)
+        self.change(name, versions=listing.versions | {number: stored}, settled=settled)
 
     def delete(self, name, number):
         listing = self.models[name].listing
-        versions = {one: snapshot for one, snapshot in listing.versions.items() if one != number}
+        versions = {one: stored for one, stored in listing.versions.items() if one != number}
         self.change(name, versions=versions, settled=listing.settled - {number}, steady=False)
 
     def pin(self, name, number):
@@ -111,13 +123,13 @@ class World:
     def best_version(self, name):
         """What ought to answer, worked out apart from the policy."""
         model = self.models[name]
-        good = [number for number, snapshot in model.listing.versions.items() if snapshot.stamps not in self.broken]
+        good = [number for number, stored in model.listing.versions.items() if stamp_of(stored) not in self.broken]
         allowed = [number for number in good if number not in model.requested.withheld and not model.requested.unloaded]
         return max((number for number in allowed if model.listing.settings.version in (None, number)), default=None)
 
     def kept_from_disk(self, name):
         model = self.models[name]
-        return {number for number, one in model.ready.items() if model.listing.versions.get(number) != one.snapshot}
+        return {number for number, one in model.ready.items() if model.listing.versions.get(number) != one.stored}
 
     async def ask(self, name, seconds=0.1, timeout=None):
         servable = await self.models[name].acquire(None, timeout)

@@ -4,7 +4,7 @@ import pytest
 
 from modelpool.runtime import LoadError
 from modelpool.runtime.core.settings import PoolOptions, read_settings
-from modelpool.runtime.lifecycle.policy import Wishes
+from modelpool.runtime.lifecycle.policy import AdminRequests
 from modelpool.runtime.sources.scanner import Scanner
 from modelpool.runtime.sources.source import resolve
 
@@ -45,7 +45,7 @@ def test_a_wrong_source(source, cause):
 
 
 def test_a_pin_is_never_replaced_by_another_version():
-    preference = Wishes().preference
+    preference = AdminRequests().preference
     assert preference({1, 10, 2}, None) == [10, 2, 1]
     assert preference({1, 10, 2}, 2) == [2, 10, 1]
     assert preference({1, 10}, 2) == []
@@ -79,7 +79,6 @@ def test_a_wrong_settings_file(tmp_path, text, cause):
         (["m/v1/model.onnx", "m/V2/model.onnx"], [1, 2], None),
         (["m/1/fraud.onnx"], [1], None),
         (["m/v1/model.onnx", "m/v1/model_int8.onnx"], [1], None),
-        (["m.onnx", "m/v2/model.onnx"], [1], None),
         (["m/v1/model.onnx", "m/2/model.onnx"], [2], '"m/v1/model.onnx" is not served; move it to "m/1/model.onnx"'),
         (["m/0.1/model.onnx"], [], '"m/0.1/model.onnx" is not served; move it to "m/1/model.onnx"'),
         (["m/1/a.onnx", "m/1/b.onnx"], [], '"m/1/a.onnx" is not served; move it to "m/1/model.onnx"'),
