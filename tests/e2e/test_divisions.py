@@ -29,6 +29,15 @@ BODIES = {
         same = local.divide(a, one)  y = local.divide(same, b) }"""
     + _DIVIDE,
 }
+WRAPPING = {
+    "constants": """{ p = Constant<value = int32 {256}>()  r = Constant<value = int32 {255}>()
+        x = Constant<value = int32 {257}>()  q = Mul(p, p)  s = Mul(q, r)  v = Add(s, r)  k = Mul(v, x)  y = Div(a, k) }""",
+    "sizes": """{ n = Size(b)  s = Cast<to = 6>(n)  f = Constant<value = int32[4] {3, 5, 17, 257}>()
+        p = Constant<value = int32 {256}>()  q = Mul(p, p)  r = Add(q, s)  g = ReduceProd(f)
+        k = Mul(r, g)  y = Div(a, k) }""",
+    "narrowed": """{ h = Constant<value_ints = [0, 4294967295]>()  e = ConstantOfShape(h)  s = Shape<start = 1>(e)
+        k = Cast<to = 6>(s)  y = Div(a, k) }""",
+}
 CASES = [(kind, dtype) for kind in BODIES for dtype in ("int32", "int64")]
 
 
@@ -50,6 +59,8 @@ def folder(tmp_path_factory):
     for dtype in ("int32", "int64"):
         save(model("mod", dtype, "{ y = Mod(a, b) }"), home / f"mod-{dtype}/model.onnx")
         save(model("fused", dtype, "{ r = Div(one, b)  y = Mul(r, a) }"), home / f"fused-{dtype}/model.onnx")
+    for kind, body in WRAPPING.items():
+        save(model(kind, "int32", body), home / f"{kind}/model.onnx")
     return home
 
 
@@ -68,6 +79,14 @@ def test_only_the_request_that_overflows_fails(server, kind, dtype):
     assert before == after == {"y": expected}
     assert "divides the smallest integer by -1" in bad["error"]
     assert server.outputs(name, {"a": [], "b": []}) == {"y": []}
+
+
+@pytest.mark.parametrize("kind", WRAPPING)
+def test_a_divisor_that_wraps_round_to_minus_one_is_checked(server, kind):
+    good = {"a": np.array([7], np.int32), "b": np.array([1], np.int32)}
+    assert direct(model(kind, "int32", WRAPPING[kind]), good)["y"].tolist() == [-7]
+    assert server.outputs(kind, {"a": [7], "b": [1]}) == {"y": [-7]}
+    assert_error(server.predict(kind, {"a": [-(2**31)], "b": [1]}), 400, "divides the smallest integer by -1")
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
@@ -106,7 +125,7 @@ def test_constants_that_overflow_end_no_process(tmp_path):
     [
         "{ y = Div(a, one) }",
         "{ k = Constant<value_ints = [-2]>()  y = Div(a, k) }",
-        "{ s = Shape(b)  d = Mul(s, s)  y = Div(a, d) }",
+        "{ s = Shape(b)  d = Max(s, one)  y = Div(a, d) }",
         "{ f = Cast<to = 1>(a)  g = Tanh(f)  h = Exp(f)  q = Div(g, h)  y = Cast<to = 7>(q) }",
         "{ y = local.divide(a, one) }" + _DIVIDE,
     ],
