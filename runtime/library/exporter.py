@@ -1,4 +1,4 @@
-"""The export itself. Only a worker imports this."""
+"""Exports a transformers model to ONNX, and checks the graph. Only a worker process imports this."""
 
 import inspect
 import json
@@ -18,10 +18,10 @@ from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.sources.pretrained import CONFIG, EXPORT_RECORD, GRAPHS, MODULES, read_json
 
-_SAFELY = {"trust_remote_code": False, "local_files_only": True}
+_NO_REMOTE_CODE = {"trust_remote_code": False, "local_files_only": True}
 _TOLERANCE = 1e-4  # of an output's largest value, or absolute below 1
 _OUTPUTS = ("logits", "pred_boxes", "start_logits", "end_logits", "last_hidden_state", "pooler_output")
-_GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "EncoderDecoderModel")
+_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "EncoderDecoderModel")
 _WORDS = "Stocks fell while a small café in Zürich served 12 cats, and nobody minded the rain at all.".split()  # noqa: SIM905
 _LONGEST_CHECKED = 512
 
@@ -30,32 +30,32 @@ class Exporter:
     def __init__(self, source: Path, target: Path) -> None:
         self._graph = target / GRAPHS[0]
         with failing_as(LoadError, "transformers can't load it"):
-            self._model, unused = _load(source)
+            self._model, lacks_pooler = _load(source)
             self._takes_images = self._model.main_input_name == "pixel_values"
             if self._takes_images:
-                self._processor = transformers.AutoImageProcessor.from_pretrained(source, **_SAFELY)
+                self._processor = transformers.AutoImageProcessor.from_pretrained(source, **_NO_REMOTE_CODE)
             elif self._model.main_input_name == "input_ids":
-                self._processor = transformers.AutoTokenizer.from_pretrained(source, **_SAFELY)
+                self._processor = transformers.AutoTokenizer.from_pretrained(source, **_NO_REMOTE_CODE)
                 # Given no vocabulary, transformers makes one up, in which every word is unknown.
                 if self._processor.get_vocab().keys() - self._processor.get_added_vocab().keys():
                     self._processor.backend_tokenizer.save(str(target / "tokenizer.json"))
             else:
                 raise LoadError(f"only text and image models are exported, and it takes {self._model.main_input_name}")
-            self._samples = list(self._images() if self._takes_images else self._texts())
+            self._samples = list(self._sample_images() if self._takes_images else self._sample_texts())
             with torch.no_grad():
                 given = self._model(**self._samples[0])
         self._outputs = [name for name in _OUTPUTS if given.get(name) is not None]
         if "last_hidden_state" not in self._outputs[:1]:  # a head's own outputs are all that its callers read
             self._outputs = [name for name in self._outputs if name not in _OUTPUTS[-2:]]
-        elif unused or not self._takes_images:
+        elif lacks_pooler or not self._takes_images:
             self._outputs = self._outputs[:1]
 
     def write(self) -> None:
         first = self._samples[0]
-        shapes = {name: self._free_axes(name) for name in first}
+        shapes = {name: self._dynamic_axes(name) for name in first}
         with failing_as(LoadError, "torch can't export it"):
             program = torch.onnx.export(
-                _ByPosition(self._model, list(first), self._outputs).eval(),
+                _PositionalModel(self._model, list(first), self._outputs).eval(),
                 tuple(first.values()),
                 input_names=list(first),
                 output_names=self._outputs,
@@ -86,14 +86,14 @@ class Exporter:
         self._graph.with_name(EXPORT_RECORD).write_text(json.dumps(versions | {"largest_difference": largest}))
         return largest
 
-    def _free_axes(self, name: str) -> dict[int, str]:
+    def _dynamic_axes(self, name: str) -> dict[int, str]:
         if not self._takes_images:
             return {0: "batch", 1: "tokens"}
         shapes = [sample[name].shape for sample in self._samples]
         sides = {2: "height", 3: "width"}
         return {0: "batch"} | (sides if len({shape[1:] for shape in shapes}) > 1 else {})
 
-    def _texts(self) -> Iterator[dict[str, Any]]:
+    def _sample_texts(self) -> Iterator[dict[str, Any]]:
         """A padded batch comes first, since the export would fix an axis of size 1."""
         tokenizer, parameters = self._processor, inspect.signature(self._model.forward).parameters
         positions = getattr(self._model.config, "max_position_embeddings", 0) - 2
@@ -105,7 +105,7 @@ class Exporter:
             if encoded["input_ids"].numel():  # with no special tokens, an empty text has none at all
                 yield {name: tensor for name, tensor in encoded.items() if name in parameters}
 
-    def _images(self) -> Iterator[dict[str, Any]]:
+    def _sample_images(self) -> Iterator[dict[str, Any]]:
         from PIL import Image
 
         random = np.random.default_rng(0)
@@ -115,7 +115,7 @@ class Exporter:
             yield {"pixel_values": prepared["pixel_values"]}
 
 
-class _ByPosition(torch.nn.Module):  # type: ignore[misc]
+class _PositionalModel(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any, inputs: list[str], outputs: list[str]) -> None:
         super().__init__()
         self.model, self._inputs, self._outputs = model, inputs, outputs
@@ -126,7 +126,7 @@ class _ByPosition(torch.nn.Module):  # type: ignore[misc]
 
 
 def _load(source: Path) -> tuple[Any, bool]:
-    """Also gives whether the pooler has no weights in the file, and so must not be used."""
+    """The model, and whether its pooler's weights are missing from the file, so that the pooler must not be used."""
     config = read_json(source, CONFIG)
     name = config["architectures"][0]
     is_encoder = name.endswith(("ForMaskedLM", "ForPreTraining")) or any(
@@ -134,7 +134,7 @@ def _load(source: Path) -> tuple[Any, bool]:
     )
     if "auto_map" in config or not hasattr(transformers, name):
         raise LoadError(f"{quote(name)} needs the repository's own code, which is never run")
-    if name.endswith(_GENERATES) and not is_encoder:
+    if name.endswith(_GENERATIVE_SUFFIXES) and not is_encoder:
         raise LoadError(f"{quote(name)} generates text, which is not supported")
     model, report = (transformers.AutoModel if is_encoder else getattr(transformers, name)).from_pretrained(
         source,
@@ -142,7 +142,7 @@ def _load(source: Path) -> tuple[Any, bool]:
         dtype=torch.float32,
         attn_implementation="eager",
         output_loading_info=True,
-        **_SAFELY,
+        **_NO_REMOTE_CODE,
     )
     # transformers fills what is missing with random numbers.
     missing = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]

@@ -1,51 +1,79 @@
-"""What a task is made of."""
+"""A task is a preprocessor, the model's `forward` and a postprocessor. A `TaskDefinition` says how to make one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
-from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.tasks.config import TaskConfig
 
 Options: TypeAlias = Mapping[str, Any]
 """What one request asks for beside its inputs, such as `truncate`."""
 
 
-class Front(Protocol):
-    """Turns one row of a task's inputs into the model's. Any thread may call it."""
+class Preprocessor(ABC):
+    """Turns one row of a task's inputs into the model's inputs. Any thread may call it."""
 
-    stage: str
-    notes: tuple[str, ...]
-    """The values that it gives for the reply to mention."""
-    padding: Mapping[str, int] | None
-    """What each of the model's inputs may be padded with."""
+    inputs: tuple[TensorSpec, ...]
+    """The inputs of the task's method."""
+    stage = "preprocess"
+    """Its name in traces and timings."""
+    notes: tuple[str, ...] = ()
+    """The names of values that it gives beside the model's inputs, for the reply to mention."""
+    padding: Mapping[str, int] | None = None
+    """The value that pads each of the model's inputs, if they may be padded."""
 
+    @abstractmethod
     def __call__(self, row: Values, options: Options) -> Values: ...
 
-    def example(self) -> Values: ...
+    @abstractmethod
+    def example(self) -> Values:
+        """One row, which is run at load time to find the outputs' types and shapes."""
 
     def weight(self, row: Values) -> int:
-        """About how much work the row is, in characters of text."""
+        """About how much work the row is, in characters of text. The default keeps it off the event loop."""
+        return 2**14
 
 
-class Back(Protocol):
-    """Turns the model's output for one row into the task's."""
+class Postprocessor(ABC):
+    """Turns the model's output for one row into one row of the task's outputs. Any thread may call it."""
 
-    stage: str
+    output: str
+    """The one output of `forward` that it reads."""
+    stage = "postprocess"
+    """Its name in traces and timings."""
+    labels: tuple[str, ...] | None = None
+    """The classes of its output `scores`."""
 
-    def __call__(self, output: Any, options: Options) -> Values: ...
+    @abstractmethod
+    def __call__(self, output: Array, options: Options) -> Values: ...
+
+
+@dataclass(frozen=True)
+class TaskDefinition:
+    """Each function gets the model's config and its method `forward`, and raises LoadError to refuse the model."""
+
+    method: str
+    recognise: Callable[[TaskConfig, MethodSpec], str | None]
+    """The name of the file which shows that a model has this task, or None."""
+    preprocessor: Callable[[TaskConfig, MethodSpec], Preprocessor]
+    postprocessor: Callable[[TaskConfig, MethodSpec], Postprocessor]
 
 
 @dataclass(frozen=True)
 class Task:
+    """One model's task, ready to run."""
+
     name: str
     method: MethodSpec
-    front: Front
+    front: Preprocessor
     forward: MethodSpec
     output: str
     """The one output of `forward` that it reads."""
-    back: Back
+    back: Postprocessor
     decided: Mapping[str, dict[str, Any]]
-    """Each decision's value, and the file that it came from."""
+    """Each setting's value, and the file that it came from."""
 
     def finish(self, values: Values, options: Options) -> Values:
         return self.back(values[self.output], options)
@@ -56,3 +84,10 @@ class Task:
 
     def run_row(self, run: Callable[[Values], Values], row: Values, options: Options) -> Values:
         return self.finish(run(self.model_inputs(row, options)), options)
+
+
+def image_processor(config: TaskConfig, forward: MethodSpec) -> Preprocessor:
+    """The preprocessor of the image tasks. Pillow is imported here, so that a text model never pays for it."""
+    from modelpool.runtime.tasks.images import ImageProcessor
+
+    return ImageProcessor(config, forward)

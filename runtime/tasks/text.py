@@ -1,56 +1,61 @@
-"""Text to token ids, cut to the model's length as its reference library cuts it."""
+"""Turns text into token ids, truncated to the model's length as its reference library truncates it."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, TooLargeError, quote, unknown
-from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.sources.pretrained import CONFIG, SENTENCE_CONFIGS, SENTENCE_MODEL_CONFIG, TOKENIZER_CONFIG
 from modelpool.runtime.tasks.config import DEFAULT, TaskConfig
-from modelpool.runtime.tasks.task import Options
-from modelpool.runtime.tasks.tokenizer_files import open_tokenizer
+from modelpool.runtime.tasks.task import Options, Preprocessor
 
 MAX_CHARACTERS = 1_000_000
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 _CHARACTERS_A_TOKEN = 6
-_TOKENS_NEAR_A_CUT = 128  # which a cut might change, so none of them is used
-# Their positions begin after the padding's id.
+_TOKENS_NEAR_A_CUT = 128  # cutting the characters might change the last tokens, so this many go unused
+# These models' positions begin after the padding's id.
 _TWO_POSITIONS_UNUSED = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 _NO_LIMIT = 10**8  # transformers writes 1e30 for none
 _EXAMPLES = {"query": "Where did the cat sit?", "text": "A cat sat on the mat."}
 
 
-class Tokeniser:
+class TextProcessor(Preprocessor):
     stage = "tokenise"
-    notes: tuple[str, ...] = ("tokens", "truncated")
-    padding: Mapping[str, int] | None
+    notes = ("tokens", "truncated")
 
-    def __init__(self, facts: TaskConfig, forward: MethodSpec, names: tuple[str, ...]) -> None:
-        """`names` are the task's text inputs: one, or the two of a pair."""
-        if strange := {spec.name for spec in forward.required_inputs} - {IDS, MASK, TYPES}:
-            raise LoadError(f"the graph takes {quote(sorted(strange))}, which a tokeniser doesn't give")
-        self._names, self._dtypes = names, {spec.name: spec.numpy_dtype for spec in forward.required_inputs}
-        self._tokenizer, self._side = open_tokenizer(facts)
-        self._encode_whole = lru_cache(2)(self._encode)  # a query comes with each of its texts
-        self._layouts = {count: _layout(self._tokenizer, count) for count in range(1, len(names) + 1)}
-        self._max_tokens = _max_tokens(facts)
+    def __init__(
+        self, config: TaskConfig, forward: MethodSpec, required: tuple[str, ...], optional: tuple[str, ...] = ()
+    ) -> None:
+        """`required` and `optional` name the task's text inputs: one, or the two of a pair."""
+        from modelpool.runtime.tasks.tokenizer_files import open_tokenizer  # an image model needs no tokenizers
+
+        if others := {spec.name for spec in forward.required_inputs} - {IDS, MASK, TYPES}:
+            raise LoadError(f"the graph takes {quote(sorted(others))}, which a tokeniser doesn't give")
+        self._names = names = required + optional
+        self.inputs = tuple(TensorSpec(name, "string", (-1,), optional=name in optional) for name in names)
+        self._example = {name: _EXAMPLES.get(name, _EXAMPLES["text"]) for name in required}
+        self._dtypes = {spec.name: spec.numpy_dtype for spec in forward.required_inputs}
+        tokenizer, self._side, self._gives_types = open_tokenizer(config)
+        self._encode = partial(_encode, tokenizer)
+        # A query comes again with each of its texts. Caching a bound method would make a reference cycle.
+        self._encode_whole = lru_cache(2)(self._encode)
+        self._layouts = {count: _layout(tokenizer, count) for count in range(1, len(names) + 1)}
+        self._max_tokens = _max_tokens(config)
         if self._max_tokens <= max(map(len, self._layouts.values())):
             raise LoadError(f"max_tokens is {self._max_tokens}, which leaves no room beside the special tokens")
-        self._truncate = facts.decide("truncate", (True, DEFAULT))
-        self._prompts = facts.sentence_model_config().get("prompts") or {}
-        default_prompt = self._prompts.get(facts.sentence_model_config().get("default_prompt_name"))
-        self.prompt = facts.decide("prompt", (default_prompt or None, SENTENCE_MODEL_CONFIG)) or ""
-        self.has_prompts = bool(self.prompt or any(self._prompts.values()))
-        pad_id = facts.config.get("pad_token_id") or 0
+        self._truncate = config.decide("truncate", (True, DEFAULT))
+        self._prompts = config.prompts
+        default_prompt = self._prompts.get(config.sentence_model_config.get("default_prompt_name", ""))
+        self._default_prompt = config.decide("prompt", (default_prompt or None, SENTENCE_MODEL_CONFIG)) or ""
+        pad_id = config.model.get("pad_token_id") or 0
         fills = {IDS: pad_id, MASK: 0, TYPES: 0}
         self.padding = {name: fills[name] for name in self._dtypes} if MASK in self._dtypes else None
 
     def example(self) -> Values:
-        return {name: np.array([_EXAMPLES[name]], object) for name in self._names if name in _EXAMPLES}
+        return {name: np.array([text], object) for name, text in self._example.items()}
 
     def weight(self, row: Values) -> int:
         return sum(len(texts[0]) for texts in row.values())
@@ -74,10 +79,10 @@ class Tokeniser:
             )
         ids: list[int] = []
         types: list[int] = []
-        for part, token, kind in layout:
+        for part, token, type_id in layout:
             start = whole[part] - kept[part] if part is not None and from_left else 0
             ids += [token] if part is None else parts[part][start : start + kept[part]]
-            types += [kind] * (len(ids) - len(types))
+            types += [type_id if self._gives_types else 0] * (len(ids) - len(types))
         if not ids:
             raise InvalidInputError("the text has no tokens")
         given = {IDS: ids, TYPES: types, MASK: [1] * len(ids)}
@@ -85,7 +90,7 @@ class Tokeniser:
         return inputs | {"tokens": np.array([len(ids)]), "truncated": np.array([kept != whole])}
 
     def _ids(self, texts: list[str], from_left: bool) -> list[list[int]]:
-        """Of a long text, only enough to fill the model."""
+        """Each text's token ids. Only as much of a long text is tokenised as fills the model."""
         enough, parts = self._max_tokens + _TOKENS_NEAR_A_CUT, []
         for text in texts:
             size = enough * _CHARACTERS_A_TOKEN
@@ -96,21 +101,22 @@ class Tokeniser:
             return [*map(self._encode_whole, texts)]
         return parts
 
-    def _encode(self, text: str) -> list[int]:
-        # Only the batch calls let go of Python's lock.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
-
     def _prompt(self, options: Options) -> str:
         if (name := options.get("prompt_name")) is None:
-            return self.prompt
+            return self._default_prompt
         if name not in self._prompts:
             raise InvalidInputError(unknown("prompt_name", name, self._prompts))
         return str(self._prompts[name])
 
 
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    # Only the batch calls release the GIL.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
+
+
 def _longest_first(lengths: list[int], room: int) -> list[int]:
-    """The library's own truncation also builds every overflowing window, and for a pair every two of them."""
+    """How many tokens each text keeps. The library's truncation is slow, as it builds every overflowing window."""
     if sum(lengths) <= room:
         return lengths
     if len(lengths) == 1:
@@ -129,14 +135,14 @@ def _layout(tokenizer: Any, count: int) -> list[tuple[int | None, int, int]]:
     return layout
 
 
-def _max_tokens(facts: TaskConfig) -> int:
-    config, tokenizer_config = facts.config, facts.file(TOKENIZER_CONFIG)
-    positions = config.get("max_position_embeddings", 0) - 2 * (config.get("model_type") in _TWO_POSITIONS_UNUSED)
+def _max_tokens(config: TaskConfig) -> int:
+    model, tokenizer_config = config.model, config.file(TOKENIZER_CONFIG)
+    positions = model.get("max_position_embeddings", 0) - 2 * (model.get("model_type") in _TWO_POSITIONS_UNUSED)
     positions = positions if positions > 0 else _NO_LIMIT
     stated = tokenizer_config.get("model_max_length", tokenizer_config.get("max_len", _NO_LIMIT))
-    most = facts.decide(
+    most = config.decide(
         "max_tokens",
-        (facts.sentence_config().get("max_seq_length"), SENTENCE_CONFIGS[0]),
+        (config.sentence_config.get("max_seq_length"), SENTENCE_CONFIGS[0]),
         (stated if stated <= positions and stated < _NO_LIMIT else None, TOKENIZER_CONFIG),
         (positions if positions < _NO_LIMIT else None, CONFIG),
     )

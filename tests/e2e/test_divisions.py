@@ -31,7 +31,8 @@ BODIES = {
 }
 WRAPPING = {
     "constants": """{ p = Constant<value = int32 {256}>()  r = Constant<value = int32 {255}>()
-        x = Constant<value = int32 {257}>()  q = Mul(p, p)  s = Mul(q, r)  v = Add(s, r)  k = Mul(v, x)  y = Div(a, k) }""",
+        x = Constant<value = int32 {257}>()  q = Mul(p, p)  s = Mul(q, r)  v = Add(s, r)
+        k = Mul(v, x)  y = Div(a, k) }""",
     "sizes": """{ n = Size(b)  s = Cast<to = 6>(n)  f = Constant<value = int32[4] {3, 5, 17, 257}>()
         p = Constant<value = int32 {256}>()  q = Mul(p, p)  r = Add(q, s)  g = ReduceProd(f)
         k = Mul(r, g)  y = Div(a, k) }""",

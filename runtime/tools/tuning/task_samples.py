@@ -1,4 +1,4 @@
-"""A user's own texts or images, as requests for a task's model, and how far two models' answers to them agree."""
+"""Reads a user's sample texts or images for tuning, and measures how far two models' answers to them differ."""
 
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +17,7 @@ _IMAGES = (".jpg", ".jpeg", ".png", ".webp")
 
 
 def read_samples(path: Path, task: Task) -> list[Values]:
-    """A folder's images, or a file's lines, in which a tab parts the two texts of a pair."""
+    """A folder's images, or a file's lines, in which a tab separates the two texts of a pair."""
     takes_images = "image" in task.method.inputs_by_name
     if path.is_dir() != takes_images:
         wanted = "a folder of images" if takes_images else "a file with a text on each line"
@@ -40,12 +40,12 @@ def read_samples(path: Path, task: Task) -> list[Values]:
 
 
 def disagreement(task: Task, got: list[Values], exact: list[Values]) -> tuple[float, str | None]:
-    """The error that a tolerance bounds, and the same in the task's own terms."""
+    """The error to compare with the tolerance, and a description of the agreement, such as "cosine 0.9998"."""
     first = task.method.output_names[0]
     ours, theirs = (np.concatenate([task.finish(one, {})[first] for one in answers]) for answers in (got, exact))
-    if first == "label":
+    if ours.dtype.hasobject:
         return float(np.mean(ours != theirs)), f"{np.mean(ours == theirs):.1%} of labels"
-    if first == "score":
+    if first != "embedding":
         return relative_error(ours, theirs), None
     ours, theirs = (one.astype(np.float64) / np.linalg.norm(one, axis=1, keepdims=True) for one in (ours, theirs))
     least = float(np.nan_to_num((ours * theirs).sum(1), nan=-1).min())
@@ -54,14 +54,14 @@ def disagreement(task: Task, got: list[Values], exact: list[Values]) -> tuple[fl
 
 def _images(folder: Path) -> dict[str, Values]:
     files = sorted(file for file in folder.rglob("*") if file.suffix.lower() in _IMAGES and file.name[0] != ".")
-    return {file.name: {"image": file.read_bytes()} for file in _spread(files)}
+    return {file.name: {"image": file.read_bytes()} for file in _evenly_spaced(files)}
 
 
 def _texts(file: Path, names: list[str]) -> dict[str, Values]:
     lines = [pair for pair in enumerate(file.read_text("utf-8-sig").split("\n"), 1) if pair[1].strip()]
-    parts = {number: line.split("\t", len(names) - 1) for number, line in _spread(lines)}
+    parts = {number: line.split("\t", len(names) - 1) for number, line in _evenly_spaced(lines)}
     return {f"line {number}": dict(zip(names, texts, strict=False)) for number, texts in parts.items()}
 
 
-def _spread(items: list[Item]) -> list[Item]:
+def _evenly_spaced(items: list[Item]) -> list[Item]:
     return items[:: -(-len(items) // MOST_SAMPLES) or 1]

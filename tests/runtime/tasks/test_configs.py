@@ -16,7 +16,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from modelpool.runtime import InvalidInputError, LoadError, MethodSpec, TensorSpec, load
 from modelpool.runtime.core.settings import TaskSettings
 from modelpool.runtime.library.export import export
-from modelpool.runtime.tasks.config import Facts
+from modelpool.runtime.tasks.config import TaskConfig
 from modelpool.runtime.tasks.images import PROCESSORS, ImageProcessor
 from support import tasks
 from support.samples import photo, saved
@@ -44,7 +44,7 @@ CHOICES = {
 
 def our_pixels(folder):
     forward = MethodSpec("forward", (TensorSpec("x", "float32", None),), ())
-    processor = ImageProcessor(Facts(folder, TaskSettings()), forward)
+    processor = ImageProcessor(TaskConfig(folder, TaskSettings()), forward)
     return [processor({"image": [content]}, {})["x"][0] for content in PICTURES]
 
 

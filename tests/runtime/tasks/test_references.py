@@ -15,7 +15,7 @@ from transformers.image_utils import load_image
 
 from modelpool.runtime import MethodSpec, TensorSpec
 from modelpool.runtime.core.settings import TaskSettings
-from modelpool.runtime.tasks.config import Facts
+from modelpool.runtime.tasks.config import TaskConfig
 from modelpool.runtime.tasks.images import PROCESSORS, ImageProcessor
 from support.samples import TEXTS, images
 
@@ -99,6 +99,6 @@ def test_each_processor_gives_transformers_own_pixels(tmp_path, name, given):
         json.dumps({"image_processor_type": f"{name}ImageProcessor", **given})
     )
     forward = MethodSpec("forward", (TensorSpec("x", "float32", None),), ())
-    ours, theirs = ImageProcessor(Facts(tmp_path, TaskSettings()), forward), prepared(tmp_path)
+    ours, theirs = ImageProcessor(TaskConfig(tmp_path, TaskSettings()), forward), prepared(tmp_path)
     for content, expected in zip(PICTURES, theirs, strict=True):
         np.testing.assert_array_equal(ours({"image": [content]}, {})["x"], expected["pixel_values"])
