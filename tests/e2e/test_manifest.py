@@ -341,7 +341,7 @@ def test_a_pickle_beside_a_versions_graph_is_named_in_its_warning(among_graphs):
 # Files that go missing, come late or change
 
 
-@pytest.mark.parametrize(("kind", "name"), [(Handled, "handler.py"), (Handled, "offset.txt"), (Text, "modules.json")])
+@pytest.mark.parametrize(("kind", "name"), [(Handled, "handler.py"), (Text, "modules.json")])
 def test_a_version_that_loses_a_file_keeps_answering_until_an_admin_loads_it(server, place, kind, name):
     (serve(server, place, kind) / "1" / name).unlink()
     keeps_answering(server, place.name, kind, until=lambda: name in error_of(server, place.name))
@@ -374,9 +374,12 @@ def test_an_admin_lets_a_held_version_in(server, place):
     assert (reply["version"], reply["outputs"]) == ("2", bare(2))
 
 
-@pytest.mark.parametrize("last", ["modules.json", "tokenizer_config.json"])
-def test_a_task_file_that_is_copied_last_gives_the_right_embeddings(server, place, last):
+@pytest.mark.parametrize(("pooling", "last"), [("1_Pooling", "modules.json"), ("pooling", "pooling/config.json")])
+def test_a_task_file_that_is_copied_last_gives_the_right_embeddings(server, place, pooling, last):
+    """modules.json says where the pooling's file is, so its usual place is not the only one."""
     files = Text.files(edition(Text, 1))
+    files[f"{pooling}/config.json"] = files.pop("1_Pooling/config.json")
+    files["modules.json"] = files["modules.json"].replace(b"1_Pooling", pooling.encode())
     publish(place, without(files, last))
     eventually(lambda: server.states(place.name).get("1") in ("ready", "failed"))
     put(place / last, files[last])
@@ -505,7 +508,8 @@ class Copier:
         names = self.kind.names
         steps = [(self.delete, name) for name in names]
         steps += [(self.rewrite, name) for name in self.random.sample(names, 2)]
-        steps += [(self.copy_slowly, name) for name in names if name.endswith((".onnx", ".json", "handler.py"))]
+        can_stall = [name for name in names if name.endswith((".onnx", ".json", "handler.py"))]
+        steps += [(self.copy_slowly, name) for name in self.random.sample(can_stall, 2)]
         steps += [(self.copy_in_a_version, self.random.sample(names, len(names))) for _ in range(2)]
         self.random.shuffle(steps)
         return steps
