@@ -10,9 +10,10 @@ from modelpool.runtime.core.errors import InvalidInputError, LoadError, Modelpoo
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.sources.layout import StoredVersion
+from modelpool.runtime.sources.manifest import Manifest
 
-# A tokenizer.json holds all that these do.
-_SPARE_DESCRIPTIONS = ("vocab.txt", "special_tokens_map.json", "added_tokens.json")
+# A tokenizer.json holds all that the first three do.
+_SPARE_DESCRIPTIONS = ("vocab.txt", "special_tokens_map.json", "added_tokens.json", "export.json")
 _form = attrgetter("name", "dtype", "shape", "optional")
 
 
@@ -30,8 +31,7 @@ def missing_files(new: StoredVersion, last: LastLoad) -> LoadError | None:
         )
         lost = [path.name for path in gone] + [old.main.name] * (old.main != now.main)
     else:
-        missing = {*map(_short_name, old.descriptions)} - {*map(_short_name, now.descriptions), *_SPARE_DESCRIPTIONS}
-        lost = sorted(missing)
+        lost = sorted(_description_names(old) - _description_names(now) - {*_SPARE_DESCRIPTIONS})
         lost += [old.handler.name] if old.handler and not now.handler else []
     if old.settings and not now.settings and new.settings != last.stored.settings:
         lost.append(old.settings.name)
@@ -47,9 +47,9 @@ def missing_abilities(new: ModelInfo, last: LastLoad) -> LoadError | None:
     return _held(lost, last) if lost else None
 
 
-def _short_name(description: Path) -> str:
-    """With its folder, if that is a module's, such as `1_Pooling`."""
-    return "/".join(description.parts[-2 if description.parent.name[1:2] == "_" else -1 :])
+def _description_names(manifest: Manifest) -> set[str]:
+    top = min((path.parent for path in manifest.descriptions), default=Path())
+    return {str(path.relative_to(top)) for path in manifest.descriptions}
 
 
 def _held(lost: list[str], last: LastLoad) -> LoadError:

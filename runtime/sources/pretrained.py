@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.sources.places import VERSION_NAME
 
 CONFIG = "config.json"
 EXPORT_RECORD = "export.json"
@@ -59,7 +60,9 @@ def descriptions_of(model: Path) -> list[Path]:
     """Whether or not they exist."""
     if (folder := folder_of(model)) is None:
         return []
-    return [*dict.fromkeys([*(folder / name for name in DESCRIPTIONS), *sorted(folder.glob(f"[0-9]_*/{CONFIG}"))])]
+    modules = folder.glob(f"*/{CONFIG}") if (folder / MODULES).exists() else ()  # which may name any folder
+    own = sorted(path for path in modules if not VERSION_NAME.fullmatch(path.parent.name))
+    return [*dict.fromkeys([*(folder / name for name in (*DESCRIPTIONS, EXPORT_RECORD)), *own])]
 
 
 def deciding_files(folder: Path) -> list[str]:
@@ -85,6 +88,10 @@ def sentence_config_in(folder: Path) -> str:
 
 def needs_export(model: Path | bytes) -> bool:
     return isinstance(model, Path) and model.suffix.lower() == ".safetensors"
+
+
+def was_exported(folder: Path) -> bool:
+    return (folder / EXPORT_RECORD).is_file()
 
 
 def read_json(folder: Path, name: str, kind: type = dict) -> Any:

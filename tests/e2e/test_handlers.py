@@ -71,16 +71,15 @@ def predict(country: Annotated[list[str], Field(examples=[["FR"]])], year: int =
     return {"rate": [{("FR", 2024): 0.2}[one, year] for one in country]}
 """
 COUNTER = """
-import time
-from pathlib import Path
+import os, time
 
 calls = 0
 
 def predict(caller: str) -> dict:
     global calls
     calls += 1
-    time.sleep(0.01)
-    with Path(__file__).parent.with_name("callers").open("a") as file:
+    time.sleep(1.5 if caller == "impatient" else 0.01)
+    with open(os.environ["CALLERS"], "a") as file:
         print(caller, file=file)
     return {"calls": calls}
 """
@@ -134,7 +133,7 @@ def test_annotations_give_the_inputs_and_each_model_has_its_own_modules(server):
         ["gain", "country"],
         ["forward", "predict"],
     )
-    assert server.outputs("one", {"x": [[2]]}) == server.outputs("lone", [[1]]) == {"y": [[4]]}
+    assert server.outputs("one", {"x": [[2]]}, method="forward") == server.outputs("lone", [[1]]) == {"y": [[4]]}
     assert_error(server.predict("one", {"amount": ["1"], "country": ["de"]}), 400, '"amount"')
     assert_error(server.predict("one", ROW | {"amount": [-1, 1]}), 400, "an amount can't be negative")
     assert_error(server.predict("one", ROW, outputs=["gian"]), 400, 'did you mean "gain"')
@@ -241,9 +240,8 @@ def test_code_runs_only_by_consent(tmp_path):
     write(tmp_path / "star/utils.py", AROUND)
     (around(tmp_path / "wide", 1) / "handler.py").write_text(AROUND, "utf-16")
     with serving(tmp_path) as server:
-        for name in ("ours", "star", "wide"):
+        for name in ("ours", "theirs", "star", "wide"):
             assert_error(server.predict(name, {"x": [[1]]}), 503, "--trust-models")
-        assert server.outputs("theirs", [[1]]) == {"y": [[2]]}
     assert not (tmp_path / "ran").exists()
 
 
@@ -268,7 +266,8 @@ def test_edits_are_swapped_in_and_broken_ones_leave_the_last_good_one(tmp_path):
 
 def test_a_handler_sees_each_request_once_and_in_one_process(tmp_path):
     write(path := tmp_path / "counter/handler.py", COUNTER)
-    with serving(path.parent, "--trust-models", "--cpus", 2, "--poll-interval", 0.05) as server:
+    flags = "--trust-models", "--cpus", 2, "--poll-interval", 0.05
+    with serving(path.parent, *flags, env={"CALLERS": str(tmp_path / "callers")}) as server:
         with ThreadPoolExecutor(10) as threads:
             counts = [*threads.map(lambda _: server.outputs("counter", "a caller")["calls"], range(50))]
         assert sorted(counts) == [*range(1, 51)]
@@ -276,6 +275,9 @@ def test_a_handler_sees_each_request_once_and_in_one_process(tmp_path):
         eventually(lambda: server.metric("modelpool_loads_total", outcome="loaded") == 2)
         assert (tmp_path / "callers").read_text().count("a caller") == 50
         assert server.outputs("counter", "a caller") == {"calls": 1}
+        with server.sending("/predict", b'{"inputs": "impatient"}'):  # a caller who leaves wipes nothing
+            eventually(lambda: server.metric("modelpool_queue_depth") == 0 and server.get("/healthz").is_success)
+        assert server.outputs("counter", "a caller") == {"calls": 3}
 
 
 def test_sigterm_during_a_load_is_a_clean_exit(tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from modelpool.runtime.library.tuned import identity
+from modelpool.runtime.sources.manifest import read_lone_file
 from modelpool.runtime.tools.tuning.measurement import relative_error
 from support import models
 from support.server import run_cli, serving
@@ -61,7 +62,8 @@ def test_another_model_or_cpu_gets_the_exact_defaults(tmp_path):
     for name, change in changes.items():
         path = models.save(models.dense(), tmp_path / f"{name}.onnx")
         lines = [
-            f"tuned.{key} = {value!r}" for key, value in (identity(path, 2) | {"precision": "int8"} | change).items()
+            f"tuned.{key} = {value!r}"
+            for key, value in (identity(read_lone_file(path), 2) | {"precision": "int8"} | change).items()
         ]
         path.with_suffix(".toml").write_text("\n".join(lines))
     exact = models.direct(models.dense(), {"x": ROWS})["y"]

@@ -144,7 +144,7 @@ def _summary(error: BaseException, handler: Path) -> str:
 
 
 def _import(path: Path) -> Mapping[str, Any]:
-    folder = f"{path.parent}/"
+    folder = f"{path.parents[1]}/"
 
     def refuse_writes(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and str(arguments[0]).startswith(folder):

@@ -190,17 +190,17 @@ def test_a_slow_model_answers_with_batching_on(warm):
 )
 def test_only_cheap_bounded_models_run_on_the_loop(warm, monkeypatch, model, cost, inline):
     monkeypatch.setattr(warmup, "fastest", lambda _: [cost])
-    assert warm(model).describe()["pool"]["inline"] == inline
+    assert warm(model).describe()[0]["inline"] == inline
 
 
 @pytest.mark.parametrize("mode", ["auto", "on"])
 def test_a_run_of_texts_is_kept_brief_in_either_mode(warm, monkeypatch, mode):
     monkeypatch.setattr(warmup, "fastest", lambda _: [LONGEST_BATCH / 4.5])
     pool = warm(tasks.text_graph(), batching=mode)
-    row = {name: np.ones_like(value[:1]) for name, value in pool.trial.sample.items()}
+    row = {name: np.ones_like(value[:1]) for name, value in pool.info.examples["forward"].items()}
     pool.pad_with(Batcher(Pad(pool.info.bare, dict.fromkeys(row, 0)), True, "as if proven"))
     monkeypatch.setattr(AwaitedJob, "pads", True)
-    assert run_together(pool, [row] * 40)[1] == 4 * len(pool.trial.sample["input_ids"])
+    assert run_together(pool, [row] * 40)[1] == 4 * len(pool.info.examples["forward"]["input_ids"])
 
 
 def test_the_queue_is_bounded_and_deadlines_stop_runs(warm):
