@@ -12,12 +12,22 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # workers are started by
 import grpc
 from google.protobuf.json_format import ParseDict
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1.health_pb2 import DESCRIPTOR as HEALTH_FILE
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from modelpool.runtime.core.errors import InvalidInputError, LoadError, NotReadyError
+from modelpool.runtime.core.errors import (
+    InvalidInputError,
+    LoadError,
+    ModelpoolError,
+    NotFoundError,
+    NotReadyError,
+    OverloadedError,
+    TooLargeError,
+)
+from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.call import Reply
-from modelpool.service.errors import GRPC_CODES, CallerLeftError
+from modelpool.service.errors import GRPC_CODES, CallerLeftError, status_of
 from modelpool.service.inference import open_inference
 from modelpool.service.inference.infer import infer
 from modelpool.service.inference.state import Service
@@ -25,16 +35,18 @@ from modelpool.service.observers.record import Head, Record
 from modelpool.service.transports.grpc.call import GrpcCall
 from modelpool.service.transports.grpc.connections import MAX_CALLS, Connections
 from modelpool.service.transports.grpc.messages import POOL, SERVICE, message_class, parameters_of
+from modelpool.service.transports.grpc.reads import MessageReader
 
 _OPEN = ("ServerLive", "ServerReady")
 _ADMIN = ("RepositoryModelLoad", "RepositoryModelUnload")
-_HEALTH = health_pb2.HealthCheckResponse
-_SECONDS_BETWEEN_LOOKS = 0.2
+_HEALTH_SERVICE = "grpc.health.v1.Health"
+_WATCH_POLL_SECONDS = 0.2
+_MAX_REFLECTION_CALLS = 128
 _DEADLINES_DIFFER_BY = 0.05  # a client cancels at its own deadline, which comes a little before ours
 
 
 async def start(service: Service) -> int:
-    """Returns its port. It stops when the service closes."""
+    """Starts the gRPC server, and returns its port. It stops when the service closes."""
     settings = service.settings
     limits = {
         "max_receive_message_length": min(settings.max_body, 2**31 - 1),
@@ -44,15 +56,20 @@ async def start(service: Service) -> int:
         "so_reuseport": 0,
     }
     server = grpc.aio.server(options=[(f"grpc.{name}", value) for name, value in limits.items()])
-    calls = _Calls(service, connections := Connections(service.byte_budget, settings))
-    # On the wire these are unary calls. Taken as streams, their messages are read only when we ask.
-    handlers = {
-        one.name: grpc.stream_unary_rpc_method_handler(partial(calls.handle, one.name)) for one in SERVICE.methods
+    connections = Connections(service.byte_budget, settings)
+    calls = _Calls(service, connections)
+    # Unary calls are registered as streams, because grpcio reads a stream's messages only when we ask.
+    unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+    services = {
+        SERVICE.full_name: {one.name: unary(partial(calls.handle, one.name)) for one in SERVICE.methods},
+        _HEALTH_SERVICE: {
+            "Check": unary(partial(_with_status, calls.check_health)),
+            "Watch": stream(partial(_with_status, calls.watch_health)),
+        },
+        reflection.SERVICE_NAME: {"ServerReflectionInfo": stream(partial(_with_status, calls.reflect))},
     }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
-    POOL.AddSerializedFile(health_pb2.DESCRIPTOR.serialized_pb)
-    reflection.enable_server_reflection([SERVICE.full_name, "grpc.health.v1.Health"], server, POOL)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*one) for one in services.items()])
+    POOL.AddSerializedFile(HEALTH_FILE.serialized_pb)
     address = f"{f'[{settings.host}]' if ':' in settings.host else settings.host}:{settings.grpc_port}"
     try:
         if chain := settings.ssl_certfile:
@@ -73,11 +90,14 @@ async def start(service: Service) -> int:
 class _Calls:
     def __init__(self, service: Service, connections: Connections) -> None:
         self._service, self._keys, self._connections = service, service.keys, connections
+        self._reader = MessageReader(service.settings, connections)
+        self._reflection = reflection.aio.ReflectionServicer([SERVICE.full_name, _HEALTH_SERVICE], POOL)
+        self._reflection_slots = asyncio.Semaphore(_MAX_REFLECTION_CALLS)
 
     async def handle(self, name: str, _: object, context: Any) -> bytes:
         headers = {key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str}
         record = Record(Head("gRPC", f"/{SERVICE.full_name}/{name}", b"", headers), None)
-        record.is_inference, trailers = name == "ModelInfer", [("x-request-id", record.id.decode())]
+        record.is_inference = name == "ModelInfer"
         try:
             if self._service.keeps_details or self._service.settings.access_log:
                 record.client = context.peer().partition(":")[2].rpartition(":")[0]
@@ -86,28 +106,90 @@ class _Calls:
             if name in _ADMIN:
                 self._keys.check_admin(headers)
             reply = await (self._infer(record, context) if record.is_inference else self._answer(name, context))
-            self._connections.hold_until_sent(record, reply, context)
+            self._service.byte_budget.set_share(record, 0)
+            self._connections.hold_until_sent(reply, context)
         except asyncio.CancelledError:
             if (left := context.time_remaining()) is not None and left < _DEADLINES_DIFFER_BY:
                 record.status = 504
             raise
         except Exception as error:  # noqa: BLE001 - every failure gets a status
             record.status, _, message = self._service.explain(record, error)
-            context.set_code(grpc.StatusCode[GRPC_CODES.get(record.status, "INTERNAL")])
-            context.set_details(message)
             error.__traceback__ = None  # its frames hold the message, and would wait for the collector
-            reply = b""
         else:
             record.status = 200
         finally:
             self._service.byte_budget.set_share(record, 0)
             self._service.observe([record])
-        context.set_trailing_metadata(trailers)
+        context.set_trailing_metadata(trailers := (("x-request-id", record.id.decode()),))
+        if record.status != 200:
+            await context.abort(_code(record.status), message, trailers)
         return reply
+
+    async def check_health(self, context: Any) -> bytes:
+        """gRPC's standard check. It says what `/readyz` does."""
+        if not await self._asks_about_this_server(context):
+            raise NotFoundError("unknown service")
+        self._connections.hold_until_sent(reply := self._health(), context)
+        return reply
+
+    async def watch_health(self, context: Any) -> None:
+        is_known, last = await self._asks_about_this_server(context), b""
+        while not self._service.closed:
+            reply = self._health() if is_known else HealthCheckResponse(status="SERVICE_UNKNOWN").SerializeToString()
+            if reply != last:
+                await self._write(context, last := reply)
+            await asyncio.sleep(_WATCH_POLL_SECONDS)
+
+    async def reflect(self, context: Any) -> None:
+        async def requests() -> AsyncIterator[Any]:
+            while request := await self._read(context, reflection_pb2.ServerReflectionRequest):
+                yield request
+
+        if self._reflection_slots.locked():
+            raise OverloadedError(f"{_MAX_REFLECTION_CALLS} reflection calls are already open")
+        async with self._reflection_slots:
+            async for reply in self._reflection.ServerReflectionInfo(requests(), context):
+                await self._write(context, reply.SerializeToString())
+
+    def _health(self) -> bytes:
+        status = "SERVING" if _passes(self._service.check_ready) else "NOT_SERVING"
+        return bytes(HealthCheckResponse(status=status).SerializeToString())
+
+    async def _asks_about_this_server(self, context: Any) -> bool:
+        return (await self._read_unary(context, HealthCheckRequest)).service in ("", SERVICE.full_name)
+
+    async def _read(self, context: Any, kind: Any) -> Any:
+        """The next message of a call other than inference, or None at the call's end."""
+        if (message := await self._reader.read(context)) is None:
+            return None
+        if len(message) > SMALL:
+            raise TooLargeError(f"a {kind.__name__} may have {SMALL} bytes")
+        try:
+            return kind.FromString(message)
+        except DecodeError as error:
+            raise InvalidInputError(f"the message is not a {kind.__name__}") from error
+
+    async def _read_unary(self, context: Any, kind: Any) -> Any:
+        """The call's one message. It reads to the call's end, so that the client can leave no more in our memory."""
+        if (request := await self._read(context, kind)) is None:
+            raise InvalidInputError("the call has no message")
+        if await self._reader.read(context) is not None:
+            raise InvalidInputError("the call has more than one message")
+        return request
+
+    async def _write(self, context: Any, reply: bytes) -> None:
+        timer = self._connections.drop_later(context, self._service.settings.upload_timeout)
+        try:
+            await context.write(reply)
+        finally:
+            timer.cancel()
 
     async def _infer(self, record: Record, context: Any) -> bytes:
         answer: asyncio.Future[Reply | Exception] = asyncio.get_running_loop().create_future()
-        call = GrpcCall(await self._connections.read(context), context.time_remaining())
+        if (message := await self._reader.read(context)) is None:
+            raise InvalidInputError("the call has no message")
+        call = GrpcCall(message, context.time_remaining())
+        del message  # the call frees it once it is parsed
         inference = infer(
             self._service, call, record, lambda result: None if answer.done() else answer.set_result(result)
         )
@@ -120,13 +202,9 @@ class _Calls:
         return result[1]
 
     async def _answer(self, name: str, context: Any) -> bytes:
-        try:
-            request = message_class(f"{name}Request").FromString(await self._connections.read(context))
-        except DecodeError as error:
-            raise InvalidInputError(f"the message is not a {name}Request") from error
-        return bytes(
-            ParseDict(await self._fields(name, request), message_class(f"{name}Response")()).SerializeToString()
-        )
+        request = await self._read_unary(context, message_class(f"{name}Request"))
+        reply = ParseDict(await self._fields(name, request), message_class(f"{name}Response")())
+        return bytes(reply.SerializeToString())
 
     async def _fields(self, name: str, request: Any) -> dict[str, Any]:
         service = self._service
@@ -138,17 +216,12 @@ class _Calls:
             case "ServerMetadata":
                 return open_inference.server_metadata()
             case "ModelReady":
-                return {
-                    "ready": _passes(
-                        partial(service.repository.model(request.name).check_ready, request.version or None)
-                    )
-                }
+                model = service.repository.model(request.name)
+                return {"ready": _passes(partial(model.check_ready, request.version or None))}
             case "RepositoryIndex":
                 return {"models": open_inference.index(service, request.ready)}
             case "RepositoryModelLoad" | "RepositoryModelUnload":
-                act: Callable[..., Awaitable[None]] = (
-                    open_inference.load if name.endswith("Load") else open_inference.unload
-                )
+                act = open_inference.load if name.endswith("Load") else open_inference.unload
                 await act(service, request.model_name, None, parameters_of(request))
                 return {}
             case "ModelStatistics" if not request.name:
@@ -161,28 +234,17 @@ class _Calls:
             return open_inference.model_metadata(service, servable)
 
 
-class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    """gRPC's standard check. It says what `/readyz` does."""
+async def _with_status(handler: Callable[[Any], Awaitable[Any]], _: object, context: Any) -> Any:
+    """Runs a health or reflection call. These need no key, and are not counted in the metrics."""
+    try:
+        return await handler(context)
+    except ModelpoolError as error:
+        (status, _), message = status_of(error) or (500, ""), str(error)
+    return await context.abort(_code(status), message)
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
 
-    async def Check(self, request: Any, context: Any) -> Any:  # noqa: N802 - the protocol's name
-        if (status := self._status(request.service)) == _HEALTH.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
-        return _HEALTH(status=status)
-
-    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:  # noqa: N802
-        last = None
-        while not self._service.closed:
-            if last != (last := self._status(request.service)):
-                yield _HEALTH(status=last)
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-
-    def _status(self, name: str) -> Any:
-        if name not in ("", SERVICE.full_name):
-            return _HEALTH.SERVICE_UNKNOWN
-        return _HEALTH.SERVING if _passes(self._service.check_ready) else _HEALTH.NOT_SERVING
+def _code(status: int) -> Any:
+    return grpc.StatusCode[GRPC_CODES.get(status, "INTERNAL")]
 
 
 def _passes(check: Callable[[], None]) -> bool:

@@ -2,12 +2,15 @@
 
 import json
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+from contextlib import ExitStack, suppress
+from threading import Event
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -19,6 +22,12 @@ from support.samples import images
 from support.server import eventually, serving
 
 Code = grpc.StatusCode
+PATHS = [
+    "/inference.GRPCInferenceService/ModelInfer",
+    "/grpc.health.v1.Health/Check",
+    "/grpc.health.v1.Health/Watch",
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+]
 TYPED = {
     "bool": ("BOOL", "bool_contents", [True, False]),
     "int8": ("INT8", "int_contents", [-128, 127]),
@@ -211,9 +220,75 @@ def test_a_client_that_reads_no_replies_is_bounded_and_dropped(tmp_path):
         assert method(channel, "ModelInfer")(message).raw_output_contents == message.raw_input_contents
 
 
+def silence(until):
+    until.wait()
+    yield from ()
+
+
 def test_a_message_that_never_arrives_times_out():
     with serving("--grpc-port", 0, "--upload-timeout", 0.2) as server, grpc.insecure_channel(server.grpc) as channel:
-        send, messages = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer"), SimpleQueue()
-        code, details = refusal(send, iter(messages.get, None), timeout=20)
-        messages.put(None)
-        assert (code, "--upload-timeout" in details) == (Code.DEADLINE_EXCEEDED, True)
+        for path in PATHS:
+            code, details = refusal(list, channel.stream_stream(path)(silence(end := Event()), timeout=20))
+            end.set()
+            assert (code, "--upload-timeout" in details) == (Code.DEADLINE_EXCEEDED, True), path
+
+
+def frame(kind, flags, stream, payload=b""):
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+
+def stall_uploads(address, path, calls, size):
+    """Speaks HTTP/2, to send as much of each message as flow control allows, but never its last byte."""
+    host, port = address.split(":")
+    connection = socket.create_connection((host, int(port)), timeout=20)
+    fields = {":method": "POST", ":scheme": "http", ":path": path, ":authority": host}
+    fields |= {"content-type": "application/grpc", "te": "trailers"}
+    head = b"".join(b"\0%c%b%c%b" % (len(key), key.encode(), len(one), one.encode()) for key, one in fields.items())
+    unsent = dict.fromkeys(range(1, 2 * calls, 2), memoryview(b"\0" + size.to_bytes(4) + bytes(size - 1)))
+    windows = dict.fromkeys([0, *unsent], 65535)
+    connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0) + frame(4, 1, 0))
+    connection.sendall(b"".join(frame(1, 4, stream, head) for stream in unsent))
+    connection.settimeout(0.2)
+    with suppress(TimeoutError), connection.makefile("rb") as replies:
+        while header := replies.read(9):
+            payload, stream = replies.read(int.from_bytes(header[:3])), int.from_bytes(header[5:])
+            if header[3] == 8:
+                windows[stream] += int.from_bytes(payload)
+            for stream in unsent:
+                while count := min(len(unsent[stream]), windows[0], windows[stream], 16384):
+                    connection.sendall(frame(0, 0, stream, unsent[stream][:count]))
+                    unsent[stream] = unsent[stream][count:]
+                    windows[0] -= count
+                    windows[stream] -= count
+    return connection
+
+
+def test_stalled_uploads_are_bounded_together_and_let_small_calls_through(tmp_path):
+    flags = "--grpc-port", 0, "--max-body", "4MiB", "--max-queue-bytes", "16MiB", "--upload-timeout", 600
+    with serving(models.save(models.scale(2), tmp_path / "m.onnx"), *flags) as server, ExitStack() as stack:
+        memory = psutil.Process(server.process.pid).memory_info
+        before = memory().rss
+        for path in PATHS * 2:
+            stack.enter_context(stall_uploads(server.grpc, path, calls=12, size=4_000_000))
+        assert memory().rss - before < 48 * 2**20  # the messages come to 384 MB
+        channel = stack.enter_context(grpc.insecure_channel(server.grpc))
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=30)
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        reply = method(channel, "ModelInfer")(request("m", "FP32", "fp32_contents", [1, 2]), timeout=30)
+        assert list(reply.outputs[0].contents.fp32_contents) == [2, 4]
+
+
+def test_the_calls_that_wait_to_be_read_are_bounded():
+    with serving("--grpc-port", 0, "--max-queue-bytes", "1MB") as server, ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(stall_uploads(server.grpc, PATHS[0], calls=700, size=2))
+        eventually(lambda: server.metric("modelpool_requests_total", status="429") >= 1400 - 1024 - 2)
+
+
+def test_the_health_check_refuses_what_it_cannot_answer(server):
+    with grpc.insecure_channel(server.grpc) as channel:
+        health, ask = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest
+        assert refusal(health.Check, ask(service="other"))[0] == Code.NOT_FOUND
+        assert next(health.Watch(ask(service="other"))).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
+        assert refusal(health.Check, ask(service="x" * 70_000))[0] == Code.RESOURCE_EXHAUSTED
+        assert refusal(channel.stream_unary(PATHS[1]), iter([b"", b""]))[0] == Code.INVALID_ARGUMENT
