@@ -1,1 +1,1 @@
-"""Who may call, and how many bytes they may hold."""
+"""API keys, and the budget for the bytes that requests hold."""

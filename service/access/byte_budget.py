@@ -1,4 +1,4 @@
-"""Bounds the bytes that requests in hand and unsent replies hold together."""
+"""Bounds the bytes that requests in flight and unsent replies hold together."""
 
 from typing import Protocol
 
@@ -25,7 +25,7 @@ class ByteBudget:
             raise TooLargeError(f"the body {verb} over the limit of {self.max_body} bytes (--max-body)")
 
     def check(self, holder: Holder, size: int) -> None:
-        """One holder alone may pass the limit, or it could never be served."""
+        """Raises unless `size` fits. A holder that is alone may exceed the limit, or it could never be served."""
         others = self.held_bytes - holder.held_bytes
         if size > SMALL and others and others + size > self._limit:
             raise OverloadedError(f"requests in hand already hold {others} bytes (--max-queue-bytes)")

@@ -1,4 +1,4 @@
-"""The file in which a server that was given no admin key leaves the one that it made, for its own user to read."""
+"""A server that is given no admin key generates one, and keeps it in a file that only its user can read."""
 
 import logging
 import tempfile
@@ -27,7 +27,7 @@ def read_admin_key(port: int) -> str | None:
 
 @contextmanager
 def publishing_admin_key(port: int, key: str | None) -> Iterator[None]:
-    """With no key, it only removes one that a killed server left behind."""
+    """Keeps the key in its file during the block. It first removes any file that a killed server left."""
     path = _path(port)
     with suppress(OSError):
         path.unlink()

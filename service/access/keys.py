@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Checks API keys and admin keys."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from modelpool.service.settings import Settings
 _OPEN_PATHS = {"/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready", "/ping"}
 _OPEN_PATHS |= {"/version", "/", "/docs", "/openapi.json"}
 _OPEN_FOLDERS = ("/docs/", "/console/")
-_WHERE = "if the server was given none, `modelpool key` prints the one that it made"
+_HINT = "if the server was given none, `modelpool key` prints the one that it made"
 
 
 class Keys:
@@ -22,22 +22,22 @@ class Keys:
         self._admin = _digests(settings.admin_key, settings.admin_key_file)
         self._any = self._api | self._admin
         self.required = bool(self._api)
-        self.in_use = bool(self._api or self._admin)
+        self.in_use = bool(self._any)
 
     def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
-        """The admin key opens every route."""
+        """Raises unless the path is public, or the request has an API key or an admin key."""
         if _digest_given(headers) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
     def check_admin(self, headers: Mapping[bytes, bytes]) -> None:
-        """A caller's address proves nothing, since a proxy on this machine makes every caller local."""
+        """Local callers need the key too, since a proxy on this machine makes every caller look local."""
         if (given := _digest_given(headers)) in self._admin:
             return
         if not self._admin:
             raise ForbiddenError("admin routes are closed, since the app has no admin key; set MODELPOOL_ADMIN_KEY")
         if given in self._api:
-            raise ForbiddenError(f"this route needs the admin key, not the API key; {_WHERE}")
-        raise UnauthorizedError(f"the admin key is missing or wrong; send it as `Authorization: Bearer KEY`; {_WHERE}")
+            raise ForbiddenError(f"this route needs the admin key, not the API key; {_HINT}")
+        raise UnauthorizedError(f"the admin key is missing or wrong; send it as `Authorization: Bearer KEY`; {_HINT}")
 
 
 def _digest_given(headers: Mapping[bytes, bytes]) -> bytes:

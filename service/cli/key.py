@@ -1,15 +1,10 @@
 """`modelpool key`."""
 
-from typing import Annotated
-
-import typer
-
 from modelpool.runtime.core.errors import NotFoundError, quote
+from modelpool.service.cli.releases import DEFAULT_URL, Url
 
 
-def key(
-    url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
-) -> None:
+def key(url: Url = DEFAULT_URL) -> None:
     """Print the admin key that a server on this machine made for itself."""
     from modelpool.service.client.auth import local_admin_key
     from modelpool.service.client.client import parse_url

@@ -1,4 +1,4 @@
-"""Plans and traces as tables."""
+"""Prints plans and traces as tables."""
 
 from collections.abc import Sequence
 

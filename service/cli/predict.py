@@ -1,24 +1,23 @@
 """`modelpool predict`."""
 
-import json
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.service.cli.operators import print_trace
+from modelpool.service.cli.releases import DEFAULT_URL, Name, Url
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz", ".jpg": "image/jpeg"}
 _MEDIA_TYPES |= {f".{kind}": f"image/{kind}" for kind in ("jpeg", "png", "webp")}
-_LONGEST_PART = 600
+_PART_TIMEOUT = 600
 
 
 def predict(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The served model.")],
+    name: Name,
     file: Annotated[
         Path,
         typer.Argument(
@@ -28,7 +27,7 @@ def predict(
             help="A JSON body, a .npy, a .npz, a table or rows of JSON, an image, a .txt or a payload log.",
         ),
     ],
-    url: Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")] = "http://127.0.0.1:8000",
+    url: Url = DEFAULT_URL,
     api_key: Annotated[str | None, typer.Option(envvar="MODELPOOL_API_KEY", help="The server's key.")] = None,
     version: Annotated[str | None, typer.Option(help="The model's version.")] = None,
     method: Annotated[str | None, typer.Option(help="The model's method.")] = None,
@@ -51,16 +50,10 @@ def predict(
         raise InvalidInputError("--out, --keep and --decimal are for a table, and --out is not for --trace")
     if decimal not in (None, ".", ","):
         raise InvalidInputError(f'--decimal must be "." or ",", got {quote(decimal)}')
-    query = {
-        "model": name,
-        "version": version,
-        "method": method,
-        "trace": trace or None,
-        "keep": keep,
-        "decimal": decimal,
-    }
+    query: dict[str, Any] = {"model": name, "version": version, "method": method, "trace": trace or None}
+    query |= {"keep": keep, "decimal": decimal}
     is_in_parts = is_log or has_rows
-    with Client(url, api_key=api_key, timeout=_LONGEST_PART if is_in_parts else None, retry=is_in_parts) as client:
+    with Client(url, api_key=api_key, timeout=_PART_TIMEOUT if is_in_parts else None, retry=is_in_parts) as client:
         if is_log:
             replay(client, name, file, version)
         elif has_rows and not trace:
@@ -89,8 +82,5 @@ def _body(file: Path) -> tuple[str, bytes]:
         text = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{file.name} is not UTF-8 text; save it as UTF-8") from error
-    with suppress(ValueError):
-        if isinstance(body := json.loads(text), dict) and body.keys() & {"inputs", "instances"}:
-            return "application/json", text.encode()
     texts = [line for line in text.split("\n") if line.strip()]
     return encode(texts or np.array([], str))  # an empty list wouldn't say that it is for the method that takes text

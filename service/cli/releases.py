@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from modelpool.service.client import Client
     from modelpool.service.formats.schemas import Compared
 
-_LOCAL = "http://127.0.0.1:8000"
+DEFAULT_URL = "http://127.0.0.1:8000"
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The served model.")]
 Version = Annotated[str, typer.Argument(metavar="VERSION")]
 Url = Annotated[str, typer.Option(envvar="MODELPOOL_URL", help="The server.")]
@@ -34,7 +34,7 @@ def _client(url: str, key: str | None) -> "Client":
 def push(
     name: Name,
     path: Annotated[Path, typer.Argument(metavar="PATH", exists=True, help="A model's file or folder.")],
-    url: Url = _LOCAL,
+    url: Url = DEFAULT_URL,
     admin_key: Key = None,
 ) -> None:
     """Upload a new version as a candidate, and print its number."""
@@ -51,7 +51,7 @@ def push(
     print(pushed.version)
 
 
-def shadow(name: Name, version: Version, share: Share = 1, url: Url = _LOCAL, admin_key: Key = None) -> None:
+def shadow(name: Name, version: Version, share: Share = 1, url: Url = DEFAULT_URL, admin_key: Key = None) -> None:
     """Run a share of requests on a version too, and compare its answers with the default's."""
     with _client(url, admin_key) as client:
         client.shadow(name, version, share=share)
@@ -59,7 +59,7 @@ def shadow(name: Name, version: Version, share: Share = 1, url: Url = _LOCAL, ad
 
 
 def canary(
-    name: Name, version: Version, share: Share, force: Force = False, url: Url = _LOCAL, admin_key: Key = None
+    name: Name, version: Version, share: Share, force: Force = False, url: Url = DEFAULT_URL, admin_key: Key = None
 ) -> None:
     """Let a version answer a share of requests."""
     with _client(url, admin_key) as client:
@@ -67,21 +67,21 @@ def canary(
     status(name, url=url, admin_key=admin_key)
 
 
-def promote(name: Name, version: Version, force: Force = False, url: Url = _LOCAL, admin_key: Key = None) -> None:
+def promote(name: Name, version: Version, force: Force = False, url: Url = DEFAULT_URL, admin_key: Key = None) -> None:
     """Make a candidate the default."""
     with _client(url, admin_key) as client:
         client.promote(name, version, force=force)
     status(name, url=url, admin_key=admin_key)
 
 
-def rollback(name: Name, from_version: From = None, url: Url = _LOCAL, admin_key: Key = None) -> None:
+def rollback(name: Name, from_version: From = None, url: Url = DEFAULT_URL, admin_key: Key = None) -> None:
     """Withdraw the default version for good. The one before it answers."""
     with _client(url, admin_key) as client:
         client.rollback(name, from_version=from_version)
     status(name, url=url, admin_key=admin_key)
 
 
-def discard(name: Name, version: Version, url: Url = _LOCAL, admin_key: Key = None) -> None:
+def discard(name: Name, version: Version, url: Url = DEFAULT_URL, admin_key: Key = None) -> None:
     """Delete a candidate."""
     with _client(url, admin_key) as client:
         client.discard(name, version)
@@ -94,17 +94,14 @@ def status(
         float | None, typer.Option(min=0, max=1, help="Fail if over this share of requests differed or failed.")
     ] = None,
     min_compared: Annotated[int | None, typer.Option(min=0, help="Fail if fewer requests were compared.")] = None,
-    url: Url = _LOCAL,
+    url: Url = DEFAULT_URL,
     admin_key: Key = None,
 ) -> None:
     """Print the default version, the one on trial, and how they compare."""
     with _client(url, admin_key) as client:
         release = client.release(name)
-    print(
-        printable(
-            f"{name}: version {release.default} is the default. Candidates: {', '.join(release.candidates) or 'none'}."
-        )
-    )
+    candidates = ", ".join(release.candidates) or "none"
+    print(printable(f"{name}: version {release.default} is the default. Candidates: {candidates}."))
     if trial := release.trial:
         print(f"Version {trial.version} is a {trial.mode} on {trial.share * 100:g}% of requests.")
         if trial.mode == "shadow":
@@ -115,11 +112,8 @@ def status(
             _print_last_failure(trial)
         print(f"The default failed {trial.default_failed} requests.")
         if trial.latency_ms:
-            print_table(
-                "Latency",
-                ["Version", "p50 ms", "p99 ms"],
-                [[side, *ms.values()] for side, ms in trial.latency_ms.items()],
-            )
+            rows = [[side, *ms.values()] for side, ms in trial.latency_ms.items()]
+            print_table("Latency", ["Version", "p50 ms", "p99 ms"], rows)
     compared, failed, differed = (trial.compared, trial.failed, trial.differed) if trial else (0, 0, 0)
     if compared < (least := min_compared if min_compared is not None else int(max_differed is not None)):
         raise ModelpoolError(

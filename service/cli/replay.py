@@ -18,7 +18,7 @@ _FIELDS = ("request_id", "model", "method", "options", "inputs", "outputs")
 
 
 def is_payload_log(file: Path) -> bool:
-    """Its first line tells it from a file of rows."""
+    """Whether the file is a .jsonl whose first line has a payload log's fields."""
     if file.suffix.lower() != ".jsonl" or not file.is_file():
         return False
     with file.open("rb") as lines, suppress(ValueError, RecursionError):
@@ -28,11 +28,11 @@ def is_payload_log(file: Path) -> bool:
 
 
 def replay(client: Client, name: str, log: Path, version: str | None) -> None:
-    meta, comparison, failed, passed_over, last_error = client.metadata(name, version=version), Comparison(), 0, 0, None
+    meta, comparison, failed, skipped, last_error = client.metadata(name, version=version), Comparison(), 0, 0, None
     for line in _lines(log):
         # Another dialect's options, such as `dimensions`, changed its answer.
         if line["model"] != meta.name or line["options"].keys() - {"truncate"}:
-            passed_over += 1
+            skipped += 1
             continue
         method = line["method"] if line["method"] in meta.methods and not meta.handler else None
         body = {"model": name, "version": meta.version, "method": method, "inputs": line["inputs"], **line["options"]}
@@ -43,15 +43,12 @@ def replay(client: Client, name: str, log: Path, version: str | None) -> None:
         except (InvalidInputError, TooLargeError, NotFoundError, EngineError) as error:
             failed, last_error = failed + 1, str(error)
         else:
-            comparison.add(
-                line["request_id"], differences(*(_typed(meta, method, one) for one in (line["outputs"], answer)))
-            )
+            logged, replayed = (_with_dtypes(meta, method, one) for one in (line["outputs"], answer))
+            comparison.add(line["request_id"], differences(logged, replayed))
     if not comparison.compared + failed:
         raise InvalidInputError(f"{log.name} has no request to {quote(meta.name)} that can be sent again")
-    print(
-        f"Version {meta.version} against the log."
-        + f" {passed_over} lines were for other models or dialects." * bool(passed_over)
-    )
+    note = f" {skipped} lines were for other models or dialects." if skipped else ""
+    print(f"Version {meta.version} against the log.{note}")
     print_comparison(Compared.model_validate(comparison.report() | {"failed": failed, "error": last_error}))
 
 
@@ -69,8 +66,8 @@ def _lines(log: Path) -> Iterator[dict[str, Any]]:
                 raise InvalidInputError(f"{log.name}, line {number}: not a line of a payload log") from error
 
 
-def _typed(meta: Metadata, method: str | None, outputs: Values) -> Values:
-    """JSON doesn't say what type its numbers had."""
+def _with_dtypes(meta: Metadata, method: str | None, outputs: Values) -> Values:
+    """Converts outputs from JSON, which has no number types, to the model's dtypes."""
     typed = dict(outputs)
     for spec in meta.methods[method].outputs if method else meta.outputs:
         for dtype in ("float32", spec.dtype):  # the logged version may have given fractions where this one doesn't

@@ -4,8 +4,9 @@ import gc
 import re
 import sys
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,15 +24,18 @@ from modelpool.service.formats.tables.forms import ARROW, CSV
 def score(client: Client, file: Path, out: Path | None, query: dict[str, Any]) -> None:
     if out is not None and out.suffix.lower() not in (".csv", *PARQUET_SUFFIXES):
         raise InvalidInputError(f"{out.name}: the output's name must end in .csv or .parquet")
-    done, to_parquet = 0, out is not None and out.suffix.lower() in PARQUET_SUFFIXES
-    with ExitStack() as stack:
-        bar = stack.enter_context(Progress(console=Console(stderr=True), disable=out is None))
-        task, stream = bar.add_task("Scoring", total=1), stack.enter_context(_whole_or_nothing(out))
-        write = stack.enter_context((_parquet_writer if to_parquet else _csv_writer)(stream))
-        for part, reply in send_parts(client, file, query, ARROW if to_parquet else CSV):
-            write(reply.content)
-            gc.collect(1)  # httpx's replies are cycles, whose large bodies would otherwise pile up
-            bar.update(task, completed=part.share, description=f"{(done := done + part.rows):,} rows")
+    to_parquet = out is not None and out.suffix.lower() in PARQUET_SUFFIXES
+    with Progress(console=Console(stderr=True), disable=out is None) as bar, _atomic_output(out) as stream:
+        replies = _with_progress(bar, send_parts(client, file, query, ARROW if to_parquet else CSV))
+        (_write_parquet if to_parquet else _write_csv)(stream, replies)
+
+
+def _with_progress(bar: Progress, parts: Iterator[tuple[Part, httpx.Response]]) -> Iterator[bytes]:
+    task, done = bar.add_task("Scoring", total=1), 0
+    for part, reply in parts:
+        yield reply.content
+        gc.collect(1)  # httpx's replies are cycles, whose large bodies would otherwise pile up
+        bar.update(task, completed=part.share, description=f"{(done := done + part.rows):,} rows")
 
 
 def send_parts(
@@ -61,7 +65,7 @@ def send_parts(
 
 
 def _renumbered(message: str, rows_before: int) -> str:
-    """The server counts rows from the start of the part."""
+    """Makes a row number in an error count from the start of the file, not of the part."""
     return re.sub(r"^(row|instance) (\d+)", lambda found: f"{found[1]} {rows_before + int(found[2])}", message)
 
 
@@ -74,39 +78,26 @@ def _with_flags(message: str) -> str:
     return message.replace('name it in "keep"', "name it with --keep")
 
 
-@contextmanager
-def _csv_writer(stream: IO[bytes]) -> Iterator[Callable[[bytes], object]]:
-    header = b""
-
-    def write(reply: bytes) -> None:
-        nonlocal header
-        stream.write(reply[len(header) :])
-        header = header or reply[: reply.index(b"\r\n") + 2]
-
-    yield write
+def _write_csv(stream: IO[bytes], replies: Iterator[bytes]) -> None:
+    """Each reply has the header, and only the first one's is written."""
+    for index, reply in enumerate(replies):
+        stream.write(reply.partition(b"\r\n")[2] if index else reply)
 
 
-@contextmanager
-def _parquet_writer(stream: IO[bytes]) -> Iterator[Callable[[bytes], object]]:
+def _write_parquet(stream: IO[bytes], replies: Iterator[bytes]) -> None:
     from modelpool.service.formats.tables.arrow_files import pa, pq
 
-    with ExitStack() as stack:
-        writers: list[Any] = []
-
-        def write(reply: bytes) -> None:
-            table = pa.ipc.open_stream(reply).read_all()
-            if not writers:
-                writers.append(stack.enter_context(pq.ParquetWriter(stream, table.schema)))
+    tables = (pa.ipc.open_stream(reply).read_all() for reply in replies)
+    with pq.ParquetWriter(stream, (first := next(tables)).schema) as writer:
+        for table in chain([first], tables):
             try:
-                writers[0].write(table.cast(writers[0].schema))
+                writer.write(table.cast(first.schema))
             except pa.ArrowException as error:  # rows of JSON, whose kept columns have no declared type
                 raise InvalidInputError(f"a column changes its type within the file; write a .csv: {error}") from error
 
-        yield write
-
 
 @contextmanager
-def _whole_or_nothing(out: Path | None) -> Iterator[IO[bytes]]:
+def _atomic_output(out: Path | None) -> Iterator[IO[bytes]]:
     if out is None:
         yield sys.stdout.buffer
         return

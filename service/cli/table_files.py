@@ -1,4 +1,4 @@
-"""A user's file of rows, as request bodies of a bounded size."""
+"""Splits a user's file of rows into request bodies of a bounded size."""
 
 import csv
 import gzip
@@ -34,21 +34,21 @@ class Part(NamedTuple):
     decimal: str | None = None
 
 
-def suffix_of(file: Path) -> str:
-    """Of what the file holds, whether or not it is compressed."""
+def _suffix_of(file: Path) -> str:
+    """The file's suffix in lower case, ignoring a final `.gz`."""
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
 def is_table(file: Path) -> bool:
-    if (suffix := suffix_of(file)) == ".json" and file.is_file():  # a pipe can be read only once
+    if (suffix := _suffix_of(file)) == ".json" and file.is_file():  # a pipe can be read only once
         with _opened(file) as (stream, _):
             return stream.read(4096).decode("utf-8-sig", "replace").lstrip().startswith("[")
     return suffix in (".csv", ".tsv", ".xlsx", *PARQUET_SUFFIXES, *_JSON_LINES)
 
 
 def parts_of(file: Path, specs: Mapping[str, TensorSpec], decimal: str | None) -> Iterator[Part]:
-    """At least one, so that a file with no rows gets a header."""
-    suffix = suffix_of(file)
+    """There is always at least one part, so that the output of an empty file has a header."""
+    suffix = _suffix_of(file)
     with _opened(file) as (stream, share):
         if suffix in PARQUET_SUFFIXES:
             yield from _parquet_parts(stream, file.name)
@@ -107,7 +107,7 @@ def _csv_parts(
         if not decimal:  # any row may show the mark, or cast doubt on it, so all are read before one is sent
             file = read_rows(lines, specs)
             numbers = number_columns(file.header, specs)
-            decimal = find_decimal(_batched(file.rows, _size_of_cells), numbers, file.usual_decimal)
+            decimal = find_decimal(_batched(file.rows, _size_of_cells), numbers, file.default_decimal)
             lines.seek(0)
         file = read_rows(lines, specs)
         for rows in _batched(file.rows, _size_of_cells):

@@ -1,4 +1,4 @@
-"""Tables and progress bars for the terminal, in which a model's own text is never markup or an escape code."""
+"""Tables and progress bars for the terminal. Markup and escape codes in a model's own text are not interpreted."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar

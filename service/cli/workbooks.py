@@ -1,4 +1,4 @@
-"""An Excel workbook's table, as the cells of a CSV. It is imported only when one is given."""
+"""Reads an Excel workbook's table as CSV cells. It is imported only when one is given."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,8 @@ from typing import IO, Any
 
 from modelpool.runtime.core.errors import InvalidInputError, missing_extra, quote
 from modelpool.runtime.core.specs import TensorSpec, folded
-from modelpool.service.formats.tables.csv_files import checked
-from modelpool.service.formats.tables.headers import LINES_FOR_A_TITLE
+from modelpool.service.formats.tables.csv_files import checked_rows
+from modelpool.service.formats.tables.headers import HEADER_SEARCH_LINES
 from modelpool.service.formats.tables.numbers import find_decimal, number_columns
 
 try:
@@ -39,7 +39,7 @@ def read_workbook(
     texts = [[cell if isinstance(cell, str) else "" for cell in row] for row in rows]
     decimal = decimal or find_decimal([texts], numbers, None)
     cells = ([_text(cell, decimal if at in numbers else ".") for at, cell in enumerate(row)] for row in rows)
-    return header, [*checked(cells, width)], decimal
+    return header, [*checked_rows(cells, width)], decimal
 
 
 def _find_table(workbook: Any, specs: Mapping[str, TensorSpec]) -> tuple[str, int]:
@@ -48,7 +48,7 @@ def _find_table(workbook: Any, specs: Mapping[str, TensorSpec]) -> tuple[str, in
     for sheet in workbook.worksheets:
         if sheet.sheet_state == "visible":
             sheet.reset_dimensions()  # some programs write wrong ones
-            start = islice(sheet.values, LINES_FOR_A_TITLE)
+            start = islice(sheet.values, HEADER_SEARCH_LINES)
             counts[sheet.title] = [len(names.intersection(folded(_text(cell)) for cell in row)) for row in start]
     if not (most := max((count for one in counts.values() for count in one), default=0)):
         raise InvalidInputError(f"no sheet has a header with the model's columns, {quote([*specs])}")

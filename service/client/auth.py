@@ -1,4 +1,4 @@
-"""Which key a request carries."""
+"""Finds and sends the admin key that a local server generated."""
 
 from collections.abc import Generator
 
@@ -21,11 +21,8 @@ class LocalAdminKey(httpx.Auth):
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
         key = local_admin_key(request.url) if self._prefers_local or not given else None
         reply = yield _with_key(request, key)
-        if reply.status_code == httpx.codes.FORBIDDEN and (local := local_admin_key(request.url)) not in (
-            None,
-            key,
-            given,
-        ):
+        local = local_admin_key(request.url) if reply.status_code == httpx.codes.FORBIDDEN else None
+        if local not in (None, key, given):
             self._prefers_local = True
             yield _with_key(request, local)
 

@@ -1,4 +1,4 @@
-"""A caller's values as a request's body."""
+"""Encodes a caller's values as a request's body."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,14 +11,8 @@ from modelpool.runtime.core.npy import write_npy, write_npz
 from modelpool.service.formats.json_writer import dumps
 
 
-class Split(dict[str, Any]):
-    """A table on its way."""
-
-
 def encode(inputs: Any) -> tuple[str, bytes]:
-    """Arrays go as binary. Anything else goes as JSON, since numpy would guess a list's type."""
-    if isinstance(inputs, Split):
-        return "application/json", dumps({"dataframe_split": dict(inputs)})
+    """The media type and the body. Arrays go as binary, and the rest as JSON, since numpy would guess a list's type."""
     named = isinstance(inputs, Mapping)
     values = {name: _plain(value) for name, value in (inputs if named else {"": inputs}).items()}
     if isinstance(image := values.get(""), bytes):

@@ -1,4 +1,4 @@
-"""The server's routes as methods."""
+"""The Python client, with a method for each of the server's routes."""
 
 import math
 import random
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote as percent_encode
 from urllib.parse import unquote
 
@@ -21,37 +21,24 @@ from modelpool.runtime.core.tracing import Operator, Trace
 from modelpool.runtime.system.memory import Shrinkage
 from modelpool.service.access.key_file import is_loopback
 from modelpool.service.client.auth import LocalAdminKey
-from modelpool.service.client.bodies import Split, encode
+from modelpool.service.client.bodies import encode
 from modelpool.service.client.frames import as_frame, as_split, is_frame
 from modelpool.service.client.packing import Package
 from modelpool.service.errors import STATUSES, UnreachableError
-from modelpool.service.formats.schemas import (
-    Candidate,
-    CandidateList,
-    Error,
-    Job,
-    JobList,
-    Metadata,
-    ModelList,
-    ModelStatus,
-    Plan,
-    Pushed,
-    Release,
-    TraceList,
-    TraceSummary,
-)
+from modelpool.service.formats import schemas
+from modelpool.service.formats.json_writer import dumps
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _ERRORS = {status: kind for kind, (status, _) in STATUSES.items()}
 _RETRIED = (429, 503)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-_TRACE, _SHRINKAGE = TypeAdapter(Trace), TypeAdapter(Shrinkage)
+_Reply = TypeVar("_Reply")
 
 Version = str | int | None
 
 
 class Prediction(dict[str, Array]):
-    """The outputs by name, and what gave them."""
+    """The outputs by name, and the model and version that gave them."""
 
     model: str
     version: str
@@ -103,64 +90,53 @@ class Client:
         A pandas or polars DataFrame gives a DataFrame instead, with its index and the columns named in `keep`.
         """
         keep = [keep] if isinstance(keep, str) else keep
-        if is_frame(inputs) and (meta := self._table_taker(model, version, method)):
-            table = as_split(inputs, keep, [name for spec in meta.inputs for name in spec.columns or [spec.name]])
-            is_matrix = [len(spec.shape or ()) for spec in meta.inputs] == [2] and not meta.inputs[0].columns
-            answer = self.predict(
-                model,
-                table["data"] if is_matrix else Split(table),
-                version=version,
-                method=method,
-                outputs=outputs,
-                timeout=timeout,
-                trace=trace,
-                truncate=truncate,
-            )
-            if answer.version != meta.version:  # a canary's classes may be in another order
-                meta = self.metadata(answer.model, version=answer.version, method=method)
-            return as_frame(answer, {spec.name: spec.classes for spec in meta.outputs}, inputs, keep)
-        if keep:
+        meta = self._table_metadata(model, version, method) if is_frame(inputs) else None
+        if keep and not meta:
             raise InvalidInputError("`keep` is for a DataFrame, sent to a model that takes a table")
-        media_type, body = encode(inputs)
+        media_type, body = _encode_frame(inputs, keep, meta) if meta else encode(inputs)
         timeout = self._timeout if timeout is None else timeout
-        query = {"model": model, "version": version, "method": method, "outputs": outputs, "trace": trace}
+        query: dict[str, Any] = {"model": model, "version": version, "method": method, "outputs": outputs}
+        query |= {"trace": trace, "timeout": timeout, "truncate": truncate}
         headers = {"content-type": media_type, "accept": "application/x-npz"}
-        reply = self.request(
-            "POST", "/predict", query | {"timeout": timeout, "truncate": truncate}, body, headers, timeout
-        )
+        reply = self.request("POST", "/predict", query, body, headers, timeout)
         prediction = Prediction({name: array.copy() for name, array in read_npz(reply.content).items()})
         prediction.model, prediction.version = unquote(reply.headers["x-model"]), reply.headers["x-model-version"]
         prediction.trace_id = reply.headers.get("x-trace-id")
         prediction.truncated = int(reply.headers.get("x-truncated", 0))
-        return prediction
+        if not meta:
+            return prediction
+        if prediction.version != meta.version:  # a canary's classes may be in another order
+            meta = self.metadata(prediction.model, version=prediction.version, method=method)
+        return as_frame(prediction, {spec.name: spec.classes for spec in meta.outputs}, inputs, keep)
 
-    def models(self) -> list[ModelStatus]:
-        return ModelList.model_validate_json(self.request("GET", "/models").content).models
+    def models(self) -> list[schemas.ModelStatus]:
+        return self._call(schemas.ModelList, "GET", "models").models
 
-    def metadata(self, model: str, *, version: Version = None, method: str | None = None) -> Metadata:
-        return Metadata.model_validate_json(self._ask("GET", model, "meta", version=version, method=method))
+    def metadata(self, model: str, *, version: Version = None, method: str | None = None) -> schemas.Metadata:
+        return self._call(schemas.Metadata, "GET", "models", model, "meta", version=version, method=method)
 
     def plan(self, model: str, *, version: Version = None, method: str | None = None) -> list[Operator]:
-        return Plan.model_validate_json(self._ask("GET", model, "plan", version=version, method=method)).operators
+        return self._call(schemas.Plan, "GET", "models", model, "plan", version=version, method=method).operators
 
-    def traces(self, model: str) -> list[TraceSummary]:
-        return TraceList.model_validate_json(self._ask("GET", model, "traces")).traces
+    def traces(self, model: str) -> list[schemas.TraceSummary]:
+        return self._call(schemas.TraceList, "GET", "models", model, "traces").traces
 
     def trace(self, trace_id: str) -> Trace:
-        return _TRACE.validate_json(self.request("GET", f"/traces/{percent_encode(trace_id, safe='')}").content)
+        return self._call(Trace, "GET", "traces", trace_id)
 
     def shrink(self, model: str | None = None) -> Shrinkage:
-        """One model, or all."""
-        content = self.request("POST", "/shrink").content if model is None else self._ask("POST", model, "shrink")
-        return _SHRINKAGE.validate_json(content)
+        """Free the idle memory of one model, or of all."""
+        return self._call(Shrinkage, "POST", *(() if model is None else ("models", model)), "shrink")
 
-    def load(self, model: str, *, version: Version = None) -> list[ModelStatus]:
-        return ModelList.model_validate_json(self._ask("POST", model, "load", version=version)).models
+    def load(self, model: str, *, version: Version = None) -> list[schemas.ModelStatus]:
+        return self._call(schemas.ModelList, "POST", "models", model, "load", version=version).models
 
-    def unload(self, model: str, *, version: Version = None) -> list[ModelStatus]:
-        return ModelList.model_validate_json(self._ask("POST", model, "unload", version=version)).models
+    def unload(self, model: str, *, version: Version = None) -> list[schemas.ModelStatus]:
+        return self._call(schemas.ModelList, "POST", "models", model, "unload", version=version).models
 
-    def push(self, model: str, path: str | Path, *, progress: Callable[[int, int], None] | None = None) -> Pushed:
+    def push(
+        self, model: str, path: str | Path, *, progress: Callable[[int, int], None] | None = None
+    ) -> schemas.Pushed:
         """Upload a file or a folder as a candidate. `progress` gets the bytes sent so far, and their total."""
         package = Package(Path(path))
         self.jobs()  # so that the key is settled before an upload that can't be sent twice
@@ -174,52 +150,50 @@ class Client:
                     progress(sent, package.size)
 
         with closing(chunks()) as body:  # which ends the packing, if the upload fails
-            reply = self.request("POST", _route(model, "versions"), None, body, package.headers, math.inf)
-        return Pushed.model_validate_json(reply.content)
+            reply = self.request("POST", _path("models", model, "versions"), None, body, package.headers, math.inf)
+        return _parse(schemas.Pushed, reply)
 
-    def shadow(self, model: str, version: str | int, *, share: float = 1) -> Release:
-        return Release.model_validate_json(self._ask("POST", model, "versions", version, "shadow", share=share))
+    def shadow(self, model: str, version: str | int, *, share: float = 1) -> schemas.Release:
+        return self._call(schemas.Release, "POST", "models", model, "versions", version, "shadow", share=share)
 
-    def canary(self, model: str, version: str | int, *, share: float, force: bool = False) -> Release:
-        content = self._ask("POST", model, "versions", version, "canary", share=share, force=force)
-        return Release.model_validate_json(content)
+    def canary(self, model: str, version: str | int, *, share: float, force: bool = False) -> schemas.Release:
+        return self._call(
+            schemas.Release, "POST", "models", model, "versions", version, "canary", share=share, force=force
+        )
 
-    def release(self, model: str) -> Release:
-        return Release.model_validate_json(self._ask("GET", model, "release"))
+    def release(self, model: str) -> schemas.Release:
+        return self._call(schemas.Release, "GET", "models", model, "release")
 
-    def promote(self, model: str, version: str | int, *, force: bool = False) -> list[ModelStatus]:
+    def promote(self, model: str, version: str | int, *, force: bool = False) -> list[schemas.ModelStatus]:
         """`force` goes ahead although the version's changes would break the default's callers."""
-        content = self._ask("POST", model, "versions", version, "promote", force=force)
-        return ModelList.model_validate_json(content).models
+        return self._call(
+            schemas.ModelList, "POST", "models", model, "versions", version, "promote", force=force
+        ).models
 
-    def rollback(self, model: str, *, from_version: Version = None) -> list[ModelStatus]:
+    def rollback(self, model: str, *, from_version: Version = None) -> list[schemas.ModelStatus]:
         """With `from_version`, it raises ConflictError unless that is the default."""
-        return ModelList.model_validate_json(self._ask("POST", model, "rollback", **{"from": from_version})).models
+        return self._call(schemas.ModelList, "POST", "models", model, "rollback", **{"from": from_version}).models
 
-    def discard(self, model: str, version: str | int) -> list[ModelStatus]:
-        return ModelList.model_validate_json(self._ask("DELETE", model, "candidates", version)).models
+    def discard(self, model: str, version: str | int) -> list[schemas.ModelStatus]:
+        return self._call(schemas.ModelList, "DELETE", "models", model, "candidates", version).models
 
-    def candidates(self, model: str) -> list[Candidate]:
-        return CandidateList.model_validate_json(self._ask("GET", model, "candidates")).candidates
+    def candidates(self, model: str) -> list[schemas.Candidate]:
+        return self._call(schemas.CandidateList, "GET", "models", model, "candidates").candidates
 
-    def train(self, model: str, data: Mapping[str, Any], *, version: Version = None, **settings: Any) -> Job:
+    def train(self, model: str, data: Mapping[str, Any], *, version: Version = None, **settings: Any) -> schemas.Job:
         """Start to fine-tune. `data` has the model's inputs by name, and `labels` or `targets`."""
-        body, kind = (
-            write_npz({name: np.asarray(one) for name, one in data.items()}),
-            {"content-type": "application/x-npz"},
-        )
-        return Job.model_validate_json(
-            self.request("POST", _route(model, "train"), settings | {"version": version}, body, kind).content
-        )
+        body = write_npz({name: np.asarray(one) for name, one in data.items()})
+        query, headers = settings | {"version": version}, {"content-type": "application/x-npz"}
+        return _parse(schemas.Job, self.request("POST", _path("models", model, "train"), query, body, headers))
 
-    def jobs(self) -> list[Job]:
-        return JobList.model_validate_json(self.request("GET", "/jobs").content).jobs
+    def jobs(self) -> list[schemas.Job]:
+        return self._call(schemas.JobList, "GET", "jobs").jobs
 
-    def job(self, job_id: str) -> Job:
-        return Job.model_validate_json(self.request("GET", f"/jobs/{percent_encode(job_id, safe='')}").content)
+    def job(self, job_id: str) -> schemas.Job:
+        return self._call(schemas.Job, "GET", "jobs", job_id)
 
-    def cancel(self, job_id: str) -> Job:
-        return Job.model_validate_json(self.request("DELETE", f"/jobs/{percent_encode(job_id, safe='')}").content)
+    def cancel(self, job_id: str) -> schemas.Job:
+        return self._call(schemas.Job, "DELETE", "jobs", job_id)
 
     def request(
         self,
@@ -230,7 +204,7 @@ class Client:
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> httpx.Response:
-        """Any route, with the same key, retries and exceptions."""
+        """Call any route, with the same key, retries and exceptions."""
         seconds = timeout or self._timeout or math.inf
         deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
         given = {name: value for name, value in (query or {}).items() if value is not None}
@@ -265,16 +239,16 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _table_taker(self, model: str | None, version: Version, method: str | None) -> Metadata | None:
-        """To a model that takes one plain tensor a DataFrame is an array, and the answer is a Prediction."""
+    def _table_metadata(self, model: str | None, version: Version, method: str | None) -> schemas.Metadata | None:
+        """The model's metadata if it takes a table. Otherwise a DataFrame is sent as a plain array."""
         if len(names := {model} if model else {row.name for row in self.models()}) != 1:
             return None
         meta = self.metadata(names.pop(), version=version, method=method)
         is_a_column = (spec.columns or spec.nullable or spec.shape == [-1] for spec in meta.inputs)
         return meta if len(meta.inputs) > 1 or all(is_a_column) else None
 
-    def _ask(self, http_method: str, model: str, *route: str | int, **query: Any) -> bytes:
-        return self.request(http_method, _route(model, *route), query).content
+    def _call(self, reply_type: type[_Reply], http_method: str, *path: str | int, **query: Any) -> _Reply:
+        return _parse(reply_type, self.request(http_method, _path(*path), query))
 
 
 def parse_url(url: str) -> httpx.URL:
@@ -284,13 +258,24 @@ def parse_url(url: str) -> httpx.URL:
         raise UnreachableError(f"{quote(url)} is not a URL: {error}") from error
 
 
-def _route(*parts: str | int) -> str:
-    return "/models/" + "/".join(percent_encode(str(part), safe="") for part in parts)
+def _encode_frame(frame: Any, keep: Sequence[str], meta: schemas.Metadata) -> tuple[str, bytes]:
+    table = as_split(frame, keep, [name for spec in meta.inputs for name in spec.columns or [spec.name]])
+    if [len(spec.shape or ()) for spec in meta.inputs] == [2] and not meta.inputs[0].columns:
+        return encode(table["data"])
+    return "application/json", dumps({"dataframe_split": table})
+
+
+def _path(*parts: str | int) -> str:
+    return "/" + "/".join(percent_encode(str(part), safe="") for part in parts)
+
+
+def _parse(reply_type: type[_Reply], reply: httpx.Response) -> _Reply:
+    return TypeAdapter(reply_type).validate_json(reply.content)
 
 
 def _error_in(reply: httpx.Response) -> ModelpoolError:
     try:
-        message = Error.model_validate_json(reply.content).error
+        message = schemas.Error.model_validate_json(reply.content).error
     except ValidationError:  # from a proxy, or another program on that port
         message = f"{reply.status_code} {reply.reason_phrase}: {quote(reply.text)}"
     return _ERRORS.get(reply.status_code, ModelpoolError)(message)

@@ -14,11 +14,11 @@ def is_frame(value: Any) -> bool:
     return any(isinstance(value, getattr(sys.modules.get(name), "DataFrame", ())) for name in ("pandas", "polars"))
 
 
-def as_split(frame: Any, keep: Sequence[str], taken: Sequence[str]) -> dict[str, Any]:
-    """MLflow's `dataframe_split`. A kept column stays here, unless it is one that the model has `taken`."""
+def as_split(frame: Any, keep: Sequence[str], model_columns: Sequence[str]) -> dict[str, Any]:
+    """The frame as MLflow's `dataframe_split`. A kept column is sent only if it is among `model_columns`."""
     if lost := [name for name in keep if name not in frame.columns]:
         raise InvalidInputError(f"keep: the table has no {columns_named([*map(str, lost)], map(str, frame.columns))}")
-    names = [name for name in frame.columns if name not in keep or name in taken]
+    names = [name for name in frame.columns if name not in keep or name in model_columns]
     if not _is_pandas(frame):
         return {"columns": names, "data": frame.select(names).fill_nan(None).rows()}
     part = frame[names]
@@ -35,9 +35,8 @@ def as_frame(outputs: Mapping[str, Array], classes: Mapping[str, Any], like: Any
             )
         columns |= spread(name, array, classes.get(name), columns)
     if _is_pandas(like):
-        return sys.modules["pandas"].DataFrame(
-            {name: getattr(one, "array", one) for name, one in columns.items()}, like.index
-        )
+        arrays = {name: getattr(one, "array", one) for name, one in columns.items()}
+        return sys.modules["pandas"].DataFrame(arrays, like.index)
     return sys.modules["polars"].DataFrame(columns)
 
 

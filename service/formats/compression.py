@@ -1,4 +1,4 @@
-"""gzip and deflate bodies, both ways."""
+"""Decompresses request bodies and compresses replies, with gzip or deflate."""
 
 import zlib
 from collections.abc import Mapping
@@ -7,12 +7,11 @@ from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quot
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"x-gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _MOST_MEMBERS = 1024
-_TRITONCLIENT = b"gevent-http-client"
 _ONE_PACKET, _SAMPLE, _MOST_KEPT = 1400, 4096, 2 / 3
 
 
 def decompress(body: bytes, coding: bytes, limit: int, flag: str = "--max-body") -> bytes:
-    """Stops as soon as the result passes the limit."""
+    """Raises as soon as the decompressed size passes `limit`."""
     name = coding.decode("latin-1")
     if coding not in _WINDOW_BITS:
         raise InvalidInputError(f"expected the Content-Encoding gzip or deflate, got {quote(name)}")
@@ -34,14 +33,15 @@ def decompress(body: bytes, coding: bytes, limit: int, flag: str = "--max-body")
     return b"".join(members)
 
 
-def is_worth_compressing(reply: bytes, asking: Mapping[bytes, bytes]) -> bool:
+def is_worth_compressing(reply: bytes, headers: Mapping[bytes, bytes]) -> bool:
     """Most clients offer codings unasked, and compressing costs more than a fast network does.
 
-    A list of codings is such an offer. So is plain `gzip`, which Go sends, unless the caller shows that it means it.
+    So if `Accept-Encoding` lists several encodings, the reply is not compressed. With plain `gzip`, which Go sends,
+    it is compressed only if the request was, or if a sample of it shrinks well.
     """
-    if (coding := asking.get(b"accept-encoding")) not in (b"gzip", b"deflate"):
+    if (coding := headers.get(b"accept-encoding")) not in (b"gzip", b"deflate"):
         return False
-    if coding == b"deflate" or b"content-encoding" in asking or _TRITONCLIENT in asking.get(b"user-agent", b""):
+    if coding == b"deflate" or b"content-encoding" in headers:
         return True
     sample = memoryview(reply)[len(reply) // 2 :][:_SAMPLE]
     return len(reply) > _ONE_PACKET and len(zlib.compress(sample, 1)) < _MOST_KEPT * len(sample)

@@ -32,7 +32,7 @@ class JsonDocument:
 
     def __init__(self, body: bytes, null_is_nan: bool = False) -> None:
         try:
-            # It refuses while a node of its last document lives.
+            # The shared parser raises RuntimeError while a node of its last document is alive.
             self.root = _shared_parser.parse(body) if len(body) <= _LARGEST_FOR_THE_SHARED_PARSER else _parse(body)
         except (ValueError, RuntimeError):
             self.root = _parse(body)
@@ -52,7 +52,7 @@ class JsonDocument:
         except KeyError:
             raise InvalidInputError(f"{what} has a field with NUL in its name") from None
         if len(fields) < count:
-            _unique([(name, None) for name in node])
+            _without_duplicates([(name, None) for name in node])
         if known and not known.issuperset(fields):
             raise InvalidInputError(f"{what} has an {unknown('field', min(fields.keys() - known), sorted(known))}")
         return fields
@@ -78,7 +78,7 @@ class JsonDocument:
         return conform(spec, plain(node))
 
     def finish(self) -> None:
-        """Copying from the tape flattens `[1, [2]]` too. If every bracket is accounted for, there was none such."""
+        """Refuses ragged arrays such as `[1, [2]]`, which simdjson flattens. They show as uncounted brackets."""
         if self._unseen_arrays:
             for node, spec in self._buffered:
                 flatten(spec, node.as_list())
@@ -139,7 +139,7 @@ def _parse(body: bytes) -> Any:
     try:
         return simdjson.Parser().parse(body)
     except (ValueError, RuntimeError):
-        return _parse_leniently(body)
+        return _parse_with_stdlib(body)
 
 
 def plain(node: Any) -> Any:
@@ -149,7 +149,7 @@ def plain(node: Any) -> Any:
     return node.as_dict() if type(node) is simdjson.Object else node
 
 
-def _parse_leniently(body: bytes) -> Any:
+def _parse_with_stdlib(body: bytes) -> Any:
     """The standard library also reads bare NaN, huge integers and UTF-16, and says where a mistake is."""
     if not body.strip():
         raise InvalidInputError('the body is empty; expected JSON such as {"inputs": ...}')
@@ -157,7 +157,7 @@ def _parse_leniently(body: bytes) -> Any:
         if body.startswith(magic):
             raise InvalidInputError(f"the body is not JSON; send it with Content-Type: {media_type}")
     try:
-        return json.loads(body, parse_float=_finite_float, object_pairs_hook=_unique)
+        return json.loads(body, parse_float=_finite_float, object_pairs_hook=_without_duplicates)
     except RecursionError:
         raise InvalidInputError(f"the JSON is nested too deeply; an array may have {MAX_RANK} axes") from None
     except UnicodeDecodeError as error:
@@ -172,7 +172,7 @@ def _finite_float(text: str) -> float:
     return number
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = {}
     for name, value in pairs:
         if name in fields:

@@ -12,11 +12,7 @@ import orjson
 from modelpool.runtime.core.specs import Array
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-_WORDS: tuple[tuple[bytes, Any], ...] = (
-    (b'"NaN"', np.isnan),
-    (b'"Infinity"', np.isposinf),
-    (b'"-Infinity"', np.isneginf),
-)
+_NON_FINITE = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 
 
 def dumps(document: Any) -> bytes:
@@ -49,22 +45,14 @@ def _spell_out(value: Any) -> Any:
     if isinstance(value, list):
         return [_spell_out(item) for item in value]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fV" and not np.isfinite(value).all():
-        return orjson.Fragment(_with_words(np.asarray(value)))
+        return orjson.Fragment(_dump_non_finite(np.asarray(value)))
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value
 
 
-def _with_words(array: Array) -> bytes:
-    """orjson's text, in which each null in turn stands for a value that is not finite."""
-    text, odd = orjson.dumps(array, _writable, _OPTIONS), array[~np.isfinite(array)].astype(np.float32)
-    for word, is_all in _WORDS:
-        if is_all(odd).all():
-            return text.replace(b"null", word)
-    words = (_WORDS[0 if math.isnan(value) else 1 if value > 0 else 2][0] for value in odd)
-    written, start = bytearray(), 0
-    for word in words:
-        end = text.index(b"null", start)
-        written += text[start:end] + word
-        start = end + len(b"null")
-    return bytes(written + text[start:])
+def _dump_non_finite(array: Array) -> bytes:
+    """orjson writes null for each value that is not finite. This puts that value's name in its place."""
+    template = orjson.dumps(array, _writable, _OPTIONS).replace(b"null", b"%b")
+    values = array[~np.isfinite(array)].astype(np.float32)
+    return template % tuple(_NON_FINITE[np.isinf(values).astype(np.int8) + np.isneginf(values)])

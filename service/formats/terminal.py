@@ -1,6 +1,6 @@
-"""Users' text on a terminal."""
+"""Makes users' text safe to print on a terminal."""
 
 
 def printable(value: object) -> str:
-    """With line breaks and escape codes spelt out."""
+    """The value as text, with line breaks and control characters escaped."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))

@@ -24,13 +24,12 @@ def configure(log_format: str, level: str) -> None:
 
 
 def ids_of(record: Record) -> dict[str, str]:
-    return {"request_id": record.id.decode()} | (
-        {"trace_id": f"{record.span_trace_id:032x}"} if record.span_trace_id else {}
-    )
+    trace = {"trace_id": f"{record.span_trace_id:032x}"} if record.span_trace_id else {}
+    return {"request_id": record.id.decode(), **trace}
 
 
 def log_access(records: Sequence[Record]) -> None:
-    """The query is left out, in case a client has put a key in it."""
+    """Logs a line for each request. The query is left out, in case a client has put a key in it."""
     for record in records:
         fields = {
             **ids_of(record),

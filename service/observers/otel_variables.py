@@ -1,4 +1,4 @@
-"""OpenTelemetry's variables that choose parts by name.
+"""Reads the OTEL_ variables that name exporters, protocols and propagators.
 
 A platform may set them in every container. So, as the specification says, a name that is unknown here is logged and
 ignored, where the SDK would raise.
@@ -18,9 +18,9 @@ _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "http/json": "otlp_json_h
 
 
 def settle_propagators() -> None:
-    """Call it before FastAPI is imported: that imports OpenTelemetry's API, which raises for a name that it lacks."""
+    """Drops unknown names from OTEL_PROPAGATORS. Call it before importing FastAPI, which would raise for them."""
     if os.environ.get("OTEL_PROPAGATORS"):
-        if names := _chosen("OTEL_PROPAGATORS", {"none", *entry_points(group="opentelemetry_propagator").names}):
+        if names := _known_names("OTEL_PROPAGATORS", {"none", *entry_points(group="opentelemetry_propagator").names}):
             os.environ["OTEL_PROPAGATORS"] = ",".join(names)
         else:
             del os.environ["OTEL_PROPAGATORS"]
@@ -33,15 +33,15 @@ def exporter_names() -> list[str]:
     if is_disabled or not (has_endpoint or os.environ.get("OTEL_TRACES_EXPORTER")):
         return []
     known = {"none", "otlp", "zipkin", "console", *entry_points(group=EXPORTERS).names}
-    names = _chosen("OTEL_TRACES_EXPORTER", known) or ["otlp"] * has_endpoint
+    names = _known_names("OTEL_TRACES_EXPORTER", known) or ["otlp"] * has_endpoint
     if "none" in names:
         return []
-    protocols = (_chosen(f"OTEL_EXPORTER_OTLP_{kind}PROTOCOL", _OTLP_EXPORTERS) for kind in ("TRACES_", ""))
+    protocols = (_known_names(f"OTEL_EXPORTER_OTLP_{kind}PROTOCOL", _OTLP_EXPORTERS) for kind in ("TRACES_", ""))
     protocol = next(filter(None, protocols), ["http/protobuf"])[0]
     return [{"otlp": _OTLP_EXPORTERS[protocol], "zipkin": "zipkin_json"}.get(name, name) for name in names]
 
 
-def _chosen(variable: str, known: Collection[str]) -> list[str]:
+def _known_names(variable: str, known: Collection[str]) -> list[str]:
     names = dict.fromkeys(name.strip().lower() for name in os.environ.get(variable, "").split(",") if name.strip())
     for name in names:
         if name not in known:

@@ -32,6 +32,7 @@ class PayloadLog:
         except OSError as error:
             raise LoadError(f"--payload-log: {folder}: {error.strerror}") from error
         self._folder, self._rate, self._max_bytes = folder, rate, max_bytes
+        self._max_file_bytes = max_bytes // _FILES
         self._waiting: deque[tuple[dict[str, Any], int]] = deque()
         # Each count is changed by only one of the two threads.
         self.written = self._refused = self._failed = self._bytes_queued = self._bytes_taken = 0
@@ -48,10 +49,8 @@ class PayloadLog:
         for record in records:
             if random.random() < self._rate and record.status == 200 and (values := record.values()):
                 size = size_of(values["inputs"]) + size_of(values["outputs"])
-                if (
-                    len(self._waiting) >= _MOST_WAITING
-                    or self._bytes_queued - self._bytes_taken + size > _MOST_BYTES_WAITING
-                ):
+                waiting_bytes = self._bytes_queued - self._bytes_taken
+                if len(self._waiting) >= _MOST_WAITING or waiting_bytes + size > _MOST_BYTES_WAITING:
                     self._refused += 1
                     continue
                 names = {"request_id": record.id.decode(), "model": record.model, "version": record.version}
@@ -63,7 +62,7 @@ class PayloadLog:
         self._writer.join(1)
 
     def _write_until_closed(self) -> None:
-        is_last, complaint = False, ""
+        is_last, last_cause = False, ""
         while not is_last:
             is_last = self._closing.wait(_SECONDS_BETWEEN_WRITES)
             while self._waiting:
@@ -73,19 +72,16 @@ class PayloadLog:
                     self.written += 1
                 except (OSError, TypeError, ModelpoolError) as error:
                     self._failed += 1
-                    if complaint != (complaint := getattr(error, "strerror", None) or type(error).__name__):
-                        logger.warning("lines of the payload log are being dropped: %s", complaint)
+                    if last_cause != (last_cause := getattr(error, "strerror", None) or type(error).__name__):
+                        logger.warning("lines of the payload log are being dropped: %s", last_cause)
                 self._bytes_taken += size
 
     def _write(self, line: bytes) -> None:
-        if len(line) > self._max_bytes // _FILES:
+        if len(line) > self._max_file_bytes:
             raise OSError(0, "a line is over an eighth of --payload-log-size")
-        if (
-            self._file is None
-            or self._file_bytes + len(line) > self._max_bytes // _FILES
-            or not os.fstat(self._file).st_nlink
-        ):
-            self._begin_a_file()
+        is_full = self._file_bytes + len(line) > self._max_file_bytes
+        if self._file is None or is_full or not os.fstat(self._file).st_nlink:
+            self._rotate()
         assert self._file is not None
         try:
             if os.pwrite(self._file, line, self._file_bytes) < len(line):
@@ -95,11 +91,12 @@ class PayloadLog:
             raise
         self._file_bytes += len(line)
 
-    def _begin_a_file(self) -> None:
+    def _rotate(self) -> None:
+        """Opens a new file, and deletes the oldest ones to make room for it."""
         if (file := self._file) is not None:
             self._file = None
             os.close(file)
-        room = self._max_bytes - self._max_bytes // _FILES
+        room = self._max_bytes - self._max_file_bytes
         for path in sorted(self._folder.glob("payloads-*.jsonl"), reverse=True):
             with suppress(FileNotFoundError):
                 if (room := room - path.stat().st_size) < 0:

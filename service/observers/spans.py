@@ -32,7 +32,7 @@ _B3_HEADERS = {b"b3", b"x-b3-traceid"}
 
 
 class _HeaderGetter:
-    """Propagators ask for a header in their own letter case."""
+    """Lets propagators read our lower-case byte headers, whatever letter case they ask in."""
 
     def get(self, headers: dict[bytes, bytes], name: str) -> list[str] | None:
         return [value.decode("latin-1")] if (value := headers.get(name.lower().encode("latin-1"))) else None
@@ -41,7 +41,7 @@ class _HeaderGetter:
         return [name.decode("latin-1") for name in headers]
 
 
-class _Ids(RandomIdGenerator):  # type: ignore[misc]
+class _TraceIdGenerator(RandomIdGenerator):  # type: ignore[misc]
     """A root span gets the trace id that was drawn for its request."""
 
     drawn = 0
@@ -56,7 +56,7 @@ class Spans:
     def __init__(self, scheduler: Scheduler, exporters: Sequence[str]) -> None:
         if (resource := Resource.create()).attributes["service.name"].startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "modelpool"}))
-        self._ids, self._scheduler, self._propagator = _Ids(), scheduler, propagate.get_global_textmap()
+        self._ids, self._scheduler, self._propagator = _TraceIdGenerator(), scheduler, propagate.get_global_textmap()
         self._parent_headers = {name.lower().encode() for name in self._propagator.fields}
         if self._parent_headers & _B3_HEADERS:  # each B3 propagator reads both forms, but lists only its own
             self._parent_headers |= _B3_HEADERS
@@ -68,7 +68,7 @@ class Spans:
             else:
                 logger.warning("the span exporter %s %s", name, missing_extra("otel"))
         self._tracer = self._provider.get_tracer("modelpool")
-        # Asking the SDK about a request costs a third of a small one, so a ratio's verdict is worked out here first.
+        # Asking the SDK about a request costs a third of a small one, so ratio sampling is decided here first.
         self._bound = getattr(getattr(sampler := self._provider.sampler, "_root", sampler), "bound", 2**64)
 
     def identify(self, record: Record) -> Any:
@@ -77,11 +77,8 @@ class Spans:
         if self._may_have_parent(record):
             with suppress(Exception):  # not every propagator survives a malformed header
                 parent = self._propagator.extract(record.head.headers, parent, _HeaderGetter())
-        record.span_trace_id = (
-            trace.get_current_span(parent).get_span_context().trace_id
-            or record.span_trace_id
-            or random.getrandbits(128)
-        )
+        inherited = trace.get_current_span(parent).get_span_context().trace_id
+        record.span_trace_id = inherited or record.span_trace_id or random.getrandbits(128)
         return parent
 
     def observe(self, records: Sequence[Record]) -> None:
@@ -99,7 +96,7 @@ class Spans:
 
     def _export(self, record: Record) -> None:
         parent, now, offset = self.identify(record), time.perf_counter(), time.time_ns() - time.perf_counter_ns()
-        self._ids.drawn, (name, attributes) = record.span_trace_id, _described(record)
+        self._ids.drawn, (name, attributes) = record.span_trace_id, _name_and_attributes(record)
         span = self._tracer.start_span(
             name, parent, trace.SpanKind.SERVER, attributes, start_time=offset + int(record.started * 1e9)
         )
@@ -109,20 +106,19 @@ class Spans:
             span.set_status(trace.StatusCode.ERROR)
         start = record.arrived
         for stage, seconds in record.stages() if record.status == 200 else ():
-            child = self._add(span, offset, stage, start, start := min(start + seconds, now))
+            child = self._add_span(span, offset, stage, start, start := min(start + seconds, now))
             if stage == "run" and (job := record.job):
-                self._add_parts(child, offset, job, start)
+                self._add_steps(child, offset, job, start)
         span.end(offset + int(now * 1e9))
 
-    def _add_parts(self, parent: Any, offset: int, run: Job | EndedStep, end: float) -> None:
+    def _add_steps(self, parent: Any, offset: int, run: Job | EndedStep, end: float) -> None:
         for step in run.steps:
-            self._add_parts(
-                self._add(parent, offset, step.name, step.queued_at, step.ended_at), offset, step, step.ended_at
-            )
+            span = self._add_span(parent, offset, step.name, step.queued_at, step.ended_at)
+            self._add_steps(span, offset, step, step.ended_at)
         if run.profile and not run.steps:
             self._scheduler.compute(partial(self._add_operators, parent, offset, run.profile, end))
 
-    def _add(self, parent: Any, offset: int, name: str, start: float, end: float, attributes: Any = None) -> Any:
+    def _add_span(self, parent: Any, offset: int, name: str, start: float, end: float, attributes: Any = None) -> Any:
         span = self._tracer.start_span(
             name, trace.set_span_in_context(parent), attributes=attributes, start_time=offset + int(start * 1e9)
         )
@@ -130,14 +126,14 @@ class Spans:
         return span
 
     def _add_operators(self, run: Any, offset: int, profile: Profile, end: float) -> None:
-        """The timed run is the last thing that a traced request's run does."""
+        """Adds a span for each operator. The profiled run ends when the request's run does, at `end`."""
         start = end - profile.duration_us / 1e6
         for one in profile.operators:
-            times = (start + (microseconds or 0) / 1e6 for microseconds in (one.start_us, one.end_us))
-            self._add(run, offset, one.operator_name, next(times), next(times), {"modelpool.node": one.node_name or ""})
+            began, ended = (start + (microseconds or 0) / 1e6 for microseconds in (one.start_us, one.end_us))
+            self._add_span(run, offset, one.operator_name, began, ended, {"modelpool.node": one.node_name or ""})
 
 
-def _described(record: Record) -> tuple[str, dict[str, Any]]:
+def _name_and_attributes(record: Record) -> tuple[str, dict[str, Any]]:
     path = record.head.path
     attributes: dict[str, Any] = {"modelpool.model": record.model, "modelpool.version": record.version}
     attributes |= {"modelpool.request_id": record.id.decode(), "client.address": record.client}

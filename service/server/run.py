@@ -1,4 +1,4 @@
-"""Runs the app on uvicorn, from the first socket to the last signal."""
+"""Runs the app on uvicorn: listens, loads the models, and shuts down on a signal."""
 
 import asyncio
 import gc
@@ -46,18 +46,18 @@ def serve(sources: Sequence[str], settings: Settings) -> None:
     # Process 1 has no default action for a signal, and a download may not return to Python for minutes.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
-    made_key = None if settings.admin_key is not None or settings.admin_key_file else secrets.token_urlsafe(32)
-    if made_key:
-        settings = settings.model_copy(update={"admin_key": SecretStr(made_key)})
+    generated_key = None if settings.admin_key is not None or settings.admin_key_file else secrets.token_urlsafe(32)
+    if generated_key:
+        settings = settings.model_copy(update={"admin_key": SecretStr(generated_key)})
     with ThreadPoolExecutor(1) as thread:
-        server = _Server(thread.submit(App, partial(Service, sources, settings)).result(), made_key)
-    with _listen(settings) as listener, publishing_admin_key(listener.getsockname()[1], made_key):
+        server = _Server(thread.submit(App, partial(Service, sources, settings)).result(), generated_key)
+    with _listen(settings) as listener, publishing_admin_key(listener.getsockname()[1], generated_key):
         uvloop.run(server.run_on(listener))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: App, made_key: str | None) -> None:
-        self._made_key = made_key
+    def __init__(self, app: App, generated_key: str | None) -> None:
+        self._generated_key = generated_key
         self._gateway = app.gateway
         self._service, settings = app.gateway.service, app.gateway.service.settings
         config = uvicorn.Config(
@@ -95,7 +95,7 @@ class _Server(uvicorn.Server):
         _exit_in(_LONGEST_EXIT)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """A client that trickles its upload, or doesn't read its reply, would hold it up for ever."""
+        """Puts a deadline on the shutdown, which a slow upload or an unread reply would hold up for ever."""
         timeout = self._service.repository.longest_timeout()
         longest = self.config.timeout_lame_duck + timeout
         asyncio.get_running_loop().call_later(longest - min(_TIME_TO_UNLOAD, timeout / 2), self._abort_connections)
@@ -107,7 +107,7 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn then serves through the grace period, and waits for the requests in hand, which have deadlines."""
+        """Begins the shutdown. After SIGTERM, uvicorn serves through the grace period and drains its requests."""
         if sig == signal.SIGINT:
             self.config.timeout_lame_duck = 0
             _exit_in(_LONGEST_EXIT)
@@ -125,8 +125,8 @@ class _Server(uvicorn.Server):
         if self._service.settings.log_format == "json":
             logger.info("modelpool is serving at %s", url)
         else:
-            # Anything but a terminal may be a log.
-            print(banner(self._gateway, url, self._made_key if sys.stdout.isatty() else None), flush=True)
+            # The key is printed only to a terminal, since other output may be kept as a log.
+            print(banner(self._gateway, url, self._generated_key if sys.stdout.isatty() else None), flush=True)
 
 
 async def _start_grpc(service: Service) -> int:
@@ -138,7 +138,7 @@ async def _start_grpc(service: Service) -> int:
 
 
 def _exit_in(seconds: float) -> None:
-    """Python waits for its threads at exit, and nothing can stop one that is inside a load or a long operator."""
+    """Forces an exit later, since Python would wait for a thread that is inside a load or a long operator."""
     timer = threading.Timer(seconds, os._exit, [0])
     timer.daemon = True
     timer.start()

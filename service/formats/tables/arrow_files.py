@@ -32,9 +32,8 @@ class ArrowTable:
             if is_parquet:
                 file = pq.ParquetFile(pa.BufferReader(body), pre_buffer=False)
                 groups = (file.metadata.row_group(at) for at in range(file.num_row_groups))
-                _check_size(
-                    file.metadata.num_rows * file.metadata.num_columns, sum(one.total_byte_size for one in groups)
-                )
+                unpacked = sum(one.total_byte_size for one in groups)
+                _check_size(file.metadata.num_rows * file.metadata.num_columns, unpacked)
                 schema, batches = file.schema_arrow, file.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
             else:
                 batches = pa.ipc.open_stream(body, options=pa.ipc.IpcReadOptions(use_threads=False))
@@ -84,7 +83,7 @@ def _check_size(cells: int, size: int) -> None:
 
 def write_arrow(columns: Mapping[str, Any], as_parquet: bool) -> bytes:
     try:
-        table = pa.table({name: _typed(column) for name, column in columns.items()})
+        table = pa.table({name: _as_arrow(column) for name, column in columns.items()})
     except (pa.ArrowException, OverflowError) as error:
         raise InvalidInputError(f"a column mixes types, which Parquet and Arrow can't hold: {error}") from error
     return to_bytes(table, as_parquet)
@@ -97,8 +96,8 @@ def to_bytes(table: Any, as_parquet: bool = False) -> bytes:
     return bytes(sink.getvalue())
 
 
-def _typed(column: Any) -> Any:
-    """A column of text stays one when it is empty, so that the parts of a long file have one schema."""
+def _as_arrow(column: Any) -> Any:
+    """An empty column of text keeps the string type, so that the parts of a long file have one schema."""
     if not isinstance(column, np.ndarray):
         return column
     array = pa.array(column.astype(np.float32) if column.dtype.name == "bfloat16" else column)

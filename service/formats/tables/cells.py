@@ -11,7 +11,7 @@ from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.runtime.core.values import conform
 from modelpool.service.formats.tables.columns import cell_error, fill_missing
 
-_AS_THEY_ARE = {("float64", float), ("float64", int), ("int64", int), ("string", str)}
+_NEED_NO_CONVERSION = {("float64", float), ("float64", int), ("int64", int), ("string", str)}
 
 
 @dataclass
@@ -49,7 +49,7 @@ def column_of(cells: list[Any], spec: TensorSpec) -> Array:
     # One-row requests are the usual ones, and the general conversion costs ten times this.
     if (
         len(cells) == 1
-        and (spec.dtype, kind := type(cells[0])) in _AS_THEY_ARE
+        and (spec.dtype, kind := type(cells[0])) in _NEED_NO_CONVERSION
         and (kind is not str or cells[0].isascii())
         and (kind is not int or abs(cells[0]) < 2**53)
     ):

@@ -1,8 +1,8 @@
-"""Which of a table's columns is which of a model's."""
+"""Matches a table's columns to a model's inputs, by name."""
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ import numpy as np
 from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values, folded
 
-_AN_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
+_PANDAS_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 _MOST_NAMES, _LONGEST_COMPARED = 50, 64
 
 
@@ -25,7 +25,7 @@ class Table(Protocol):
         """One column, in the spec's type."""
 
     def kept(self, position: int) -> Any:
-        """One column as it came."""
+        """One column, unconverted, to be copied to the reply."""
 
 
 def read_table(
@@ -61,8 +61,7 @@ def read_table(
 
 def _match(table: Table, specs: dict[str, TensorSpec], keep: Sequence[str], skip_unknown: bool) -> dict[str, int]:
     """The place of each column that is wanted and there."""
-    find, wanted = _finder(table.names), dict.fromkeys((*specs, *keep))
-    places = {name: place for name in wanted if (place := find(name, wanted)) is not None}
+    places = dict(_places(table.names, dict.fromkeys((*specs, *keep))))
     if lost := [name for name in keep if name not in places]:
         raise InvalidInputError(f'"keep": the table has no {columns_named(lost, table.names)}')
     taken = set(places.values())
@@ -70,7 +69,7 @@ def _match(table: Table, specs: dict[str, TensorSpec], keep: Sequence[str], skip
     extra = [
         name
         for place, name in enumerate(() if skip_unknown else table.names)
-        if place not in taken and name not in table.indexes and not _AN_INDEX.fullmatch(folded(name))
+        if place not in taken and name not in table.indexes and not _PANDAS_INDEX.fullmatch(folded(name))
     ]
     problems = [f"the table has no {columns_named(absent)}"] if absent else []
     if extra:
@@ -92,7 +91,7 @@ def columns_named(names: Sequence[str], meant: Iterable[str] = ()) -> str:
 
 
 def with_numbered_columns(method: MethodSpec) -> MethodSpec:
-    """A matrix of numbers takes a table with no header, though its features have no names."""
+    """Numbers the unnamed features of a matrix input, so that it can take a table with no header."""
     if method.table_columns or len(method.required_inputs) != 1:
         return method
     spec = method.only_input()
@@ -114,18 +113,17 @@ def fill_missing(cells: list[Any], spec: TensorSpec) -> list[Any]:
     return [np.nan if cell is None else cell for cell in cells]
 
 
-def _finder(names: Sequence[str]) -> Callable[[str, Any], int | None]:
-    places: dict[str, list[int]] = {}
+def _places(names: Sequence[str], wanted: Collection[str]) -> Iterator[tuple[str, int]]:
+    """An exact name wins over one that differs in case or spacing."""
+    by_folded_name: dict[str, list[int]] = {}
     for place, name in enumerate(names):
-        places.setdefault(folded(name), []).append(place)
-
-    def find(wanted: str, others: Any) -> int | None:
-        near = places.get(folded(wanted), [])
-        found = [at for at in near if names[at] == wanted] or [at for at in near if names[at] not in others]
+        by_folded_name.setdefault(folded(name), []).append(place)
+    for name in wanted:
+        near = by_folded_name.get(folded(name), [])
+        found = [at for at in near if names[at] == name] or [at for at in near if names[at] not in wanted]
         if len(found) > 1:
             raise InvalidInputError(
-                f"the table has the column {quote(wanted)} twice: {quote([names[at] for at in found])}"
+                f"the table has the column {quote(name)} twice: {quote([names[at] for at in found])}"
             )
-        return found[0] if found else None
-
-    return find
+        if found:
+            yield name, found[0]

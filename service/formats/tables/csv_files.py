@@ -1,4 +1,4 @@
-"""CSV as people save it. What could be read in two ways is refused."""
+"""Reads and writes CSV. A file that could be read in two ways is refused."""
 
 import csv
 import io
@@ -13,35 +13,35 @@ import numpy as np
 from modelpool.runtime.core.errors import InvalidInputError
 from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.service.formats.tables.cells import Cells, column_of
-from modelpool.service.formats.tables.headers import LINES_FOR_A_TITLE, delimiter_if_headerless, find_header
+from modelpool.service.formats.tables.headers import HEADER_SEARCH_LINES, delimiter_if_headerless, find_header
 from modelpool.service.formats.tables.numbers import find_decimal, number_columns, read_cell
 
 _A_FORMULA = re.compile(r"(?![-+]?[\d.,]+(?:[eE][-+]?\d+)?$)\s*[-=+@]|[\t\r]")
 
 
-class Rows(NamedTuple):
+class CsvRows(NamedTuple):
     header: list[str]
     rows: Iterator[list[str]]
     delimiter: str
     has_header: bool = True
 
     @property
-    def usual_decimal(self) -> str | None:
-        """Programs that write a decimal comma don't put commas between cells. One column shows no delimiter."""
+    def default_decimal(self) -> str | None:
+        """The decimal mark is a point if commas separate the cells. A file of one column doesn't show that."""
         return "." if self.delimiter == "," and (len(self.header) > 1 or not self.has_header) else None
 
 
-def read_rows(lines: Iterable[str], specs: Mapping[str, TensorSpec], header_is_optional: bool = False) -> Rows:
+def read_rows(lines: Iterable[str], specs: Mapping[str, TensorSpec], header_is_optional: bool = False) -> CsvRows:
     lines = _decoded(lines)
-    start = [*islice(lines, LINES_FOR_A_TITLE)]
+    start = [*islice(lines, HEADER_SEARCH_LINES)]
     if header_is_optional and (delimiter := delimiter_if_headerless(start, specs)):
         reader = csv.reader(chain(start, lines), delimiter=delimiter, strict=True)
-        return Rows([*specs], checked(reader, len(specs)), delimiter, has_header=False)
+        return CsvRows([*specs], checked_rows(reader, len(specs)), delimiter, has_header=False)
     number, delimiter, header = find_header(start, specs)
     # "a, b" has a space after each delimiter, unless the model was trained with the spaces in.
     is_spaced = len(header) > 1 and all(name[:1] == " " and name not in specs for name in header[1:])
     reader = csv.reader(chain(start[number:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    return Rows(next(rows := checked(reader, len(header), -1)), rows, delimiter)
+    return CsvRows(next(rows := checked_rows(reader, len(header), -1)), rows, delimiter)
 
 
 def _decoded(lines: Iterable[str]) -> Iterator[str]:
@@ -51,7 +51,8 @@ def _decoded(lines: Iterable[str]) -> Iterator[str]:
         raise InvalidInputError('the CSV is not UTF-8 text; save it as "CSV UTF-8"') from None
 
 
-def checked(reader: Iterator[list[str]], width: int, count: int = 0) -> Iterator[list[str]]:
+def checked_rows(reader: Iterator[list[str]], width: int, count: int = 0) -> Iterator[list[str]]:
+    """Skips blank lines, and raises for a row of the wrong width. `count` is the first row's number."""
     after_empty_cells = False
     try:
         for row in reader:
@@ -82,7 +83,7 @@ class CsvTable(Cells):
         file = read_rows(io.TextIOWrapper(io.BytesIO(body), "utf-8-sig", newline=""), specs, header_is_optional)
         rows, self.has_header = [*file.rows], file.has_header
         super().__init__(file.header, [*zip(*rows, strict=True)] or [()] * len(file.header))
-        self._decimal = decimal or find_decimal([rows], number_columns(file.header, specs), file.usual_decimal)
+        self._decimal = decimal or find_decimal([rows], number_columns(file.header, specs), file.default_decimal)
 
     def read(self, position: int, spec: TensorSpec) -> Array:
         cells = self.columns[position]
@@ -98,7 +99,7 @@ class CsvTable(Cells):
 def write_csv(columns: Mapping[str, Any], has_header: bool) -> bytes:
     writer = csv.writer(stream := io.StringIO(), lineterminator="\r\n")
     if has_header:
-        writer.writerow(map(_inert, columns))
+        writer.writerow(map(_escape_formula, columns))
     writer.writerows(zip(*map(_cells, columns.values()), strict=True))
     return stream.getvalue().encode()
 
@@ -108,9 +109,9 @@ def _cells(column: Any) -> Iterable[Any]:
         # A float32's own shortest digits are what JSON has too.
         cells: list[Any] = column.astype(str).tolist() if column.dtype == np.float32 else column.tolist()
         return cells
-    return map(_inert, column.to_pylist() if hasattr(column, "to_pylist") else column)
+    return map(_escape_formula, column.to_pylist() if hasattr(column, "to_pylist") else column)
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that begins as a formula does."""
+def _escape_formula(cell: Any) -> Any:
+    """Prevents CSV injection: a spreadsheet would run text that begins like a formula."""
     return f"'{cell}" if isinstance(cell, str) and _A_FORMULA.match(cell) else cell

@@ -1,4 +1,4 @@
-"""The forms that a table comes and goes in."""
+"""Opens and writes a table in each format: CSV, Parquet, Arrow, and JSON records or `dataframe_split`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None,
 
 
 def open_records(document: JsonDocument, node: Any, what: str, method: MethodSpec) -> Cells:
-    """Some of them may lack an optional column."""
+    """A list of JSON objects as a table. A record may leave out an optional column."""
     rows = enumerate(document.items(node, what))
     records = [{name: plain(cell) for name, cell in document.fields(row, f"instance {at}").items()} for at, row in rows]
     if any(record.keys() != records[0].keys() for record in records):

@@ -1,4 +1,4 @@
-"""Where a CSV's header is, if it has one.
+"""Finds a CSV's header and delimiter.
 
 The model's columns decide. `csv.Sniffer` fails on a title above the header, and takes `1,5;2,5` for three cells.
 """
@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.runtime.core.specs import TensorSpec, folded
-from modelpool.service.formats.tables.numbers import is_value
+from modelpool.service.formats.tables.numbers import fits_number_column
 
-LINES_FOR_A_TITLE = 20
+HEADER_SEARCH_LINES = 20
 _DELIMITERS = ",;\t|"
 
 
@@ -31,7 +31,7 @@ def find_header(lines: Sequence[str], wanted: Collection[str]) -> tuple[int, str
 
 
 def delimiter_if_headerless(lines: Sequence[str], specs: Mapping[str, TensorSpec]) -> str | None:
-    """Raises if the first row could as well be a header as data."""
+    """The delimiter of a CSV with no header, or None if it has one. Raises if the first row could be either."""
     names = set(map(folded, specs))
     readings = {one: rows for one in _DELIMITERS if (rows := [row for row in _rows(lines, one) if any(row)])}
     if not readings or any(names.issubset(map(folded, rows[0])) for rows in readings.values()):
@@ -54,11 +54,11 @@ def delimiter_if_headerless(lines: Sequence[str], specs: Mapping[str, TensorSpec
             f"the first row, {quote(first)}, may be data, or the header that pandas gives to columns with no names; "
             "remove it if it is a header, or else write 0.0 for its 0"
         )
-    if any(cell.strip() and is_value(cell) for cell in numbers):
+    if any(cell.strip() and fits_number_column(cell) for cell in numbers):
         return delimiter
     if named or (numbers and any(names.issubset(map(folded, row)) for row in rows)):  # a header, or a title above one
         return None
-    if all(map(is_value, numbers)) and (numbers or len(rows) == 1):  # one line of text would be a header of nothing
+    if all(map(fits_number_column, numbers)) and (numbers or len(rows) == 1):  # a lone line of text is data
         return delimiter
     raise InvalidInputError(
         f"the first row, {quote(first)}, has no number to show that it is data, and names none of the model's "

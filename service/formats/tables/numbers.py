@@ -1,4 +1,4 @@
-"""Numbers that are written as text. 1,5 can mean only one thing, but 1,500 and 1.500 can each mean two."""
+"""Parses numbers in CSV cells. 1,5 can mean only one thing, but 1,500 and 1.500 can each mean two."""
 
 import math
 import re
@@ -23,15 +23,15 @@ _GROUPED = {
 
 
 def _cell_like(pattern: str) -> re.Pattern[str]:
-    """Finds such a cell among many that are joined by NULs, which is far quicker than trying each."""
+    """A regex that finds a matching cell among many joined by NULs, which is far quicker than trying each."""
     return re.compile(rf"\0\s*+[-+]?+(?:{pattern})\s*(?=\0)")
 
 
-_TWO_WAYS = r"[1-9]\d{0,2}+[%s]\d{3}\s*(?=\0)"
+_AMBIGUOUS = r"[1-9]\d{0,2}+[%s]\d{3}\s*(?=\0)"
 _KINDS = {
-    **{("sure", mark): _cell_like(rf"(?!{_TWO_WAYS % mark})\d*[{mark}]\d+(?:[eE][-+]?\d+)?") for mark in ".,"},
-    **{("unsure", mark): _cell_like(_TWO_WAYS % mark) for mark in ".,"},
-    ("grouped", ""): _cell_like(rf"(?!{_TWO_WAYS % '.,'}){_GROUPS % ('.,' + _SPACERS)}(?:[.,]\d*)?"),
+    **{("sure", mark): _cell_like(rf"(?!{_AMBIGUOUS % mark})\d*[{mark}]\d+(?:[eE][-+]?\d+)?") for mark in ".,"},
+    **{("ambiguous", mark): _cell_like(_AMBIGUOUS % mark) for mark in ".,"},
+    ("grouped", ""): _cell_like(rf"(?!{_AMBIGUOUS % '.,'}){_GROUPS % ('.,' + _SPACERS)}(?:[.,]\d*)?"),
 }
 
 
@@ -64,8 +64,8 @@ def read_cell(row: int, spec: TensorSpec, text: str, decimal: str) -> Any:
     return number
 
 
-def is_value(text: str) -> bool:
-    """Whether a column of numbers could hold it."""
+def fits_number_column(text: str) -> bool:
+    """Whether the text is a number, a boolean or a missing value."""
     word = text.strip().lower()
     return word in _MISSING or word in _BOOLEANS or any(read_number(word, mark) is not None for mark in ".,")
 
@@ -77,8 +77,8 @@ def number_columns(header: Sequence[str], specs: Mapping[str, TensorSpec]) -> di
     return {place: spec for place, spec in found if spec and not spec.numpy_dtype.hasobject and not spec.unused}
 
 
-def find_decimal(parts: Iterable[Sequence[Sequence[str]]], specs: Mapping[int, TensorSpec], usual: str | None) -> str:
-    """The mark that a file's numbers show, or else the `usual` one for its format. Each part is a list of rows."""
+def find_decimal(parts: Iterable[Sequence[Sequence[str]]], specs: Mapping[int, TensorSpec], default: str | None) -> str:
+    """The decimal mark that a file's numbers show, or else `default`. Each part is a list of rows."""
     first: dict[tuple[str, str], _Cell] = {}
     places, done = [*specs], 0
     for rows in parts:
@@ -96,7 +96,7 @@ def find_decimal(parts: Iterable[Sequence[Sequence[str]]], specs: Mapping[int, T
         one, other = (first["sure", mark] for mark in shown)
         problem = f"{quote(other.text)} has another decimal mark than {quote(one.text)}; write every number with one"
         raise cell_error(other.row, other.spec, problem)
-    decimal = shown[0] if shown else usual
+    decimal = shown[0] if shown else default
     for kind, cell in first.items():
         if kind[1] != decimal:
             raise _ask_for_decimal(cell, shown)

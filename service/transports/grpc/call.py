@@ -1,4 +1,4 @@
-"""A `ModelInferRequest`, by the rules of the same protocol over HTTP."""
+"""Decodes a `ModelInferRequest` and encodes its reply, by the rules of the v2 dialect."""
 
 import math
 from typing import Any
@@ -66,7 +66,7 @@ class GrpcCall(V2Call):
         return self._is_answered_raw
 
     def write_reply(self, answerer: Answerer, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
-        """In the form that the request had, unless a datatype has no typed form."""
+        """The reply has raw contents if the request had, or if an output's datatype has no typed contents."""
         reply = _Response(model_name=answerer.name, model_version=answerer.version, id=self._id)
         tensors = {name: self._tensor(method, name, value) for name, value in outputs.items()}
         is_raw = self._is_answered_raw or any(datatype not in _CONTENTS for _, datatype in tensors.values())

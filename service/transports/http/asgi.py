@@ -1,4 +1,4 @@
-"""The way in through ASGI: for large and streamed bodies, for every other route, and for an app that a user runs."""
+"""The ASGI entry point, for large and streamed bodies, for every other route, and for an app that a user runs."""
 
 import asyncio
 from typing import Any
@@ -37,7 +37,7 @@ class AsgiExchange(Exchange):
         return message.get("body", b""), message.get("more_body", False)
 
     async def pass_on(self, message: Message) -> None:
-        """For routes that write their own replies."""
+        """The ASGI `send` for FastAPI's routes. It notes the status, and adds our headers."""
         if message["type"] == "http.response.start":
             self.status = message["status"]
             message["headers"] = self.with_own_headers(message.get("headers", ()))
@@ -51,7 +51,7 @@ class AsgiExchange(Exchange):
             await self._send({"type": "http.response.body", "body": body})
 
     async def wait_for_reply(self) -> None:
-        """Or for the caller to leave, which is the only message left to come once the body is read."""
+        """Returns once there is a reply, or the client has disconnected. Call it after the body is read."""
         if not self.reply.done():
             left: asyncio.Future[Any] = asyncio.ensure_future(self._receive())
             try:

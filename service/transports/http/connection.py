@@ -1,4 +1,4 @@
-"""One client's connection: parses its requests with httptools, and puts them in line.
+"""One client's connection: parses its requests with httptools, and queues them.
 
 uvicorn's own class spends a task, a timer and two writes on each request, which is more than a small model's run.
 """
@@ -15,14 +15,14 @@ from uvicorn.server import ServerState
 from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.call import Headers
 from modelpool.service.dialects.routes import Match, match_route
+from modelpool.service.transports.http.base_connection import BaseConnection, Request
 from modelpool.service.transports.http.cycle import Cycle
 from modelpool.service.transports.http.direct import Direct, SmallHead
 from modelpool.service.transports.http.gateway import Gateway
-from modelpool.service.transports.http.link import Link, Request
 from modelpool.service.transports.http.turn import Turn
 
 MAX_HEAD_BYTES = 64 * 1024
-_MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 2048
+_MAX_CACHED_HEADS, _LONGEST_CACHED_HEAD = 1024, 2048
 _NEED_ASGI = frozenset({b"expect", b"content-encoding"})
 _NOT_HTTP = 400, "invalid_input", "the request is not valid HTTP/1.1"
 _TOO_LONG = 413, "too_large", f"the headers are over {MAX_HEAD_BYTES} bytes"
@@ -34,7 +34,7 @@ class _Url(NamedTuple):
     route: Match | None
 
 
-class Connection(Link):
+class Connection(BaseConnection):
     """uvicorn makes one for each socket. httptools calls the `on_` methods."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Connection(Link):
         super().__init__(gateway, server_state)
         self._start = turn.add
         self._heads = heads
-        """Those that the parser has read lately on any connection, by their text."""
+        """A cache of parsed request heads by their text, which all connections share."""
         self._last_head: SmallHead | None = None
         self._heads_parsed = 0
         self._is_inside_a_request = False
@@ -60,30 +60,30 @@ class Connection(Link):
         self._headers: Headers = []
         self._head_bytes = 0
         self._bytes_without_progress = 0
-        """The parser holds a header until it ends, so one that never does is seen only here."""
+        """The parser buffers a header until it ends, so only this count reveals an endless one."""
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         del self._parser  # which refers back to us
 
     def data_received(self, data: bytes) -> None:
-        """Most clients send a whole request at a time, with a head that they have sent before."""
+        """Skips the parser if `data` is one whole request whose head is in the cache."""
         if self.hung_up or self._refusal:
             self.active_at = perf_counter()
             return
-        if self._line or self._is_inside_a_request or self.held_bytes:
+        if self._requests or self._is_inside_a_request or self.held_bytes:
             self._parse(data)
             return
         text, _, body = data.partition(b"\r\n\r\n")
         if (head := self._heads.get(text)) and len(body) == head.length:
-            self._line.append(request := Direct(head, self, body))
+            self._requests.append(request := Direct(head, self, body))
             self._start(request)
             return
         self._last_head, before = None, self._heads_parsed
         self._parse(data)
         head, just_one = self._last_head, self._heads_parsed == before + 1 and not self._is_inside_a_request
-        if head and just_one and len(body) == head.length and len(text) < _LONGEST_REMEMBERED:
-            if len(self._heads) >= _MOST_REMEMBERED:
+        if head and just_one and len(body) == head.length and len(text) < _LONGEST_CACHED_HEAD:
+            if len(self._heads) >= _MAX_CACHED_HEADS:
                 self._heads.clear()
             self._heads[text] = head
 
@@ -100,7 +100,7 @@ class Connection(Link):
                 return
         if max(self._bytes_without_progress, self._head_bytes) > MAX_HEAD_BYTES:
             self._refuse(_TOO_LONG)
-        elif self._incoming is not None or len(self._line) > 1:
+        elif self._incoming is not None or len(self._requests) > 1:
             self._advance()
 
     def on_message_begin(self) -> None:
@@ -131,7 +131,7 @@ class Connection(Link):
             request = Cycle(self, self._app, self._scope(verb.decode(), url), keep_alive)
         self._heads_parsed += 1
         self._incoming, self._headers, self._url, self._bytes_without_progress = request, [], b"", 0
-        self._line.append(request)
+        self._requests.append(request)
 
     def on_body(self, body: bytes) -> None:
         self._bytes_without_progress = 0
@@ -147,7 +147,7 @@ class Connection(Link):
         self._headers, self._is_inside_a_request = [], False
         if request is not None:
             request.complete = True
-            if self._line[0] is request and not (self.held_bytes or self.hung_up):
+            if self._requests[0] is request and not (self.held_bytes or self.hung_up):
                 request.advance()
 
     def _scope(self, verb: str, url: _Url) -> dict[str, Any]:

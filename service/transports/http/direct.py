@@ -11,24 +11,23 @@ from modelpool.service.errors import CallerLeftError
 from modelpool.service.formats.compression import is_worth_compressing
 from modelpool.service.inference.infer import Inference
 from modelpool.service.observers.record import Head
+from modelpool.service.transports.http.base_connection import BaseConnection
 from modelpool.service.transports.http.exchange import Exchange
-from modelpool.service.transports.http.link import Link
 
-_EACH_REQUESTS_OWN = (b"content-length", b"x-request-id", b"traceparent")
+_PER_REQUEST_HEADERS = (b"content-length", b"x-request-id", b"traceparent")
 
 
 class SmallHead(Head):
     def __init__(self, path: str, query: bytes, headers: dict[bytes, bytes], route: Match, keep_alive: bool) -> None:
         super().__init__("POST", path, query, headers)
         self.route, self.keep_alive, self.length = route, keep_alive, int(headers[b"content-length"])
-        own = (
-            _EACH_REQUESTS_OWN if JSON_LENGTH not in headers else ()
-        )  # that header is checked against the body's length
+        # JSON_LENGTH is checked against the body's length, so requests that have it must share that too.
+        own = _PER_REQUEST_HEADERS if JSON_LENGTH not in headers else ()
         shared = [pair for pair in headers.items() if pair[0] not in own]
         self.likeness = repr((path, query, shared))
         """Equal for heads that the gateway and the dialect treat alike."""
-        self.is_from_a_page = b"origin" in headers
-        """Such a request's reply has headers of its own."""
+        self.has_origin = b"origin" in headers
+        """A request from a web page needs CORS headers of its own in its reply."""
 
 
 class Direct(Exchange):
@@ -41,12 +40,12 @@ class Direct(Exchange):
     _inference: Inference | None = None
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, head: SmallHead, link: Link, body: bytes = b"") -> None:
-        Exchange.__init__(self, head, link.client)
-        self.link, self.body = link, body
+    def __init__(self, head: SmallHead, connection: BaseConnection, body: bytes = b"") -> None:
+        Exchange.__init__(self, head, connection.client)
+        self.connection, self.body = connection, body
 
     def arriving(self, start: Callable[[Self], None]) -> Self:
-        """For a request whose body is yet to come. It calls `start` once it is whole, and first in line."""
+        """For a request whose body is yet to come. It calls `start` once it is whole, and first in the queue."""
         self.complete, self.chunks, self._start = False, [], start
         return self
 
@@ -57,18 +56,18 @@ class Direct(Exchange):
 
     def await_rest(self) -> None:
         if self._timer is None:
-            uploads = self.link.gateway.uploads
-            self._timer = self.link.loop.call_later(uploads.seconds, self._end_unstarted, uploads.lateness())
+            uploads = self.connection.gateway.uploads
+            self._timer = self.connection.loop.call_later(uploads.seconds, self._end_unstarted, uploads.timeout_error())
 
     def abandon(self) -> None:
         if self._inference is not None:
             self._inference.end(CallerLeftError())
         self._end_unstarted(CallerLeftError())
 
-    def go_alone(self) -> None:
-        gateway = self.link.gateway
+    def infer_alone(self) -> None:
+        gateway = self.connection.gateway
         try:
-            if self.link.hung_up:
+            if self.connection.hung_up:
                 raise CallerLeftError
             gateway.admit(self)
             inference = gateway.infer(self, self.head.route, self.body)
@@ -79,11 +78,10 @@ class Direct(Exchange):
                 self._inference = inference
 
     def send(self, status: int, headers: Headers, body: bytes) -> None:
-        self.has_begun_reply, self._inference, link = True, None, self.link
-        link.write(
-            b"%b\r\ncontent-length: %d\r\n\r\n" % (link.head(status, headers, self.head.keep_alive), len(body)), body
-        )
-        link.end_request()
+        self.has_begun_reply, self._inference, connection = True, None, self.connection
+        head = connection.head(status, headers, self.head.keep_alive)
+        connection.write(b"%b\r\ncontent-length: %d\r\n\r\n" % (head, len(body)), body)
+        connection.end_request()
 
     def _take_start(self) -> Callable[[Self], None] | None:
         start, self._start = self._start, None
@@ -93,25 +91,26 @@ class Direct(Exchange):
 
     def _end_unstarted(self, error: Exception) -> None:
         if self._take_start():
-            self.link.gateway.respond(self, error)
+            self.connection.gateway.respond(self, error)
 
 
 def respond_to_all(requests: Sequence[Direct], headers: Headers, bodies: Sequence[bytes]) -> None:
-    """For requests that are alike. Where nothing sets a connection apart, their replies share all but a line or two."""
+    """Answers requests that were run as a group. Their replies share all headers but the id and the length."""
     first, plain = requests[0], []
-    gateway, compressed = first.link.gateway, is_worth_compressing(bodies[0], first.head.headers)
-    shared = first.link.plain_head(200, headers).replace(b"%", b"%%")
+    gateway, compressed = first.connection.gateway, is_worth_compressing(bodies[0], first.head.headers)
+    shared = first.connection.plain_head(200, headers).replace(b"%", b"%%")
     template = shared + b"\r\nx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b"
     for request, body in zip(requests, bodies, strict=True):
-        link = request.link
-        if compressed or link.closing or link.sent_early or link.transport.is_closing() or not request.head.keep_alive:
+        connection = request.connection
+        is_closing = connection.closing or connection.transport.is_closing() or not request.head.keep_alive
+        if compressed or is_closing or connection.sent_early:
             gateway.respond(request, (headers, body))
         else:
             request.status = 200
             plain.append((request, template % (request.id, len(body), body)))
     # Writes come last and together, since each one leaves the processor's caches cold.
     for request, _ in plain:
-        request.link.end_request()
+        request.connection.end_request()
     gateway.observe([request for request, _ in plain])
     for request, reply in plain:
-        request.link.transport.write(reply)
+        request.connection.transport.write(reply)

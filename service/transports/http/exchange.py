@@ -1,4 +1,4 @@
-"""One HTTP request and its reply, whichever way it came."""
+"""One HTTP request and its reply, with or without ASGI."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ _ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 408: (b"connection", b"
 
 class Exchange(Record, ABC):
     cors: Sequence[CORSMiddleware] = ()
-    """What a user has put around our app."""
+    """The CORS middleware that a user has put around our app."""
     origin_headers: Sequence[tuple[bytes, bytes]] = ()
 
     def with_own_headers(self, headers: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -24,7 +24,7 @@ class Exchange(Record, ABC):
 
     @abstractmethod
     def send(self, status: int, headers: Headers, body: bytes) -> None:
-        """The whole reply. `headers` lack only its length."""
+        """Sends the whole reply, and adds Content-Length to `headers`."""
 
     def describe_error(self, error: Exception, status: int, code: str, message: str) -> tuple[int, Reply]:
         headers = [JSON_TYPE]

@@ -1,4 +1,4 @@
-"""HTTP's rules for every request: who may call, how a reply is sent, and who is told of it."""
+"""What every HTTP request goes through: the checks of origin and key, the sending of the reply, and observers."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from modelpool.service.access.key_file import is_loopback
-from modelpool.service.dialects.call import Reply
+from modelpool.service.dialects.call import Headers, Reply
 from modelpool.service.dialects.routes import Match
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.formats.compression import compress, is_worth_compressing
@@ -21,7 +21,7 @@ _QUICK_TO_COMPRESS = 16 * 1024
 
 
 class Gateway:
-    """Whoever makes an Exchange ends it here once, through `infer`, `respond` `close` or `observe`."""
+    """Whoever makes an Exchange ends it here once, through `infer`, `respond`, `close` or `observe`."""
 
     def __init__(self, service: Service) -> None:
         self.service, settings = service, service.settings
@@ -32,6 +32,8 @@ class Gateway:
     def admit(self, exchange: Exchange) -> Reply | None:
         """Raises for a caller who may not call. Returns the reply to a browser's preflight request."""
         headers = exchange.head.headers
+        # After DNS rebinding, a page's GET has no Origin and no Sec-Fetch headers. Only its User-Agent tells it from
+        # a plain client behind a local proxy, whose Host is as foreign.
         from_browser = b"origin" in headers or headers.get(b"user-agent", b"").startswith(b"Mozilla/")
         if from_browser and (preflight := self._origins.admit(exchange)):
             return preflight
@@ -45,46 +47,42 @@ class Gateway:
 
     def respond(self, exchange: Exchange, result: Reply | Exception) -> None:
         if isinstance(result, Exception):
-            if not isinstance(result, CallerLeftError):
-                self._send(exchange, *exchange.describe_error(result, *self.service.explain(exchange, result)))
-            self.close(exchange)
+            if isinstance(result, CallerLeftError):
+                self.close(exchange)
+            else:
+                self._finish(exchange, *exchange.describe_error(result, *self.service.explain(exchange, result)))
             return
         if exchange.trace_id:
             result[0].append((b"x-trace-id", exchange.trace_id.encode()))
         if exchange.remarks:
             result[0].extend(_as_headers(exchange.remarks))
-        if (coding := exchange.head.headers.get(b"accept-encoding")) and is_worth_compressing(
-            result[1], exchange.head.headers
-        ):
-            self._send_compressed(exchange, result, coding)
+        headers, body = result
+        coding = exchange.head.headers.get(b"accept-encoding")
+        if not (coding and is_worth_compressing(body, exchange.head.headers)):
+            self._finish(exchange, 200, result)
+            return
+        headers = [*headers, (b"content-encoding", coding), (b"vary", b"accept-encoding")]
+        if len(body) <= _QUICK_TO_COMPRESS:
+            self._finish(exchange, 200, (headers, compress(body, coding)))
         else:
-            self._send(exchange, 200, result)
-            self.close(exchange)
+            work = self.service.scheduler.compute(partial(compress, body, coding))
+            work.add_done_callback(partial(self._finish_compressed, exchange, headers))
 
     def close(self, exchange: Exchange) -> None:
         if exchange.held_bytes:
             self.service.byte_budget.set_share(exchange, 0)
         self.observe([exchange])
 
-    def _send(self, exchange: Exchange, status: int, reply: Reply) -> None:
+    def _finish(self, exchange: Exchange, status: int, reply: Reply) -> None:
         exchange.status = status
         exchange.send(status, exchange.with_own_headers(reply[0]), reply[1])
+        self.close(exchange)
 
-    def _send_compressed(self, exchange: Exchange, reply: Reply, coding: bytes) -> None:
-        def send(body: bytes) -> None:
-            self._send(exchange, 200, ([*reply[0], (b"content-encoding", coding), (b"vary", b"accept-encoding")], body))
-            self.close(exchange)
-
-        def send_result(work: asyncio.Future[bytes]) -> None:
-            if isinstance(error := work.exception(), Exception):
-                self.respond(exchange, error)
-            else:
-                send(work.result())
-
-        if len(reply[1]) <= _QUICK_TO_COMPRESS:
-            send(compress(reply[1], coding))
+    def _finish_compressed(self, exchange: Exchange, headers: Headers, work: asyncio.Future[bytes]) -> None:
+        if isinstance(error := work.exception(), Exception):
+            self.respond(exchange, error)
         else:
-            self.service.scheduler.compute(partial(compress, reply[1], coding)).add_done_callback(send_result)
+            self._finish(exchange, 200, (headers, work.result()))
 
 
 def _as_headers(remarks: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:

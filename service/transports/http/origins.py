@@ -1,4 +1,4 @@
-"""Keeps out web pages from other origins, which a visitor's browser would otherwise let reach this server."""
+"""CORS, and the protection against cross-site requests and DNS rebinding."""
 
 from collections.abc import Collection
 from typing import Any
@@ -31,15 +31,14 @@ class Origins:
         )
         if origin and not self._allowed.isdisjoint((origin, "*")):
             return self._allow(exchange)
-        if origin and any(
-            cors.is_allowed_origin(exchange.head.headers[b"origin"].decode("latin-1")) for cors in exchange.cors
-        ):
+        as_sent = exchange.head.headers.get(b"origin", b"").decode("latin-1")
+        if origin and any(cors.is_allowed_origin(as_sent) for cors in exchange.cors):
             return None
         if origin and site != "same-origin" and origin.partition("://")[2] != host:
             raise ForbiddenError(f"pages from {quote(origin)} are not allowed; see --allow-origin")
         if not origin and site in ("cross-site", "same-site") and mode != "navigate":
             raise ForbiddenError("pages from other origins are not allowed; see --allow-origin")
-        # A site can point its own name at 127.0.0.1, and its pages then look like ours.
+        # DNS rebinding: a site can point its own name at 127.0.0.1, and its pages then look like ours.
         name = host.partition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]
         named = not self._allowed.isdisjoint((f"http://{host}", f"https://{host}"))
         if self._local_only and not (is_loopback(name) or name.endswith(".localhost") or named):
@@ -66,7 +65,7 @@ class Origins:
 
 
 def cors_middleware(send: Any, *apps: Any) -> list[CORSMiddleware]:
-    """What a user has added to these apps, or wrapped around ours, to let other origins in. It writes the headers."""
+    """The CORSMiddleware that a user has added to these apps, or wrapped around ours. It writes its own headers."""
     added = ((app, *one) for app in apps for one in getattr(app, "user_middleware", ()))
     found = [
         kind(app, *arguments, **keywords)

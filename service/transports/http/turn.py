@@ -1,4 +1,4 @@
-"""Gathers the small requests that arrive in one turn of the event loop, so that those that are alike go on as one."""
+"""Groups the small requests that arrive in one turn of the event loop and differ only in their numbers."""
 
 import asyncio
 from collections import defaultdict
@@ -22,13 +22,13 @@ class Turn:
         self._kinds: dict[Hashable, Alike | None] = {}
         """None for a kind that has been seen only once."""
         self._is_due = False
-        self._expects_company = False
+        self._expects_more = False
         """Whether the last turn brought several requests. If not, a request need not wait for others."""
 
     def add(self, request: Direct) -> None:
         if len(request.body) > _LARGEST_ALIKE:
-            request.go_alone()
-        elif self._is_due or self._expects_company:
+            request.infer_alone()
+        elif self._is_due or self._expects_more:
             self._requests.append(request)
         else:
             rest, arrays = outline(request.body)
@@ -39,7 +39,7 @@ class Turn:
 
     def _end(self) -> None:
         requests, self._requests, self._is_due = self._requests, [], False
-        self._expects_company = len(requests) > self._expects_company
+        self._expects_more = len(requests) > self._expects_more
         groups: defaultdict[Hashable, list[tuple[Direct, list[bytes]]]] = defaultdict(list)
         for request in requests:
             rest, arrays = outline(request.body)
@@ -54,7 +54,7 @@ class Turn:
         # Only a request that goes by itself leaves the job that a sample is made from.
         if len(requests) == 1 and (kind not in self._kinds or self._is_sampling):
             self._kinds.setdefault(kind)
-        elif not first.head.is_from_a_page:
+        elif not first.head.has_origin:
             try:
                 self._gateway.admit(first)
                 if (alike := self._kinds.get(kind)) is None:
@@ -67,4 +67,4 @@ class Turn:
             except Exception:  # noqa: BLE001 - it is raised again for the requests that cause it
                 self._kinds[kind] = None  # what was kept may have come from one of those
         for request in requests:
-            request.go_alone()
+            request.infer_alone()

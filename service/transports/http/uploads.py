@@ -27,11 +27,11 @@ class Uploads:
         self._byte_budget = byte_budget
         self._scheduler = scheduler
 
-    def lateness(self) -> UploadTimeoutError:
+    def timeout_error(self) -> UploadTimeoutError:
         return UploadTimeoutError(f"the body took over {self.seconds:g} seconds to arrive (--upload-timeout)")
 
     async def read(self, next_chunk: NextChunk, exchange: Exchange) -> bytes:
-        # Only what has arrived is counted, or a few stalled uploads could claim all the room.
+        # Only what has arrived is counted, or a few stalled uploads could fill the byte budget.
         byte_budget, declared = self._byte_budget, int(exchange.head.headers.get(b"content-length", 0))
         byte_budget.check_body(declared)
         byte_budget.check(exchange, declared)
@@ -44,7 +44,7 @@ class Uploads:
                     byte_budget.check_body(received := received + len(chunk))
                     byte_budget.hold(exchange, received)
         except TimeoutError:
-            raise self.lateness() from None
+            raise self.timeout_error() from None
         body = b"".join(chunks)
         if (coding := exchange.head.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
             body = await self._scheduler.compute(partial(decompress, body, coding, byte_budget.max_body))
@@ -60,7 +60,7 @@ class Uploads:
         what: str = "the training data",
         flag: str = "--max-training-data",
     ) -> None:
-        """Training data and pushes go to a file, and take no room from requests. Only a stall times it out."""
+        """Writes training data or a push to a file, outside the byte budget. It times out only if it stalls."""
         size, more = int(exchange.head.headers.get(b"content-length", 0)), True
         while more and size <= limit:
             try:
@@ -75,7 +75,7 @@ class Uploads:
 
 
 def check_digest(upload: Path, header: str) -> None:
-    """`header` is Content-Digest's value."""
+    """Checks a saved upload against the value of its Content-Digest header."""
     if not (stated := re.search(r"sha-256=:([\w+/=]+):", header, re.IGNORECASE)):
         raise InvalidInputError(f"Content-Digest must be sha-256=:BASE64:, got {quote(header)}")
     with upload.open("rb") as file:
