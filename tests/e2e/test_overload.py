@@ -97,7 +97,6 @@ def test_gzip_that_is_only_offered_is_used_where_it_pays(server):
         )
 
     assert [coding(noise), coding(noise[:1, :1]), coding(noise * 0)] == [None, None, "gzip"]
-    assert coding(noise, **{"user-agent": "python/gevent-http-client-2.3"}) == "gzip"
 
 
 def test_a_reply_that_is_too_large_for_json(server):

@@ -276,7 +276,7 @@ def test_the_budget_evicts_the_least_recently_used_and_never_one_in_use():
         assert [name for name, model in world.models.items() if model.ready] == ["a", "c"]
         busy = [asyncio.create_task(world.ask(name, seconds=5)) for name in "ac"]
         await asyncio.sleep(0)
-        with pytest.raises(OverloadedError, match="memory_budget"):
+        with pytest.raises(OverloadedError, match="--memory-budget"):
             await world.ask("b", timeout=2)
         assert await asyncio.gather(world.ask("b"), *busy) == [1, 1, 1]
         resting = next(name for name, model in world.models.items() if not model.ready)
