@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from modelpool.runtime.sources.places import CANDIDATES, SETTINGS, WITHDRAWN, entries_in, is_version
+from modelpool.runtime.sources.places import CANDIDATES, HANDLER, SETTINGS, WITHDRAWN, entries_in, is_version
 
 # These change while a server runs, or are an editor's, so they are no part of a version.
 _IGNORED_ENDINGS = (".log", "nohup.out", "~", ".tmp", ".part", "__pycache__")
@@ -28,11 +28,12 @@ def defines_predict(handler: Path) -> bool:
 
 
 def files_in(folder: Path, is_a_home: bool = False, outer: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """All that code in a folder could open. In a model's own folder, that leaves out its versions and its settings."""
+    """All that code in a folder could open. In a model's own folder, that leaves out versions that it doesn't name."""
     if (real := folder.resolve()) in outer or (folder / "pyvenv.cfg").exists():
         return
     for entry in entries_in(folder):
-        is_reserved = is_a_home and (is_version(entry.name) or entry.name.lower() in (CANDIDATES, WITHDRAWN, SETTINGS))
+        is_unnamed = is_version(entry.name) and entry.name not in _parse(folder / HANDLER).mentions
+        is_reserved = is_a_home and (is_unnamed or entry.name.lower() in (CANDIDATES, WITHDRAWN, SETTINGS))
         if is_reserved or entry.name.endswith(_IGNORED_ENDINGS):
             continue
         if entry.is_dir():

@@ -8,10 +8,9 @@ import { readReply } from "../try/outputs.js";
 import { copyText, curl, python } from "../try/snippets.js";
 
 const LARGEST_EDITED = 100_000;
-const TASK_METHODS = ["embed", "rerank", "classify"];
 
 export function tryIt({ meta, query, route, signal }) {
-  const name = query.method ?? (meta.task ? TASK_METHODS.find((one) => one in meta.methods) : undefined);
+  const name = query.method;
   const method = meta.methods[name] ?? meta;
   const held = draft(["try", meta.name, name], { forms: {}, runs: 0 });
   const holder = h("div", { class: "columns" });
@@ -24,7 +23,7 @@ export function tryIt({ meta, query, route, signal }) {
   }
 
   function take(example) {
-    const task = TASK_METHODS.includes(name) && meta.task;
+    const task = method.inputs[0]?.name === meta.inputs[0]?.name && meta.task; // a task is the default method
     held.result ??= card("Outputs", note("Run the model to see its outputs. Ctrl+Enter runs it too."));
     const routeFor = (more) => route("predict", { method: name, ...more });
     show(holder, requestCard({ example, method, task }, held, routeFor), held.result);
