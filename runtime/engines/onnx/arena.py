@@ -27,7 +27,7 @@ class Arena:
         ort.create_and_register_allocator(kind, ort.OrtArenaCfg({"max_mem": cap or 0}))
         self._model = graph.one_operator_model()
         self._session = open_session(self._model, LoadOptions(), optimised=True)
-        self._turns = _Turns()
+        self._lock = _SharedLock()
 
     def shrink(self) -> None:
         """Frees every region that no run is using."""
@@ -36,18 +36,18 @@ class Arena:
         self._session.run(None, _NOTHING, options)
 
     def idle_bytes(self) -> int:
-        with profile.recording(self._model, LoadOptions()) as recording:
-            recording.session.run(None, _NOTHING)
-            (event,), _ = recording.last_run()
+        with profile.recording(self._model, LoadOptions()) as session:
+            session.run(None, _NOTHING)
+            (event,), _ = profile.last_run(session)
         return int(event["args"]["mem_arena_held"]) - int(event["args"]["mem_bytes_in_use"])
 
     def within_cap(self, call: Callable[..., Result], *arguments: Any) -> Result:
         """A call that hits the cap may have been crowded out, so it gets another try with the arena to itself."""
         if self.cap is None:
             return call(*arguments)
-        for turn in (self._turns.shared, self._turns.alone):
+        for turn in (self._lock.shared, self._lock.alone):
             with turn():
-                if turn == self._turns.alone:
+                if turn == self._lock.alone:
                     self.shrink()
                 try:
                     return call(*arguments)
@@ -57,8 +57,8 @@ class Arena:
         raise TooLargeError(f"it needs more scratch memory than the limit of {self.cap} bytes (--max-scratch)")
 
 
-class _Turns:
-    """Lets in many threads at once, or one alone. One that waits to be alone holds newcomers back."""
+class _SharedLock:
+    """A readers-writer lock. A thread that waits to hold it alone blocks new sharers."""
 
     def __init__(self) -> None:
         self._door = threading.Lock()

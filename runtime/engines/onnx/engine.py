@@ -31,6 +31,13 @@ logger = logging.getLogger(__name__)
 
 
 def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
+    try:
+        return _load(source, options, phases)
+    except Exception as error:
+        raise load_error(error) from error
+
+
+def _load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
     with phases("verify"):
         if options.verification == "full":
             _check_fully(source)
@@ -58,19 +65,16 @@ def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
         except Exception as error:  # noqa: BLE001 - if the model is at fault, the next try says so
             copy.discard()
             cache_fault = plain(error)
-    try:
-        with phases("optimise"):
-            content, optimised = _without_the_cache(source, copy, arena)
-        model = open_model(content, optimised)
-    except Exception as error:
-        raise load_error(error) from error
+    with phases("optimise"):
+        content, optimised = _without_the_cache(source, copy, arena)
+    model = open_model(content, optimised)
     if cache_fault:
         logger.warning("the load cache can't be used, so loading is slower: %s", cache_fault)
     return model
 
 
 def _without_the_cache(source: Path | bytes, copy: OptimisedCopy, arena: Arena) -> tuple[Path | bytes, bool]:
-    """Also gives whether it is optimised."""
+    """The model to open, and whether it is already optimised."""
     if arena.cap is not None:
         return copy.path(), True  # weights that are not mapped would count against the cap, which is then not enforced
     if isinstance(source, Path) and graph.external_files(source):
@@ -174,13 +178,13 @@ class OnnxRunner(Runner):
 
     def _trace(self, plan: list[Operator], inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
         model = self._model
-        with profile.recording(model.copy.path(), model.options) as recording:
+        with profile.recording(model.copy.path(), model.options) as session:
             try:
-                model.execute(recording.session, inputs, outputs, self._options)
-                results = model.execute(recording.session, inputs, outputs, self._options)
+                model.execute(session, inputs, outputs, self._options)
+                results = model.execute(session, inputs, outputs, self._options)
             except Exception as error:
                 raise run_error(error) from error
-            return results, profile.measured(plan, *recording.last_run())
+            return results, profile.measured(plan, *profile.last_run(session))
 
     def interrupt(self) -> None:
         self._options.terminate = True

@@ -3,7 +3,7 @@
 import re
 
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, ModelpoolError, TooLargeError
-from modelpool.runtime.engines.faults import device_fault
+from modelpool.runtime.engines import faults
 from modelpool.runtime.engines.onnx.divisions import is_check
 
 # A status prefix, or a C++ file, line and function signature.
@@ -21,18 +21,18 @@ def plain(error: Exception) -> str:
 
 def load_error(error: Exception) -> LoadError:
     if isinstance(error, ModelpoolError):
-        return LoadError(str(error))
+        return faults.load_error(str(error), error)
     message = f"ONNX Runtime can't load it: {plain(error)}"
     if "locale" in message:
         message += " (the model's text operators need the en_US.UTF-8 locale: install it on this system)"
-    return LoadError(message)
+    return faults.load_error(message, error)
 
 
 def run_error(error: Exception) -> ModelpoolError:
     """Kernels use the same status for bad values as for anything else, so a failed run is the input's fault."""
     if isinstance(error, ModelpoolError):
         return error
-    if fault := device_fault(error):
+    if fault := faults.device_fault(error):
         return fault
     message = plain(error)
     if isinstance(error, MemoryError) or "Failed to allocate" in message or "bad_alloc" in message:

@@ -4,7 +4,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,39 +23,35 @@ Event = dict[str, Any]
 _HAVE_BODIES = {"If", "Loop", "Scan", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"}
 
 
-@dataclass
-class Recording:
-    session: Any
-
-    def last_run(self) -> tuple[list[Event], Event]:
-        """Ends the profile. Returns the events of the last run's top-level nodes, and of the run itself."""
-        nodes: list[Event] = []
-        run = None
-        with Path(self.session.end_profiling()).open("rb") as file:
-            for event in (orjson.loads(line.rstrip(b",\r\n")) for line in file if line.startswith(b"{")):
-                if event["name"] == "model_run":
-                    run = event
-                elif event["name"].endswith("_kernel_time"):
-                    if run is not None:
-                        nodes, run = [], None
-                    # An event is written as it ends, so an If or Loop follows the nodes of its body.
-                    while nodes and nodes[-1]["ts"] >= event["ts"] and event["args"]["op_name"] in _HAVE_BODIES:
-                        nodes.pop()
-                    nodes.append(event)
-        if run is None:
-            raise TooLargeError(
-                "the run has too many steps to trace: ONNX Runtime records a million at most; trace less input"
-            )
-        return nodes, run
+def last_run(session: Any) -> tuple[list[Event], Event]:
+    """Ends the profile. Returns the events of the last run's top-level nodes, and of the run itself."""
+    nodes: list[Event] = []
+    run = None
+    with Path(session.end_profiling()).open("rb") as file:
+        for event in (orjson.loads(line.rstrip(b",\r\n")) for line in file if line.startswith(b"{")):
+            if event["name"] == "model_run":
+                run = event
+            elif event["name"].endswith("_kernel_time"):
+                if run is not None:
+                    nodes, run = [], None
+                # An event is written as it ends, so an If or Loop follows the nodes of its body.
+                while nodes and nodes[-1]["ts"] >= event["ts"] and event["args"]["op_name"] in _HAVE_BODIES:
+                    nodes.pop()
+                nodes.append(event)
+    if run is None:
+        raise TooLargeError(
+            "the run has too many steps to trace: ONNX Runtime records a million at most; trace less input"
+        )
+    return nodes, run
 
 
 @contextmanager
-def recording(optimised: Path | bytes, options: LoadOptions) -> Iterator[Recording]:
+def recording(optimised: Path | bytes, options: LoadOptions) -> Iterator[Any]:
     """A session can be profiled only once, so each trace opens its own, over the same mapped weights."""
     with tempfile.TemporaryDirectory(prefix="modelpool-") as folder:
         session = open_session(optimised, options, optimised=True, profile_in=Path(folder))
         try:
-            yield Recording(session)
+            yield session
         finally:
             session.end_profiling()
 
