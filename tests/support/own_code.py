@@ -67,3 +67,63 @@ def always_raises(table):
 
 def too_wide(table):
     return np.ones((len(table), 7))
+
+
+def joined(table):
+    return table.astype(str).apply("_".join, axis=1).to_frame()
+
+
+def as_text(table):
+    return table.astype(str)
+
+
+def digits(table):
+    return table.astype(str).map(len)
+
+
+def negated(table):
+    return (~table).astype(float)
+
+
+def with_guest(table):
+    return table.assign(guest=~table["member"] * 1.0)
+
+
+def total(table):
+    return (table["a"] + table["b"]).astype(float).to_frame()
+
+
+def is_one(table):
+    return (table == "1").astype(float)
+
+
+def is_yes(table):
+    return (table == "yes").astype(float)
+
+
+def is_two(table):
+    return (table == 2).astype(float)
+
+
+def region(table):
+    return table["a"].astype(str).str[:2].astype(int).to_frame()
+
+
+def last_digit(table):
+    return table % 10
+
+
+def lengths(table):
+    return np.c_[table["a"].str.len(), table["b"].str.len(), np.log1p(table["c"])]
+
+
+def binned(table):
+    return table.assign(a=pd.cut(table["a"], [0, 18, 60]))
+
+
+def epoch(table):
+    return table.astype("int64") // 10**9
+
+
+def parsed_hour(table):
+    return pd.to_datetime(table["a"]).dt.hour.to_frame()

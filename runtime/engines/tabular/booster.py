@@ -11,7 +11,7 @@ from modelpool.runtime.core.errors import LoadError
 from modelpool.runtime.core.specs import Array, TensorSpec, Values
 from modelpool.runtime.engines.contract import Batching, LoadOptions
 from modelpool.runtime.engines.tabular.column import Column, declare_types
-from modelpool.runtime.engines.tabular.table_model import MATRIX, TableModel, specs_of
+from modelpool.runtime.engines.tabular.table_model import MATRIX, Inputs, TableModel, specs_of
 
 Predict: TypeAlias = Callable[[Array, Mapping[str, Any]], Values]
 """The outputs for a matrix and MLflow's params."""
@@ -33,10 +33,10 @@ class BoosterModel(TableModel):
         as_matrix = not is_named and not any(column.is_coded for column in columns)
         matrix = TensorSpec(MATRIX, "float64", (-1, len(columns)), nullable=True) if as_matrix else None
         stages = [("Columns", "columns", self._matrix), ("Booster", "trees", lambda rows: predict(rows, self.params))]
-        super().__init__(columns, matrix, stages, options)
+        super().__init__(Inputs(columns, matrix), stages, options)
         self._is_multilabel = is_multilabel
         self._codes = {one.name: {name: code for code, name in enumerate(one.categories)} for one in columns}
-        self.describe(predicts, self.made_up())
+        self.describe(predicts, self.inputs.made_up())
 
     def outputs(self, answer: Values | None) -> tuple[TensorSpec, ...]:
         if answer is None:
@@ -45,18 +45,19 @@ class BoosterModel(TableModel):
         return specs_of(answer, {"probabilities": range(answer["probabilities"].shape[1])} if has_classes else {})
 
     def _matrix(self, inputs: Values) -> Array:
-        if self.matrix:
+        if self.inputs.matrix:
             return np.asarray(inputs[MATRIX])
-        parts = [self._coded(one, inputs[one.name]) if one.is_coded else inputs[one.name] for one in self.columns]
-        return np.stack(parts, 1, dtype=np.float64)
+        return np.stack([self._numbers(one, inputs[one.name]) for one in self.inputs.columns], 1, dtype=np.float64)
 
-    def _coded(self, column: Column, values: Array) -> Array:
+    def _numbers(self, column: Column, values: Array) -> Array:
+        if not column.is_coded:
+            return values
         cells: Sequence[object] = values.tolist()
         return np.fromiter(map(self._codes[column.name].get, cells, repeat(math.nan)), np.float64, len(cells))
 
 
 def classified(scores: Array, label_each: bool = False) -> Values:
-    """One score for a row is the second class's."""
+    """The label and the probabilities. A row with a single score has the probability of the second class."""
     if scores.ndim == 1:
         return {"label": (scores > 0.5).astype(np.int64), "probabilities": np.stack([1 - scores, scores], 1)}
     return {"label": (scores > 0.5).astype(np.int64) if label_each else scores.argmax(1), "probabilities": scores}

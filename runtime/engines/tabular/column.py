@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.runtime.engines.contract import LoadOptions
 
 _TYPES = ("float64", "float32", "int64", "int32", "bool", "string", "datetime")
+DATE_TYPES = {f"datetime64[{unit}]": unit for unit in ("us", "ns", "ms", "s")}
 
 
 class CutName(NamedTuple):
@@ -38,16 +39,27 @@ class Column:
     name: str
     dtype: str = "float64"
     categories: list[Any] = field(default_factory=list)
+    originals: Any = None
+    """The categories as the library has them, if that differs: intervals, or integers of a narrow type."""
     aliases: dict[Any, Any] = field(default_factory=dict)
     """Other values that the model knows, each with the value that it is given for them."""
     cut_names: dict[str, CutName] = field(default_factory=dict)
-    """By the name that stands for each among the categories."""
+    """The names that XGBoost cut short, by the placeholder that each has in `categories`."""
     is_coded: bool = False
     """Whether a booster takes it as pandas' category type."""
     refuses_unseen: bool = False
     as_objects: bool = False
     """Whether its numbers were Python objects in a column that had gaps."""
+    knows_missing: bool = False
+    """Whether it may have had missing values in training."""
+    date_type: str | None = None
+    """One of `DATE_TYPES`, if the unit is known."""
+    is_stated: bool = False
+    """Whether the settings file or an MLflow signature gives its type."""
     is_guessed: bool = False
+    """Whether no library step reads it as it was sent, so that only made-up rows can show its type."""
+    is_untyped: bool = False
+    """Whether a user's own code may read it and its type is not stated. See `unstated_types.py`."""
     is_past_users_code: bool = False
     """Whether a user's own step comes before the one that knows its categories."""
     is_unused: bool = False
@@ -58,7 +70,10 @@ class Column:
     def take_categories(self, categories: Sequence[Any], is_coded: bool = False) -> None:
         plain = (one.item() if isinstance(one, np.generic) else one for one in categories)
         self.categories, self.is_coded = [one for one in plain if not is_missing(one)], is_coded
-        if any(isinstance(one, str) for one in self.categories):
+        self.knows_missing = is_coded or len(self.categories) < len(categories)
+        if any(type(one).__name__ == "Interval" for one in self.categories):  # from pandas.cut
+            self.dtype, self.originals, self.categories = "string", self.categories, [*map(str, self.categories)]
+        elif any(isinstance(one, str) for one in self.categories):
             self.dtype = "string"
         elif any(isinstance(one, date) for one in self.categories):
             self.dtype, self.categories = "datetime", [one.isoformat() for one in self.categories]
@@ -78,6 +93,9 @@ class Column:
         dtype = "string" if self.dtype == "datetime" else self.dtype
         if self.is_optional and dtype in ("int64", "int32", "bool") and not self._has_long_integers():
             dtype = "float64"  # which has a missing value
+        empty_cell: Literal["missing", "text", "either"] = "missing"
+        if "" in self.categories:
+            empty_cell = "either" if self.knows_missing else "text"
         return TensorSpec(
             self.name,
             dtype,
@@ -86,10 +104,12 @@ class Column:
             nullable=True,
             unused=self.is_unused,
             if_absent=self.if_absent,
+            untyped=self.is_untyped,
+            empty_cell=empty_cell,
         )
 
     def example(self, rows: int = 1) -> Array:
-        """One plain value, or several that differ, whose dates have a time zone."""
+        """Made-up values. With several rows the values differ, and dates have a time zone."""
         values: Sequence[Any] = range(20, 20 + rows) if rows > 1 else [1]
         if self.categories or self.dtype == "bool":
             values = self.categories[:rows] or [True, False]
@@ -170,7 +190,7 @@ def _tidy(text: str) -> str:
 
 
 def _were_float32(categories: list[Any]) -> bool:
-    """Such as 0.10000000149011612, which a request writes as 0.1."""
+    """Whether they are widened float32 values, such as 0.10000000149011612, which a request writes as 0.1."""
     if not all(type(one) is float for one in categories):
         return False
     with np.errstate(over="ignore"):
@@ -179,13 +199,13 @@ def _were_float32(categories: list[Any]) -> bool:
 
 
 def unnamed_columns(count: int, prefix: str, options: LoadOptions) -> list[Column]:
-    """For a model that was fitted on an array."""
+    """The columns of a model that was fitted on an array: those in the settings, or else numbered ones."""
     names = options.columns if len(options.columns) == count else [f"{prefix}{at}" for at in range(count)]
     return [*map(Column, names)]
 
 
 def declare_types(columns: Sequence[Column], options: LoadOptions) -> None:
-    """The settings file's types, over an MLflow signature's, over those that the model itself suggests."""
+    """Applies stated types. The settings file overrides an MLflow signature, which overrides the model."""
     by_name = {column.name: column for column in columns}
     signed = {
         name: kind for name, kind in (options.mlflow.column_types if options.mlflow else {}).items() if name in by_name
@@ -193,9 +213,13 @@ def declare_types(columns: Sequence[Column], options: LoadOptions) -> None:
     for name, kind in (signed | dict(options.column_types)).items():
         if name not in by_name:
             raise LoadError(f"column_types: {unknown('column', name, by_name)}")
-        if kind not in (*_TYPES, "category"):
-            raise LoadError(f"column {quote(name)}: {unknown('type', kind, _TYPES)}")
+        if kind not in (*_TYPES, *DATE_TYPES, "category"):
+            raise LoadError(f"column {quote(name)}: {unknown('type', kind, (*_TYPES, *DATE_TYPES))}")
         column = by_name[name]
+        if kind in DATE_TYPES:
+            column.date_type, kind = kind, "datetime"
+        elif kind == signed.get(name) == "datetime":
+            column.date_type = "datetime64[ns]"  # as MLflow gives it
         column.is_optional |= options.mlflow is not None and name in options.mlflow.optional_columns
         if kind != "category" and not (kind == "float64" and _were_float32(column.categories)):
-            column.dtype, column.is_guessed = kind, False
+            column.dtype, column.is_stated, column.is_guessed = kind, True, False

@@ -1,7 +1,9 @@
 """What a fitted estimator's parts say: each column's type, and whether every row is treated by itself."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
@@ -12,6 +14,7 @@ from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from modelpool.runtime.core.specs import Array
 from modelpool.runtime.engines.tabular.column import Column, is_missing
 
 Fed: TypeAlias = Sequence[Column | None]
@@ -22,12 +25,12 @@ _THEIR_DATA = ("builtins", "collections", "ctypes", "numpy", "pandas", "pyarrow"
 # They draw at random, or iterate until all the rows together have settled.
 _NOT_ROW_WISE = ("DummyClassifier", "IterativeImputer", "LatentDirichletAllocation", "MiniBatchNMF", "NMF")
 _NO_CATEGORY = "\uffff"
-# Histogram boosting encodes its categories in the first.
+# Where an estimator keeps those that it passes its input to. `_preprocessor` is histogram boosting's encoder.
 _INNER = ("_preprocessor", "regressor_", "estimators_", "calibrated_classifiers_", "estimator_", "estimator")
 
 
 def parts_of(estimator: Any) -> Iterator[Any]:
-    """Every object that it holds."""
+    """Every object that the estimator holds, without looking inside users' own."""
     waiting, seen = [estimator], {}
     while waiting:
         if id(part := waiting.pop()) in seen or isinstance(part, str | int | float | type | ModuleType | np.generic):
@@ -57,22 +60,40 @@ def crosses_rows(part: Any) -> str | None:
     return None if is_known else type(part).__name__
 
 
+def steps_of(estimator: Any) -> list[tuple[str, Any]]:
+    steps = estimator.steps if type(estimator) is Pipeline else []
+    return [one for one in steps if one[1] not in (None, "passthrough")] or [("estimator", estimator)]
+
+
 def first_step(estimator: Any) -> Any:
     if isinstance(estimator, Pipeline):
         return first_step(next(one for _, one in estimator.steps if one not in (None, "passthrough")))
     return first_step(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
 
 
-def columns_of_dicts(vectorizer: Any) -> dict[Any, Column]:
-    """By their keys. A DictVectorizer calls a number's feature "age", and a text's "plan=basic"."""
+def columns_of_dicts(vectorizer: Any, declared: Collection[str]) -> dict[Any, Column]:
+    """A DictVectorizer's columns, by their keys. It calls a number's feature "age", and a text's "plan=basic".
+
+    So "age>=18" may be a number's key too. Both keys set the same feature, and both get a column.
+    """
     columns: dict[Any, Column] = {}
-    for feature in vectorizer.feature_names_:
-        key, is_text, text = feature.partition(vectorizer.separator) if isinstance(feature, str) else (feature, "", "")
+    parts = {one: _key_and_text(one, vectorizer.separator, declared) for one in vectorizer.feature_names_}
+    counts = Counter(key for key, _ in parts.values())
+    for feature, (key, text) in parts.items():
         column = columns.setdefault(key, Column(str(key), is_optional=True, if_absent=0))
-        if is_text:
+        if text is not None:
             column.dtype, column.if_absent, column.aliases = "string", _NO_CATEGORY, {_NO_CATEGORY: _NO_CATEGORY}
             column.categories.append(text)
+            if key not in declared and (counts[key] == 1 or key.endswith(("<", ">", "!")) or text.startswith("=")):
+                columns[feature] = Column(feature, is_optional=True, if_absent=0)
     return columns
+
+
+def _key_and_text(feature: Any, separator: str, declared: Collection[str]) -> tuple[Any, str | None]:
+    if not isinstance(feature, str) or separator not in feature or feature in declared:
+        return feature, None
+    key = next((one for one in declared if feature.startswith(one + separator)), feature.partition(separator)[0])
+    return key, feature.removeprefix(key + separator)
 
 
 class ColumnReader:
@@ -86,12 +107,12 @@ class ColumnReader:
         self._typed: set[str] = set()
         self._is_past_users_code = False
         self.after_users_code: list[tuple[Any, Any, dict[int, Column]]] = []
-        """Each a pipeline, its step that follows a user's own, and by position that step's columns of categories."""
+        """For each step that follows a user's own: its pipeline, the step, and its categorical columns by position."""
         for column in columns:
             column.is_guessed = column.is_unused = True
 
     def follow(self, step: Any, fed: Fed | None) -> Fed | None:
-        """What the next step is given. None stands for what a user's own step has made, which may have kept names."""
+        """Returns the columns that the next step is given, or None after a user's own step, which hides them."""
         if step is None or step == "passthrough" or (type(step) is FunctionTransformer and step.func is None):
             return fed
         if isinstance(step, Pipeline):
@@ -103,7 +124,7 @@ class ColumnReader:
             self._is_past_users_code = self._is_past_users_code if fed else was_past
             return fed
         if fed is None and isinstance(step, DictVectorizer):
-            for like in columns_of_dicts(step).values():
+            for like in columns_of_dicts(step, self._by_name).values():
                 if (column := self._by_name.get(like.name)) and column.name not in self._typed:
                     column.dtype = like.dtype
         if fed is None and hasattr(step, "feature_names_in_"):
@@ -113,6 +134,8 @@ class ColumnReader:
         if _package(step) == "sklearn" and hasattr(step, "best_estimator_"):
             return self.follow(step.best_estimator_, fed)
         self.use(fed)
+        if fed and hasattr(step, "_bin_mapper"):
+            self._read_bins(step, fed)
         if inner := _inner_estimators(step):
             for one, picked in inner if fed else ():
                 if fed and any(column and (column.categories or column.name not in self._typed) for column in fed):
@@ -127,7 +150,7 @@ class ColumnReader:
             column.is_unused = False
 
     def _read_afresh(self, pipeline: Any, at: int) -> None:
-        """A user's own step may have changed a column's spelling, so its categories hold only for what that made."""
+        """Finds the categories of a step that follows a user's own. They apply to that one's output only."""
         step = pipeline.steps[at][1]
         names = [*getattr(step, "feature_names_in_", ())]
         if not names and any(hasattr(part, "categories_") for part in parts_of(step)):
@@ -146,6 +169,15 @@ class ColumnReader:
                 made += [*(self.follow(one, picked) or []), *[None] * width][:width]
         return made
 
+    def _read_bins(self, step: Any, fed: Fed) -> None:
+        """Histogram boosting widens float32, and a value that isn't rounded first may fall in the next bin."""
+        bins = step._bin_mapper
+        numbers = fed if step.is_categorical_ is None else compress(fed, ~step.is_categorical_)
+        for column, edges in zip(numbers, compress(bins.bin_thresholds_, bins.is_categorical_ == 0), strict=False):
+            if column and column.name not in self._typed and _lie_between_float32(edges):
+                self._typed.add(column.name)
+                column.dtype, column.is_guessed = "float32", self._is_past_users_code
+
     def _read_types(self, step: Any, fed: Fed) -> Fed:
         if isinstance(step, SimpleImputer):
             filled = [(one, fill) for one, fill in zip(fed, step.statistics_, strict=False) if not is_missing(fill)]
@@ -153,13 +185,16 @@ class ColumnReader:
                 if column and column.name not in self._typed:
                     column.missing = None if step.missing_values is None else column.missing
                     column.dtype = "string" if isinstance(fill, str) else column.dtype
-                    column.is_guessed = self._is_past_users_code
+                    column.is_guessed, column.knows_missing = self._is_past_users_code, fill != ""
                     if isinstance(marker := step.missing_values, str | int | float) and not is_missing(marker):
                         column.aliases[marker] = marker
             return [column for column, _ in filled]  # it drops a column that it never saw a value of
         for column, like in zip(fed, self._columns_of(step, len(fed)), strict=False):
+            if self._is_past_users_code and like.dtype == "string" and like.originals:
+                continue  # the user's step cut numbers into these intervals
             if column and column.name not in self._typed:
                 self._typed.add(column.name)
+                column.originals, column.knows_missing = like.originals, like.knows_missing or column.knows_missing
                 column.dtype, column.categories, column.is_coded = like.dtype, like.categories, like.is_coded
                 column.missing, column.as_objects = like.missing and column.missing, like.as_objects
                 column.cut_names, column.refuses_unseen = like.cut_names, like.refuses_unseen
@@ -194,12 +229,19 @@ def _was_fitted_on_float32(step: Any) -> bool:
     return any(isinstance(value, np.ndarray) and value.dtype == np.float32 for value in fitted)
 
 
+def _lie_between_float32(edges: Array) -> bool:
+    """The mean of two float32 values ends in many zero bits. So do whole numbers and halves, which show nothing."""
+    edges = edges[np.isfinite(edges)]
+    short = edges[edges.view(np.uint64) % 2**24 == 0]
+    return 2 * len(short) > len(edges) and bool((short % 2**-6).any())
+
+
 def _pick(fed: Fed, positions: Sequence[int]) -> Fed:
     return [fed[at] if at < len(fed) else None for at in positions]
 
 
 def _inner_estimators(step: Any) -> list[tuple[Any, Sequence[int] | None]]:
-    """Those that are given its own input, each with the columns that it gets, if not all."""
+    """The estimators that a step passes its input to, each with the positions of its columns, or None for all."""
     if isinstance(step, FeatureUnion):
         return [(one, None) for _, one in step.transformer_list if one != "drop"]
     if _package(step) != "sklearn" or hasattr(step, "support_"):

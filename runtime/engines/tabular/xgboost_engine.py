@@ -29,13 +29,14 @@ _BOOSTERS_PARAMS = (
     *("pred_leaf", "pred_contribs", "approx_contribs", "pred_interactions"),
 )
 _PRIVATE_USE = 0xF0000
+_CATEGORY_TYPES = dict(enumerate(("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"), 9))
 
 
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
     with phases("prepare"), loading("XGBoost"):
         content = source.read_bytes().removeprefix(b"\xef\xbb\xbf")
         check_written_by("xgboost", xgboost_version(content[-128:]), xgboost.__version__)
-        booster = xgboost.Booster({"nthread": options.threads}, model_file=bytearray(_as_it_is_read(content)))
+        booster = xgboost.Booster({"nthread": options.threads}, model_file=bytearray(_without_leading_space(content)))
         trees = _Trees(booster, options)
     columns = columns_of(booster) if booster.feature_names else unnamed_columns(booster.num_features(), "f", options)
     return BoosterModel(
@@ -113,11 +114,12 @@ def columns_of(booster: Any) -> list[Column]:
         # Before version 3.1 the names were not saved, and such a column takes the codes.
         saved = trees.get("gbtree", trees)["model"].get("cats", {}).get("enc", ())
         for column, coding in zip(columns, saved, strict=False):
-            if (
-                names := _texts(column, coding["values"], coding["offsets"])
-                if "offsets" in coding
-                else coding["values"]
-            ):
+            names = coding["values"]
+            if "offsets" in coding:
+                names = _texts(column, names, coding["offsets"])
+            elif names:  # XGBoost refuses integers of another width than in training
+                column.originals = np.array(names).astype(_CATEGORY_TYPES[coding["type"]])
+            if names:
                 column.take_categories(names, is_coded=True)
                 column.refuses_unseen = True
     return columns
@@ -158,6 +160,6 @@ def _stand_in(cut: CutName, code: int) -> str:
     )
 
 
-def _as_it_is_read(content: bytes) -> bytes:
+def _without_leading_space(content: bytes) -> bytes:
     """XGBoost tells JSON from its binary form by the byte after the brace, which an editor may have made a space."""
     return re.sub(rb'^\s*\{\s*"', b'{"', content[:64]) + content[64:]

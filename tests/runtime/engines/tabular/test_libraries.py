@@ -25,7 +25,7 @@ from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
-from modelpool.runtime import InvalidInputError, LoadError, load
+from modelpool.runtime import LoadError, load
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.engines.contract import LoadOptions
@@ -244,8 +244,8 @@ def test_columns_reach_the_library_as_they_were_in_training(tmp_path):
     ]:
         assert_same(answer(model, given), {"prediction": model.predict(given)})
     steps = FunctionTransformer(crossed), OneHotEncoder(handle_unknown="ignore"), Ridge()
-    with pytest.raises(InvalidInputError, match="hold integers"):
-        answer(make_pipeline(*steps), table[["k", "s"]])
+    model, given = make_pipeline(*steps), table[["k", "s"]]
+    assert_same(answer(model, given), {"prediction": model.predict(given)})
 
 
 def test_trust(home, expected, tmp_path):
