@@ -70,7 +70,7 @@ class OnertModel(WorkerModel):
         self._session = Session(self._path)
 
     def _profile(self, events: list[dict[str, Any]]) -> Profile:
-        """From pairs of begin and end events. Those of other subgraphs lie inside an If or a While."""
+        """Pairs the main subgraph's begin and end events. Other subgraphs run inside an If or a While."""
         events = [event for event in events if event.get("args", {}).get("subgraph") == "0"]
         first, last = [index for index, event in enumerate(events) if event["name"] == "$0 subg"][-2:]
         began, steps = int(events[first]["ts"]), events[first + 1 : last]

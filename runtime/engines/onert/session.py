@@ -11,7 +11,7 @@ from modelpool.runtime.core.specs import Array
 
 
 class Session:
-    """Over the native session, since onert's own wrapper sets a wrong rank when a shape changes."""
+    """Wraps the native session, since onert's own wrapper sets a wrong rank when a shape changes."""
 
     def __init__(self, path: str) -> None:
         self._native = infer.session(path).session

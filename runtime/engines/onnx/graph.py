@@ -1,4 +1,4 @@
-"""TaskConfig read from an ONNX file itself, with no runtime."""
+"""Facts read from an ONNX file itself, with no runtime."""
 
 import importlib.machinery
 import importlib.util
@@ -56,7 +56,7 @@ def external_files(path: Path) -> list[Path]:
 
 
 def _holds(path: Path, mark: bytes) -> bool:
-    """In pieces, since a mapped file that is overwritten meanwhile would end the process."""
+    """Searches the file in pieces. Mapping it would end the process if it were overwritten meanwhile."""
     with path.open("rb") as file:
         tail = b""
         while piece := file.read(2**20):
@@ -81,7 +81,7 @@ def every_node(graph: Any) -> Iterator[Any]:
 
 
 def every_tensor(message: Any) -> Iterator[Any]:
-    """It follows the schema, so it misses none: in functions, their defaults, subgraphs, lists and sparse tensors."""
+    """Every TensorProto in a message, including those in functions, subgraphs, lists and sparse tensors."""
     if message.DESCRIPTOR.name == "TensorProto":
         yield message
         return
@@ -108,13 +108,13 @@ def names_with_known_rank(graph: Any) -> set[str]:
 
 
 def port_names(graph: Any) -> tuple[list[str], list[str]]:
-    """Of the inputs that have no default, and of the outputs."""
+    """The names of the inputs that have no default, and the names of the outputs."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value.name for value in graph.input if value.name not in weights], [value.name for value in graph.output]
 
 
 def class_labels(node: Any) -> tuple[int | str, ...]:
-    """Of a ZipMap or a classifier, in the order of its columns."""
+    """The labels of a ZipMap or a classifier node, in the order of its columns."""
     lists = (attribute for attribute in node.attribute if attribute.name.startswith("classlabels"))
     return tuple(label for one in lists for label in (*one.ints, *(text.decode() for text in one.strings)))
 

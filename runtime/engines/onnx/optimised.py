@@ -19,7 +19,7 @@ _FORMAT = 2
 
 
 class OptimisedCopy:
-    """Any thread may call it."""
+    """The optimised graph, in the load cache or a temporary folder. Any thread may call it."""
 
     def __init__(self, source: Path | bytes, for_cpu: bool) -> None:
         self._source = source
@@ -30,14 +30,8 @@ class OptimisedCopy:
         self._lock = threading.Lock()
 
     def keep_in(self, cache: Cache) -> Path:
-        key = digest(
-            [
-                repr(
-                    (_FORMAT, self._digest, self._for_cpu, ort.get_build_info(), ort.__version__, cpu_identity())
-                ).encode()
-            ]
-        )
-        self._entry = cache.entry(key, self._write)
+        key = (_FORMAT, self._digest, self._for_cpu, ort.get_build_info(), ort.__version__, cpu_identity())
+        self._entry = cache.entry(digest([repr(key).encode()]), self._write)
         return self._entry.folder / _GRAPH
 
     def discard(self) -> None:
@@ -71,7 +65,7 @@ class OptimisedCopy:
                     source = checked
                 save_optimised(source, folder / _GRAPH, self._for_cpu)
         finally:
-            # Or another model's answers could be kept, and given, under this one's name.
+            # If the file changed meanwhile, the cache would keep another model under this one's key.
             if self._digest_now() != self._digest:
                 raise ConflictError("the model's file has changed since it was read; load it again")
 

@@ -28,7 +28,7 @@ _SUSPECT_IN_A_BODY = re.compile(
 
 
 def find_crossing(optimised: Path, fewer: Values, more: Values, has_bfloat16: bool) -> str | None:
-    """In the optimised graph functions are inlined, and the weights are in a file that is only mapped."""
+    """Reads the optimised graph, since its functions are inlined and its weights are mapped, not copied."""
     model = graph.parse(optimised)
     nodes, known = model.graph.node, {value.name for value in model.graph.output}
     settings = (name for node in nodes if node.op_type in ("CumSum", "CumProd", "Slice") for name in node.input[1:])

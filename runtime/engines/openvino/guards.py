@@ -34,7 +34,7 @@ def add_checks(model: Any, is_onnx: bool) -> list[str]:
 
 
 def _integer_checks(model: Any) -> Iterator[tuple[str, Any]]:
-    """It adds and multiplies in 32 bits, and divides in float32. Sums of sizes are left alone."""
+    """The plugin adds and multiplies in 32 bits, and divides in float32. Arithmetic on shapes is not checked."""
     from_caller = {node.get_name() for node in model.get_parameters()}
     for node in model.get_ordered_ops():
         kind, inputs = node.get_type_name(), node.input_values()

@@ -14,7 +14,7 @@ _OPAQUE = ("If", "Loop", "TensorIterator", "NonZero", "Unique", "NonMaxSuppressi
 
 
 def find_crossing(model: Any, compile: Callable[[Any], Any], fewer: list[Array], more: list[Array]) -> str | None:
-    """It changes the model."""
+    """Adds an output to `model` for every value between its steps, so callers pass a clone."""
     nodes = [node for node in model.get_ordered_ops() if node.get_type_name() not in ("Result", "ShapeOf")]
     inputs = [_name(port) for port in model.inputs]
     varying, ports = set(inputs), []

@@ -45,7 +45,7 @@ class PaddleModel(WorkerModel):
         return _run(self._predictor, inputs, outputs)
 
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
-        """On a clone, since a hook can't be removed."""
+        """Traces run on a clone of the predictor, since a hook can't be removed."""
         if self._tracing is None:
             self._tracing = clone, hooks = self._predictor.clone(), _Hooks()
             clone.register_input_hook(hooks.on_input)

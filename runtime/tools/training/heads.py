@@ -27,7 +27,7 @@ class Head:
 
 
 def heads_of(graph: Graph) -> list[Head]:
-    """One for each output. Those that share their logits share their classes."""
+    """A head for each output. Heads that share their logits share their classes."""
     heads = [_head(graph, output) for output in graph.outputs]
     classes = {head.logits: head.classes for head in heads if head.classes}
     return [replace(head, classes=classes.get(head.logits)) for head in heads]

@@ -41,7 +41,7 @@ class Learner(Protocol):
         """One step. Returns the loss before it."""
 
     def outputs(self, rows: Array) -> Array:
-        """What the objective takes."""
+        """The model's values for these rows, as the objective takes them: logits or predictions."""
 
     def keep(self) -> None:
         """Remember the weights as they are now."""

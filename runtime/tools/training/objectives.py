@@ -44,7 +44,7 @@ class Objective:
         return Scores(loss=self.loss(output, rows)[0], accuracy=float(right.mean()) if self.link else None)
 
     def blind_loss(self) -> float:
-        """What a model that ignores its inputs can reach."""
+        """The lowest loss of a model that ignores its inputs."""
         return math.log(max(2, self.expected.shape[1])) if self.link else float(self.expected.var(0).mean())
 
 

@@ -1,4 +1,4 @@
-"""Each changes the weights in place, and may overwrite the gradients."""
+"""SGD and Adam. A step changes the weights in place, and may overwrite the gradients."""
 
 import math
 

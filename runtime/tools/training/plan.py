@@ -61,7 +61,7 @@ class Plan:
 
 
 def plans(graph: Graph, layers: int | None, output: str | None) -> list[Plan]:
-    """One for each distinct head. `layers` of None goes as far back as it can."""
+    """A plan for each distinct head. If `layers` is None, every layer that can be reached is trained."""
     if output is not None and output not in graph.outputs:
         raise InvalidInputError(unknown("output", output, graph.outputs))
     heads = {head.logits: head for head in reversed(heads_of(graph)) if output in (None, head.output)}

@@ -20,7 +20,7 @@ _MOST_ROWS_IN_A_RUN = 32
 
 
 class Trunk:
-    """`run_all` closes it."""
+    """The frozen part of a model, loaded on the engine. `run_all` closes it when it ends."""
 
     def __init__(self, graph: Graph, plan: Plan, cpus: int) -> None:
         self._cpus = cpus
