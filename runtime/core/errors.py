@@ -64,6 +64,10 @@ class TemporaryLoadError(LoadError):
     """A load failed for want of memory, file descriptors or storage. The same files may load later."""
 
 
+class ChangedLoadError(LoadError):
+    """A version's files changed, or moved, while it was being loaded."""
+
+
 class DeviceError(EngineError):
     """A GPU failed. The process that used it may be unable to use it again."""
 

@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -80,6 +82,10 @@ class TensorSpec:
     """For an optional column: what stands for it in a row that lacks it."""
     schema: str | None = None
     """For a handler's input that has rules or fields of its own, its JSON Schema."""
+    untyped: bool = False
+    """For a column whose type nothing states. Booleans stay booleans, and numbers stay numbers."""
+    empty_cell: Literal["missing", "text", "either"] = "missing"
+    """What a CSV's empty cell means. A model may know "" as a category."""
     columns: tuple[str, ...] | None = None
     """For an input of [rows, features], the features' names, if its settings give them."""
 
@@ -94,6 +100,14 @@ class TensorSpec:
 
     def invalid(self, problem: str) -> InvalidInputError:
         return InvalidInputError(f"input {quote(self.name)}: {problem}")
+
+    def type_advice(self, value: object) -> str:
+        """The end of a message about a value of the wrong type, if the model may have been fitted on that type."""
+        is_date = self.nullable and isinstance(value, str | date) and re.match(r"\d{4}-\d\d-\d\d", str(value))
+        if not is_date and not self.untyped:
+            return ""
+        line = f"column_types = {{ {quote(self.name)} = {quote('datetime' if is_date else 'string')} }}"
+        return f"; if the model was fitted on such values, state the type in its settings file, as in {line}"
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if 0 in shape and math.prod(filter(None, shape)) > MAX_EMPTY_EXTENT:

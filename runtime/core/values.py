@@ -136,6 +136,10 @@ def _from_items(spec: TensorSpec, items: list[Any]) -> Array:
     if spec.dtype == "bytes":
         return np.array([_bytes(spec, item) for item in items], dtype)
     kinds = set(map(type, items))
+    if spec.untyped and kinds == {bool}:
+        return np.array(items, bool)
+    if spec.untyped and dtype.kind == "O" and kinds & {int, float} and str not in kinds:
+        return _from_items(replace(spec, dtype="float64"), items)
     if spec.nullable and dtype.kind == "O" and kinds - {str}:
         present = [type(item) is str or not (item is None or item != item) for item in items]
         array = np.full(len(items), None, dtype)
@@ -206,8 +210,10 @@ def convert(spec: TensorSpec, array: Array) -> Array:
         if len(shape) > 1:
             raise spec.invalid(f"expected {spec.dtype} values, got lists")
         return _from_items(spec, items).reshape(array.shape)
-    if source == target:
+    if source == target or (spec.untyped and source.kind == "b"):
         return array
+    if spec.untyped and target.kind == "O":
+        return convert(replace(spec, dtype="float64"), array)
     if source.kind == "V" and source.name == "bfloat16":
         return convert(spec, array.astype(np.float32))
     if source.kind == "b" and spec.nullable and target.kind == "f":
@@ -250,7 +256,8 @@ def _check_unicode(spec: TensorSpec, texts: list[str]) -> None:
 
 
 def _wrong_value(spec: TensorSpec, item: Any) -> InvalidInputError:
-    return spec.invalid(f"expected {spec.dtype} values, got {'a file' if isinstance(item, bytes) else quote(item)}")
+    got = "a file" if isinstance(item, bytes) else quote(item)
+    return spec.invalid(f"expected {spec.dtype} values, got {got}{spec.type_advice(item)}")
 
 
 def size_of(inputs: Values) -> int:

@@ -102,7 +102,6 @@ class Model(ABC):
     """Inputs that run, where made-up ones might not."""
     keeps_no_state: bool = False
     """Whether that needs no check."""
-    warning: str | None = None
     handler: HandlerSignature | None = None
 
     @abstractmethod

@@ -51,9 +51,7 @@ class Program:
         self.isolated = isinstance(model, RemoteModel)
         self.phases_ms = phases.milliseconds
         self.weight_bytes = weight_bytes
-        self._info = ModelInfo(
-            engine, model.methods, default := default_method(model), default, model.properties, model.warning
-        )
+        self._info = ModelInfo(engine, model.methods, default := default_method(model), default, model.properties)
         self.shares_weights = model.shares_weights
         self.bounded_cost = model.bounded_cost
         self._batching, self._example, self._handler = model.batching, model.example, model.handler

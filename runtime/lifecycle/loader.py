@@ -15,7 +15,7 @@ from modelpool.runtime.batching.collator import Collator
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.scheduler import Scheduler
 from modelpool.runtime.batching.warmup import warm_up
-from modelpool.runtime.core.errors import LoadError, ModelpoolError, quote
+from modelpool.runtime.core.errors import ChangedLoadError, LoadError, ModelpoolError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, Servable
 from modelpool.runtime.engines.contract import LoadOptions
@@ -62,7 +62,7 @@ class Loader:
                 f"{manifest.handler.name}: it runs on the server, so it needs your consent (--trust-models)"
             )
         servable: Servable | None = None
-        pools = []
+        pools, changed = [], f"{manifest.main.name}: it changed while it was being loaded"
         try:
             if manifest.kind == "pipeline":
                 servable = await self._open_pipeline(stored, limits)
@@ -75,10 +75,12 @@ class Loader:
                 servable = with_handler(servable, pools[-1])
                 servable.info = info
             if not await asyncio.to_thread(stored.is_current):
-                raise LoadError(f"{manifest.main.name}: it changed while it was being loaded")
-        except Exception:
+                raise ChangedLoadError(changed)
+        except Exception as error:
             if servable:
                 await asyncio.to_thread(servable.close)
+            if not await asyncio.to_thread(stored.is_current):
+                raise ChangedLoadError(changed) from error
             raise
         assert servable is not None
         return LoadedVersion(stored, servable, limits, pools)

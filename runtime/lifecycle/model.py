@@ -37,6 +37,11 @@ class VersionStatus:
 class ServedModel(Versions):
     """Versions are named here as requests name them: by text, or by None for the default."""
 
+    @property
+    def is_only_advice(self) -> bool:
+        """Whether it is listed only to say where a stray file belongs."""
+        return bool(self.listing.warning) and not self.listing.versions and not self.ready
+
     def loaded(self, version: str | None) -> LoadedVersion | None:
         """Lease the result before the next `await`."""
         if version is None:

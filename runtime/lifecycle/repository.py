@@ -157,7 +157,7 @@ class Repository:
         if not self.started:
             raise NotReadyError("models are still loading")
         states = {model: model.status()[0].state for model in self.models.values()}
-        failed = [model.name for model, state in states.items() if state == "failed"]
+        failed = [model.name for model, state in states.items() if state == "failed" and not model.is_only_advice]
         if all(
             state == "failed" or (state == "loading" and not model.events["loaded"]) for model, state in states.items()
         ):
@@ -210,8 +210,11 @@ class Repository:
         return changed
 
     def _only_name(self) -> str:
-        if len(self.models) == 1:
-            return next(iter(self.models))
+        if (
+            len(names := [name for name, model in self.models.items() if not model.is_only_advice] or [*self.models])
+            == 1
+        ):
+            return names[0]
         if not self.models:
             raise NotReadyError("no model is being served; copy one into a served folder, or push one")
         raise InvalidInputError(f'several models are served, so "model" must name one of {quote(sorted(self.models))}')

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 
-from modelpool.runtime.core.errors import ModelpoolError, OverloadedError, quote
+from modelpool.runtime.core.errors import ChangedLoadError, ModelpoolError, OverloadedError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.failures import Failure
@@ -21,7 +22,7 @@ from modelpool.runtime.sources.scanner import Listing
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 0.005
+_SECONDS_BETWEEN_LOOKS, _LONGEST_WAIT_FOR_A_SCAN = 0.005, 5
 
 
 class Versions:
@@ -210,6 +211,11 @@ class Versions:
             self.resting = not self.ready
             if self.ready:
                 self._fail(Failure.for_room(stored))
+        except ChangedLoadError as error:  # as when another server promotes it; its callers wait for the next scan
+            self._budget.release(reserved)
+            reserved = 0
+            if not await self._is_rescanned(stored):
+                self._report(stored, error)
         except Exception as error:  # noqa: BLE001 - it becomes the version's state
             self._report(stored, error)
         else:
@@ -219,6 +225,14 @@ class Versions:
             self._budget.release(reserved)
             self.loading, self.waits_for_room = None, False
         self.reconcile()
+
+    async def _is_rescanned(self, stored: StoredVersion) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_WAIT_FOR_A_SCAN):
+                while self.listing.versions.get(stored.number) == stored:
+                    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+                return True
+        return False
 
     def _take_in(self, loaded: LoadedVersion) -> None:
         stored, number = loaded.stored, loaded.stored.number

@@ -62,6 +62,7 @@ class ByRow:
 
     def cancel(self, job: Job) -> None:
         if request := self._requests.pop(job, None):
+            request.first = None
             self._new.pop(request, None)
             self._begun.pop(request, None)
             for part in list(request.in_hand):
@@ -125,7 +126,8 @@ class ByRow:
         job.ended_at, job.profile = perf_counter(), Profile([], 0) if job.traced else None
         if request.answers:
             job.notes = join_rows(self._method, request.answers, self._notes)
-        if (first := request.first) and first.profile:
+        first, request.first = request.first, None  # which refers back to the request, and would keep us all alive
+        if first and first.profile:
             rest = [Span("other rows", Profile([], (job.ended_at - first.ended_at) * 1e6), (0,))]
             job.profile = Profile.of_steps([Span("", first.profile), *rest[: len(request.rows) - 1]])
         job.finish(join_rows(self._method, request.answers, job.outputs))

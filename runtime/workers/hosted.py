@@ -32,7 +32,7 @@ class HostedModel:
 
     def describe(self) -> tuple[dict[str, Any], dict[str, float]]:
         """The model's attributes, and how long it took to load."""
-        names = ("shares_weights", "batching", "example", "keeps_no_state", "warning", "handler")
+        names = ("shares_weights", "batching", "example", "keeps_no_state", "handler")
         mappings = {"methods": dict(self._model.methods), "properties": dict(self._model.properties)}
         return mappings | {name: getattr(self._model, name) for name in names}, self._phases.milliseconds
 

@@ -327,7 +327,7 @@ def test_a_bad_push_leaves_nothing(server, home, query, body, headers, status, c
 
 def test_a_push_leaves_no_handler_behind_in_silence(client, tmp_path):
     (tmp_path / "handler.py").write_text("def after(y): return {'y': y}")
-    with pytest.raises(InvalidInputError, match=r"rename it new\.handler\.py"):
+    with pytest.raises(InvalidInputError, match=r"name it new\.handler\.py"):
         client.push("behind", models.save(models.scale(1), tmp_path / "new.onnx"))
 
 
@@ -362,3 +362,23 @@ def test_pushed_code_needs_consent(tmp_path):
         with pytest.raises(ForbiddenError, match=r"handler\.py"):
             client.push("m", path)
     assert files_in(served) == []
+
+
+def test_a_promotion_ends_the_canary_of_an_older_version(client, server, tmp_path):
+    for factor in (1, 2, 3):
+        client.push("stale", models.save(models.scale(factor), tmp_path / "m.onnx"))
+    client.canary("stale", 2, share=1)
+    client.promote("stale", 3)
+    assert (client.release("stale").trial, server.outputs("stale", [[1, 1]])) == (None, {"y": [[3, 3]]})
+
+
+def test_a_handlers_new_rule_and_another_pooling_are_changes(client, server, home, tmp_path):
+    for hint in ("float", "Annotated[float, Field(le=1)]"):
+        code = f"from typing import Annotated\nfrom pydantic import Field\ndef predict(x: {hint}): return {{'y': x}}"
+        (tmp_path / "handler.py").write_text(code)
+        client.push("rules", tmp_path)
+    for mode in ("mean", "cls"):
+        client.push("pooled", tasks.embedder(tmp_path / mode, {"1_Pooling/config.json": {"pooling_mode": mode}}))
+    for name, change in {"rules": "other rules or fields", "pooled": 'pooling is "cls", and was "mean"'}.items():
+        with pytest.raises(ConflictError, match=change):
+            client.promote(name, 2)

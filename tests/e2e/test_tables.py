@@ -230,23 +230,13 @@ def test_opentelemetrys_variables_never_stop_the_base_install(tmp_path):
         assert 'OTEL_PROPAGATORS: "nothing" is ignored' in server.log
 
 
-def test_stray_files_beside_a_graph_are_not_models(tmp_path):
+def test_other_models_files_beside_a_graph_are_listed_and_change_nothing(tmp_path):
     for place in ("a.onnx", "b/1/model.onnx"):
         models.save(models.dense(), tmp_path / place)
-    for folder in (tmp_path, tmp_path / "b", tmp_path / "b/1"):
-        for name in ("labels.txt", "config.json", "scaler.pkl", "model.pkl", "a.joblib", "model.txt"):
+    for folder in (tmp_path, tmp_path / "b/1"):
+        for name in ("labels.txt", "config.json", "scaler.pkl", "a.joblib", "model.txt"):
             (folder / name).write_bytes(pickle.dumps(1) if name[-1] in "lb" else b'{"tree": 1}')
-    with serving(tmp_path, "--trust-models") as server:
-        assert [(row["name"], row["state"], row["warning"]) for row in server.get("/models").json()["models"]] == [
-            ("a", "ready", None),
-            ("b", "ready", None),
-        ]
-
-
-@pytest.mark.parametrize(
-    ("name", "line"),
-    [("a.h5", 'format="onnx"'), ("a.pt", "torch.onnx.export"), ("a.cbm", "catboost"), ("saved_model.pb", "tf2onnx")],
-)
-def test_another_format_gets_the_line_that_converts_it(tmp_path, name, line):
-    (tmp_path / name).write_text("x")
-    assert line in run_cli("serve", tmp_path if name.endswith("pb") else tmp_path / name).stderr
+    with serving(tmp_path) as server:
+        rows = server.get("/models").json()["models"]
+    assert [(row["name"], row["state"]) for row in rows] == [("a", "ready"), ("b", "ready"), ("scaler", "failed")]
+    assert ('"a.joblib" is not served' in rows[0]["warning"], "scaler.pkl" in rows[1]["warning"]) == (True, True)

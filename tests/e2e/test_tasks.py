@@ -78,11 +78,11 @@ def test_texts_are_embedded_and_the_reply_says_which_were_cut(server, model):
     assert_error(server.predict(model, ["a", LONG], truncate=False), 400, "row 1", "over the model's 24")
 
 
-def test_the_inputs_choose_the_method_and_a_file_keeps_its_default(server):
+def test_the_task_is_the_default_and_the_graphs_own_names_reach_the_graph(server):
     meta = server.meta("embed")
     assert (meta["task"], meta["inputs"][0]["name"], list(meta["methods"])) == (
         "embeddings",
-        "input_ids",
+        "text",
         ["forward", "embed"],
     )
     assert meta["decided"]["pooling"] == {"value": "mean", "source": "1_Pooling/config.json"}
@@ -264,7 +264,7 @@ def test_text_embeddings_inference(server):
         ("see", {"inputs": b64(saved(photo(), "GIF"))}, 400, "JPEG, PNG or WebP"),
         ("see", {"inputs": "https://example.com/cat.jpg"}, 400, "never fetches"),
         ("see", {"inputs": "a cat!"}, 400, "base64"),
-        ("embed", JPEG, 400, "array"),
+        ("embed", JPEG, 400, "got an image"),
         ("embed", {"inputs": "x" * 2_000_000}, 413, "1000000"),
         ("embed", {"inputs": ["a"] * 20_000}, 413, "16384"),
         ("embed", {"inputs": "\ud800"}, 400, "surrogate"),
@@ -294,14 +294,14 @@ def test_the_library_runs_the_same_methods(folder):
         assert [stage.name for stage in tracer.traces[0].stages] == ["decode", "tokenise", "run", "pool"]
     with load(folder / "see/model.onnx") as program:
         close(program.predictor().run({"image": [JPEG]})["scores"], [seen(JPEG)])
-        assert program.method().name == "forward"
+        assert program.method().name == "classify"
 
 
-def test_a_folder_keeps_the_name_that_it_had_and_follows_its_files(tmp_path):
+def test_a_folder_is_named_for_itself_and_follows_its_files(tmp_path):
     with serving(folder := tasks.embedder(tmp_path / "mini"), "--poll-interval", "0.05") as server:
-        assert server.predict("mini", "cat").json()["model"] == "model"
+        assert server.predict("mini", "cat").json()["model"] == "mini"
         (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "max"}')
-        eventually(lambda: server.meta("model")["decided"]["pooling"]["value"] == "max")
+        eventually(lambda: server.meta("mini")["decided"]["pooling"]["value"] == "max")
 
 
 def test_without_the_extra_an_export_says_how_to_install_it(tmp_path):

@@ -88,7 +88,7 @@ def test_a_version_whose_inputs_differ_takes_over_with_a_warning(folder):
         models.save(models.dense(), folder / "m/2/model.onnx")
         eventually(lambda: server.states("m") == {"2": "ready"})
         (row,) = server.get("/models").json()["models"]
-        assert row["warning"] == 'it takes "x" float32 [-1, 64], where the version before took "x" float32 [-1, 2]'
+        assert 'the input "x" is float32 [-1, 64], and was float32 [-1, 2]' in row["warning"]
         assert row["warning"] in server.log
 
 
@@ -213,11 +213,11 @@ def test_requests_wait_while_versions_take_turns_in_a_tight_budget(folder):
             eventually(lambda version=version: served_version(server) == version)
 
 
-def test_folders_that_are_nearly_right_leave_the_only_exact_model_as_it_was(folder):
+def test_folders_that_are_nearly_right_are_served_or_listed_with_advice(folder):
     models.save(models.scale(7), folder / "archive/2023/fraud.onnx")
     models.save(models.scale(7), folder / "decimal/0.1/model.onnx")
     with serving(folder, "--strict-readiness") as server:
-        assert (server.outputs(None, [[1, 1]]), server.outputs("archive", [[1, 1]])) == (
+        assert (server.outputs("m", [[1, 1]]), server.outputs("archive", [[1, 1]])) == (
             {"y": [[1, 1]]},
             {"y": [[7, 7]]},
         )

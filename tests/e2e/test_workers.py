@@ -79,7 +79,7 @@ def test_what_an_engine_lacks_is_an_error(tmp_path, monkeypatch):
         ({"providers": ["acl"]}, 'no provider "acl"'),
         ({"device": "cuda"}, 'no device "cuda"'),
         ({"precision": "bfloat16"}, 'no precision "bfloat16"'),
-        ({"engine": "torch"}, "`trust`"),
+        ({"engine": "torch"}, "trust=True"),
     ]:
         with pytest.raises(LoadError, match=message):
             load(model, **options)

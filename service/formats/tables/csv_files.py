@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.service.formats.tables.cells import Cells, column_of
+from modelpool.service.formats.tables.columns import cell_error
 from modelpool.service.formats.tables.headers import HEADER_SEARCH_LINES, delimiter_if_headerless, find_header
-from modelpool.service.formats.tables.numbers import find_decimal, number_columns, read_cell
+from modelpool.service.formats.tables.numbers import find_decimal, is_value, number_columns, read_cell
 
 _A_FORMULA = re.compile(r"(?![-+]?[\d.,]+(?:[eE][-+]?\d+)?$)\s*[-=+@]|[\t\r]")
 
@@ -37,7 +38,7 @@ def read_rows(lines: Iterable[str], specs: Mapping[str, TensorSpec], header_is_o
     if header_is_optional and (delimiter := delimiter_if_headerless(start, specs)):
         reader = csv.reader(chain(start, lines), delimiter=delimiter, strict=True)
         return CsvRows([*specs], checked_rows(reader, len(specs)), delimiter, has_header=False)
-    number, delimiter, header = find_header(start, specs)
+    number, delimiter, header = find_header(start, specs, takes_any_name=[*specs] == ["X"] and specs["X"].nullable)
     # "a, b" has a space after each delimiter, unless the model was trained with the spaces in.
     is_spaced = len(header) > 1 and all(name[:1] == " " and name not in specs for name in header[1:])
     reader = csv.reader(chain(start[number:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
@@ -88,7 +89,19 @@ class CsvTable(Cells):
     def read(self, position: int, spec: TensorSpec) -> Array:
         cells = self.columns[position]
         if spec.numpy_dtype.hasobject:
-            return column_of([cell or None for cell in cells] if spec.nullable else [*cells], spec)
+            if spec.empty_cell == "either" and "" in cells:
+                problem = (
+                    'an empty cell may be a missing value or the category ""; send JSON or Parquet, which have both'
+                )
+                raise cell_error(cells.index(""), spec, problem)
+            if spec.untyped and all(map(is_value, cells)):  # if they are numbers, the engine reads only plain ones
+                marks = re.compile(r"[^\w.+/#<>-]" if self._decimal == "." else r"[^\w+/#<>-]")
+                if marked := next((cell for cell in cells if marks.search(cell.strip())), None):
+                    line = f'column_types = {{ {quote(spec.name)} = "float64" }}'
+                    problem = f"{quote(marked)} may be text or a number; say which in the settings file, as in {line}"
+                    raise cell_error(cells.index(marked), spec, problem)
+            has_gaps = spec.nullable and spec.empty_cell == "missing"
+            return column_of([cell or None for cell in cells] if has_gaps else [*cells], spec)
         if spec.dtype == "float64" and self._decimal == "." and not re.search("[_nN]", "".join(cells)):
             with suppress(ValueError):
                 if not np.isinf(numbers := np.array([float(cell or "nan") for cell in cells], np.float64)).any():

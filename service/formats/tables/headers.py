@@ -15,7 +15,9 @@ HEADER_SEARCH_LINES = 20
 _DELIMITERS = ",;\t|"
 
 
-def find_header(lines: Sequence[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:
+def find_header(
+    lines: Sequence[str], wanted: Collection[str], takes_any_name: bool = False
+) -> tuple[int, str, list[str]]:
     """The number, the delimiter and the cells of the first line that shows the most of the wanted columns."""
     names, most, best = set(map(folded, wanted)), 0, None
     for number in range(len(lines)):
@@ -24,6 +26,9 @@ def find_header(lines: Sequence[str], wanted: Collection[str]) -> tuple[int, str
                 most, best = count, (number, delimiter, next(csv.reader(lines[number:], delimiter=delimiter)))
         if most == len(names):
             break
+    if best is None and takes_any_name and lines and lines[0].strip():  # the model names no column
+        delimiter = max(_DELIMITERS, key=lambda one: len(next(_rows(lines, one), [])))
+        best = 0, delimiter, next(_rows(lines, delimiter), [])
     if best is None:
         begins = f"it begins {quote(lines[0].rstrip())}" if lines else "it is empty"
         raise InvalidInputError(f"the table needs a header with the model's columns, {quote([*wanted])}, but {begins}")

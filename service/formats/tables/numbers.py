@@ -60,7 +60,7 @@ def read_cell(row: int, spec: TensorSpec, text: str, decimal: str) -> Any:
     if (number := read_number(text, decimal)) is None:
         is_for_the_other = read_number(text, _OTHER_MARK[decimal]) is not None
         cause = f", but the decimal mark is {quote(decimal)}" * is_for_the_other
-        raise cell_error(row, spec, f"expected a number, got {quote(text)}{cause}")
+        raise cell_error(row, spec, f"expected a number, got {quote(text)}{cause or spec.type_advice(text)}")
     return number
 
 
@@ -74,7 +74,8 @@ def number_columns(header: Sequence[str], specs: Mapping[str, TensorSpec]) -> di
     """The columns that are read as numbers, by their place."""
     near = {folded(name): spec for name, spec in specs.items()}
     found = ((place, specs.get(name) or near.get(folded(name))) for place, name in enumerate(header))
-    return {place: spec for place, spec in found if spec and not spec.numpy_dtype.hasobject and not spec.unused}
+    used = ((place, spec) for place, spec in found if spec and not spec.unused)
+    return {place: spec for place, spec in used if spec.untyped or not spec.numpy_dtype.hasobject}
 
 
 def find_decimal(parts: Iterable[Sequence[Sequence[str]]], specs: Mapping[int, TensorSpec], default: str | None) -> str:
