@@ -210,10 +210,8 @@ class Repository:
         return changed
 
     def _only_name(self) -> str:
-        if (
-            len(names := [name for name, model in self.models.items() if not model.is_only_advice] or [*self.models])
-            == 1
-        ):
+        names = [name for name, model in self.models.items() if not model.is_only_advice] or [*self.models]
+        if len(names) == 1:
             return names[0]
         if not self.models:
             raise NotReadyError("no model is being served; copy one into a served folder, or push one")

@@ -15,7 +15,7 @@ from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.service.formats.tables.cells import Cells, column_of
 from modelpool.service.formats.tables.columns import cell_error
 from modelpool.service.formats.tables.headers import HEADER_SEARCH_LINES, delimiter_if_headerless, find_header
-from modelpool.service.formats.tables.numbers import find_decimal, is_value, number_columns, read_cell
+from modelpool.service.formats.tables.numbers import find_decimal, fits_number_column, number_columns, read_cell
 
 _A_FORMULA = re.compile(r"(?![-+]?[\d.,]+(?:[eE][-+]?\d+)?$)\s*[-=+@]|[\t\r]")
 
@@ -94,7 +94,9 @@ class CsvTable(Cells):
                     'an empty cell may be a missing value or the category ""; send JSON or Parquet, which have both'
                 )
                 raise cell_error(cells.index(""), spec, problem)
-            if spec.untyped and all(map(is_value, cells)):  # if they are numbers, the engine reads only plain ones
+            if spec.untyped and all(
+                map(fits_number_column, cells)
+            ):  # if they are numbers, the engine reads only plain ones
                 marks = re.compile(r"[^\w.+/#<>-]" if self._decimal == "." else r"[^\w+/#<>-]")
                 if marked := next((cell for cell in cells if marks.search(cell.strip())), None):
                     line = f'column_types = {{ {quote(spec.name)} = "float64" }}'
