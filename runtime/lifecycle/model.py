@@ -125,7 +125,6 @@ class ServedModel(Versions):
             raise ConflictError(f"model {quote(self.name)} can't be loaded: {problem}")
         self.requested.load(version)
         self.failures.clear()
-        self.accepted |= {number: one for number, one in self.listing.versions.items() if version in (None, number)}
         before = self.default
         await self._carry_out()
         released = self.requested.preference(self.listing.released, self.listing.settings.version)

@@ -130,7 +130,7 @@ class Releases:
                 raise ConflictError(
                     f"model {quote(model.name)} has a higher version, {highest}, which would stay the default"
                 )
-            await self._repository.load(name, version)
+            await self._repository.load(name, version, even_if_held=False)
             try:
                 if not force:
                     await self._check_harmless(model, stored.number)
@@ -167,7 +167,7 @@ class Releases:
             if earlier is None:
                 raise ConflictError(f"model {quote(model.name)} has no earlier version to go back to; push one")
             self._writable(stored := model.listing.versions[current])
-            await self._repository.load(name, str(earlier))
+            await self._repository.load(name, str(earlier), even_if_held=False)
             await self._move(model, stored, stored.home / WITHDRAWN / str(current))
             await self._adopt(model, earlier)
         return model

@@ -81,12 +81,14 @@ class Repository:
                 task.cancel()
         self._members_seen, self.started = self._loads(), True
 
-    async def load(self, name: str, version: str | None = None) -> ServedModel:
+    async def load(self, name: str, version: str | None = None, even_if_held: bool = True) -> ServedModel:
         """Load a model as it is on disk now, without waiting to see whether its files are still changing."""
         await self.rescan()
         model = self.model(name)
         number = None if version is None else model.number_of(version)
         model.listing = replace(model.listing, settled=set(model.listing.versions), steady=True)
+        if even_if_held:
+            model.accepted |= {at: one for at, one in model.listing.versions.items() if number in (None, at)}
         await model.load(number)
         try:
             model.find_loaded(version)

@@ -9,8 +9,10 @@ from modelpool.runtime.batching.warmup import only_nan
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, ModelpoolError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.values import conform_all
+from modelpool.runtime.sources.handler_code import names_mentioned_by
 from modelpool.runtime.sources.layout import StoredVersion
 from modelpool.runtime.sources.manifest import Manifest
+from modelpool.runtime.sources.places import HANDLER
 
 # A tokenizer.json holds all that the first three do.
 _SPARE_DESCRIPTIONS = ("vocab.txt", "special_tokens_map.json", "added_tokens.json", "export.json")
@@ -22,20 +24,38 @@ class LastLoad(NamedTuple):
     info: ModelInfo
 
 
-def missing_files(new: StoredVersion, last: LastLoad) -> LoadError | None:
-    """A file that is missing, or is still being copied, must not turn a model into a lesser one."""
+def missing_files(new: StoredVersion, last: LastLoad, is_meant: bool) -> LoadError | None:
+    """A file that is missing, or is still being copied, must not turn a model into a lesser one.
+
+    A version that `is_meant` to differ may lack anything of its own, but nothing that all versions shared.
+    """
     now, old = new.manifest, last.stored.manifest
-    if new.number == last.stored.number:
-        gone = (
-            path for path in (*old.descriptions, *old.handler_files) if path not in now.stamps and not path.exists()
-        )
-        lost = [path.name for path in gone] + [old.main.name] * (old.main != now.main)
-    else:
-        lost = sorted(_description_names(old) - _description_names(now) - {*_SPARE_DESCRIPTIONS})
-        lost += [old.handler.name] if old.handler and not now.handler else []
+    is_the_same = (new.number, new.folder) == (last.stored.number, last.stored.folder)
+    has_own_handler = old.handler is not None and old.handler.parent == last.stored.folder
+    watched = (*old.descriptions, *old.handler_files) if is_the_same else () if has_own_handler else old.handler_files
+    lost = [path.name for path in watched if path not in now.stamps and not path.exists()]
+    if is_the_same and old.main not in now.stamps:
+        lost.append(old.main.name)
+    elif not is_the_same:
+        lost = [name for name in lost if name != old.main.name]  # a model in its own folder may move to a version's
+    if not is_the_same and not is_meant:
+        lost += sorted(_description_names(old) - _description_names(now) - {*_SPARE_DESCRIPTIONS})
+        if has_own_handler:
+            lost += _lacking_handler_files(new, old)
     if old.settings and not now.settings and new.settings != last.stored.settings:
         lost.append(old.settings.name)
     return _held(lost, last) if lost else None
+
+
+def _lacking_handler_files(new: StoredVersion, old: Manifest) -> list[str]:
+    """Its own handler, and those of the old handler's files that the new one's code names too."""
+    if old.handler is None or (handler := new.manifest.handler) is None or handler.parent != new.folder:
+        return [HANDLER]
+    names = (path.relative_to(old.handler.parent) for path in old.handler_files)
+    mentioned = names_mentioned_by(handler)
+    return [
+        str(name) for name in names if name.parts[0] in mentioned and handler.parent / name not in new.manifest.stamps
+    ]
 
 
 def missing_abilities(new: ModelInfo, last: LastLoad) -> LoadError | None:

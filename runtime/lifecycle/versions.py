@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
-from modelpool.runtime.core.errors import ChangedLoadError, ModelpoolError, OverloadedError, quote
+from modelpool.runtime.core.errors import ChangedLoadError, LoadError, ModelpoolError, OverloadedError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.failures import Failure
@@ -18,11 +18,13 @@ from modelpool.runtime.releases.changes import changes_between
 from modelpool.runtime.releases.experiment import Experiment
 from modelpool.runtime.releases.router import Router
 from modelpool.runtime.sources.layout import StoredVersion
+from modelpool.runtime.sources.places import NUMBERS
 from modelpool.runtime.sources.scanner import Listing
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS, _LONGEST_WAIT_FOR_A_SCAN = 0.005, 5
+_MOST_CHANGED_LOADS = 3
 
 
 class Versions:
@@ -49,6 +51,7 @@ class Versions:
         """Of the version that last was the default."""
         self.accepted: dict[int, StoredVersion] = {}
         """What an admin has said to load as it is, even if it lacks something."""
+        self._changed_loads = 0
         self._candidates: set[int] = set()
         self._last_loads: dict[int, LastLoad] = {}
         self._loader, self._budget = loader, budget
@@ -173,38 +176,37 @@ class Versions:
             self.signatures = {number: one for number, one in self.signatures.items() if number in versions}
             kept = {*versions, *self.ready, self._default_number}
             self._last_loads = {number: one for number, one in self._last_loads.items() if number in kept}
-            self.accepted |= {  # a promotion has been checked already
-                number: versions[number]
-                for number in self._candidates & self.listing.released
-                if number not in self.accepted
-            }
             self._candidates |= self.listing.candidates
             for loaded in self.ready.values():
                 loaded.limits.timeout, loaded.limits.max_queue = settings.timeout, settings.max_queue
 
-    def _baseline(self, stored: StoredVersion) -> LastLoad | None:
-        """The load that a version must not be less than, unless its owner is known to mean that."""
+    def _baseline(self, stored: StoredVersion) -> tuple[LastLoad | None, bool]:
+        """The load that a version must not be less than, and whether its owner is known to mean it to differ."""
         if self.accepted.get(stored.number) == stored:
-            return None
-        if (own := self._last_loads.get(stored.number)) and own.stored.folder == stored.folder:
-            return own
-        is_meant = stored.is_candidate or stored.was_pushed or stored.number == self.listing.settings.version
-        if is_meant or self._default_number is None or stored.number <= self._default_number:
-            return None
-        return self._last_loads.get(self._default_number)
+            return None, True
+        if own := self._last_loads.get(stored.number):
+            return own, own.stored.is_candidate and not stored.is_candidate
+        default = -1 if self._default_number is None else self._default_number
+        # A copy of a pushed version has its marker too, but its number was never claimed here.
+        was_pushed = stored.was_pushed and (
+            self.listing.is_whole or (stored.home / NUMBERS / str(stored.number)).exists()
+        )
+        is_chosen = stored.number in (self.listing.settings.version, *self._candidates)
+        return self._last_loads.get(default), was_pushed or is_chosen or stored.number < default
 
     async def _load(self, stored: StoredVersion, overdraft: int) -> None:
         number, reserved = stored.number, 0
         older = [self.listing.versions[one] for one in sorted(self.listing.released, reverse=True) if one < number]
         try:
-            if (baseline := self._baseline(stored)) and (refusal := missing_files(stored, baseline)):
+            baseline, is_meant = self._baseline(stored)
+            if baseline and (refusal := missing_files(stored, baseline, is_meant)):
                 raise refusal
             self._budget.check_fits(stored.size)
             self.waits_for_room = True
             await self._budget.reserve(stored.size, lambda: bool(self._waiting) and not self.ready, overdraft)
             self.waits_for_room, reserved = False, stored.size
             loaded = await self._loader.load(stored, self.last_info, older)
-            if baseline and (refusal := missing_abilities(loaded.info, baseline)):
+            if baseline and not is_meant and (refusal := missing_abilities(loaded.info, baseline)):
                 await self._loader.unload(loaded)
                 raise refusal
         except OverloadedError:
@@ -214,8 +216,7 @@ class Versions:
         except ChangedLoadError as error:  # as when another server promotes it; its callers wait for the next scan
             self._budget.release(reserved)
             reserved = 0
-            if not await self._is_rescanned(stored):
-                self._report(stored, error)
+            await self._follow_a_change(stored, error)
         except Exception as error:  # noqa: BLE001 - it becomes the version's state
             self._report(stored, error)
         else:
@@ -226,13 +227,22 @@ class Versions:
             self.loading, self.waits_for_room = None, False
         self.reconcile()
 
-    async def _is_rescanned(self, stored: StoredVersion) -> bool:
+    async def _follow_a_change(self, stored: StoredVersion, error: LoadError) -> None:
+        """Waits for the next scan. A handler that writes to its own folder would otherwise be loaded for ever."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT_FOR_A_SCAN):
                 while self.listing.versions.get(stored.number) == stored:
                     await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-                return True
-        return False
+        self._changed_loads += 1
+        if (now := self.listing.versions.get(stored.number)) == stored:
+            self._report(stored, error)
+        elif now and self._changed_loads >= _MOST_CHANGED_LOADS:
+            names = [
+                path.name for path, stamp in now.manifest.stamps.items() if stored.manifest.stamps.get(path) != stamp
+            ]
+            self._report(
+                now, LoadError(f"{quote(names)} changed during each load; write such files outside its folder")
+            )
 
     def _take_in(self, loaded: LoadedVersion) -> None:
         stored, number = loaded.stored, loaded.stored.number
@@ -247,6 +257,7 @@ class Versions:
         self.ready[number], self.signatures[number] = loaded, (stored, loaded.info)
         self._last_loads[number] = LastLoad(stored, loaded.info)
         self.failures.pop(number, None)
+        self._changed_loads = 0
         self.events["loaded"] += 1
 
     def _report(self, stored: StoredVersion, error: Exception) -> None:

@@ -1,13 +1,13 @@
 """Which names a handler defines, and which files it needs. Nothing here runs it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from modelpool.runtime.sources.places import CANDIDATES, HANDLER, SETTINGS, WITHDRAWN, entries_in, is_version
+from modelpool.runtime.sources.places import entries_in
 
 # These change while a server runs, or are an editor's, so they are no part of a version.
 _IGNORED_ENDINGS = (".log", "nohup.out", "~", ".tmp", ".part", "__pycache__")
@@ -17,7 +17,6 @@ class _Module(NamedTuple):
     names: frozenset[str]
     """Those that it binds at its top level."""
     mentions: frozenset[str]
-    """The paths that its imports and its strings could stand for."""
 
 
 def defines_predict(handler: Path) -> bool:
@@ -27,14 +26,17 @@ def defines_predict(handler: Path) -> bool:
     return "predict" in names
 
 
-def files_in(folder: Path, is_a_home: bool = False, outer: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """All that code in a folder could open. In a model's own folder, that leaves out versions that it doesn't name."""
+def names_mentioned_by(handler: Path) -> frozenset[str]:
+    """The files and folders that its imports and its strings could stand for."""
+    return _parse(handler).mentions
+
+
+def files_in(folder: Path, leaving_out: Collection[Path] = (), outer: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """All that code in a folder could open."""
     if (real := folder.resolve()) in outer or (folder / "pyvenv.cfg").exists():
         return
     for entry in entries_in(folder):
-        is_unnamed = is_version(entry.name) and entry.name not in _parse(folder / HANDLER).mentions
-        is_reserved = is_a_home and (is_unnamed or entry.name.lower() in (CANDIDATES, WITHDRAWN, SETTINGS))
-        if is_reserved or entry.name.endswith(_IGNORED_ENDINGS):
+        if entry in leaving_out or entry.name.endswith(_IGNORED_ENDINGS):
             continue
         if entry.is_dir():
             yield from files_in(entry, outer=(*outer, real))

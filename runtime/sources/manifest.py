@@ -11,9 +11,19 @@ from typing import Literal, TypeAlias
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines import companions, is_graph, mlflow
 from modelpool.runtime.engines.tabular.files import is_pickle, is_table_model
-from modelpool.runtime.sources.handler_code import defines_predict, files_in, files_named_by
-from modelpool.runtime.sources.places import EXAMPLE, HANDLER, PIPELINE, SETTINGS, entries_in, fold
-from modelpool.runtime.sources.pretrained import descriptions_of, weights_in
+from modelpool.runtime.sources.handler_code import defines_predict, files_in, files_named_by, names_mentioned_by
+from modelpool.runtime.sources.places import (
+    CANDIDATES,
+    EXAMPLE,
+    HANDLER,
+    PIPELINE,
+    SETTINGS,
+    WITHDRAWN,
+    entries_in,
+    fold,
+    is_version,
+)
+from modelpool.runtime.sources.pretrained import CONFIG, descriptions_of, weights_in
 
 MAX_FILES = 10_000
 Stamp: TypeAlias = tuple[int, ...] | None
@@ -73,11 +83,11 @@ def read_version(folder: Path, home: Path | None = None) -> Manifest | None:
     if not choices:
         return None
     main = choices[0] / choices[0].name if choices[0].is_dir() else choices[0]  # as Triton keeps external weights
-    handler_files = islice(files_in(handler.parent, HANDLER not in own or not home), MAX_FILES + 1) if handler else ()
+    handler_files = _files_for_code(handler.parent, HANDLER not in own or not home) if handler else ()
     has_modules = "code" in own or any(name.endswith(".py") and name != HANDLER for name in own)
-    modules = islice(files_in(folder, not home), MAX_FILES + 1) if has_modules and _may_import(main) else ()
+    modules = _files_for_code(folder, not home) if has_modules and _may_import(main) else ()
     example = own.get(EXAMPLE) or shared.get(EXAMPLE)
-    manifest = _describe(main, handler, tuple(handler_files), tuple(modules), example, shared.get(SETTINGS))
+    manifest = _describe(main, handler, handler_files, modules, example, shared.get(SETTINGS))
     unused = [path.name for path in (*models, own.get(PIPELINE)) if path and path not in (*choices, *manifest.stamps)]
     if len(choices) > 1:
         names = quote([path.name for path in choices])
@@ -140,6 +150,22 @@ def _describe(
     files = main, *manifest.companions, *manifest.descriptions, *modules, *handler_files, *filter(None, [example])
     stamps = {path: _stamp(path) for path in files}
     return replace(manifest, example=example, settings=settings, stamps=stamps, problem=problem)
+
+
+def _files_for_code(folder: Path, is_a_home: bool) -> tuple[Path, ...]:
+    """A model's own folder also holds its settings and its versions, which count only if its handler names them."""
+
+    def is_the_servers(entry: Path) -> bool:
+        if not is_version(entry.name):
+            return entry.name.lower() in (CANDIDATES, WITHDRAWN, SETTINGS)
+        inside = entries_in(entry)
+        return any(is_model_file(one) or one.name.lower() in (HANDLER, PIPELINE, CONFIG) for one in inside)
+
+    named = names_mentioned_by(folder / HANDLER)
+    left_out = [
+        entry for entry in entries_in(folder) if is_a_home and entry.name not in named and is_the_servers(entry)
+    ]
+    return tuple(islice(files_in(folder, left_out), MAX_FILES + 1))
 
 
 def _by_name(folder: Path) -> dict[str, Path]:

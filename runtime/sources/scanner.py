@@ -26,6 +26,8 @@ class Listing:
     settings: ModelSettings = field(default_factory=ModelSettings)
     problem: str | None = None
     warning: str | None = None
+    is_whole: bool = False
+    """Whether its store shows only versions that are complete."""
     required: bool = False
     """Whether it was named directly, so that the server can't start without it."""
 
@@ -96,7 +98,7 @@ class Scanner:
         with_this_trial = before.settings.model_copy(update={"trial": listing.settings.trial})
         unchanged = with_this_trial == listing.settings and before.released <= listing.versions.keys()
         if any(one.store.is_whole and versions[0].home.is_relative_to(one.path) for one in self._sources):
-            listing.settled, unchanged = set(listing.versions), True
+            listing.settled, unchanged, listing.is_whole = set(listing.versions), True, True
         listing.steady = unchanged and listing.problem is None
         return listing
 

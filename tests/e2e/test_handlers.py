@@ -286,3 +286,47 @@ def test_sigterm_during_a_load_is_a_clean_exit(tmp_path):
         eventually(lambda: server.get("/healthz").is_success)
         server.process.terminate()
         assert (server.process.wait(30), server.log) == (0, "")
+
+
+def test_no_version_answers_without_the_handler_that_all_of_them_shared(tmp_path):
+    for version in (1, 2):
+        models.save(models.build(DOUBLE), tmp_path / f"m/{version}/model.onnx")
+    write(tmp_path / "m/handler.py", "def after(y): return {'y': y + 100}")
+    with serving(tmp_path, "--trust-models", "--poll-interval", 0.05) as server:
+        (tmp_path / "m/handler.py").unlink()
+        eventually(lambda: "lacks handler.py" in server.get("/models").text)
+        assert_error(server.post("/models/m/rollback"), 409, "lacks handler.py")
+        write(tmp_path / "m/model.toml", "version = 1")
+        eventually(lambda: server.states("m").get("1") == "failed")
+        assert server.outputs("m", [[1]]) == {"y": [[102]]}
+
+
+def test_a_copied_version_waits_for_its_own_handler_and_the_files_that_it_names(tmp_path):
+    code = """from pathlib import Path
+def after(y):
+    return {"y": y + sum(float(one.read_text()) for one in Path(__file__).parent.glob("k.txt"))}"""
+    models.save(models.build(DOUBLE), tmp_path / "m/1/model.onnx")
+    shared = "def after(y): return {'y': -y}"
+    for name, text in {"handler.py": shared, "1/handler.py": code, "1/k.txt": "10", "2/.whole": ""}.items():
+        write(tmp_path / "m" / name, text)
+    with serving(tmp_path, "--trust-models", "--poll-interval", 0.05) as server:
+        models.save(models.build(DOUBLE), tmp_path / "m/2/model.onnx")
+        for name, text in {"handler.py": code, "k.txt": "20"}.items():
+            eventually(lambda: f"lacks {name}" in server.get("/models").text)  # noqa: B023
+            assert server.outputs("m", [[1]]) == {"y": [[12]]}
+            write(tmp_path / "m/2" / name, text)
+        eventually(lambda: server.outputs("m", [[1]]) == {"y": [[22]]})
+
+
+def test_writes_that_would_be_lost_or_would_never_settle_are_refused(tmp_path):
+    database = "import sqlite3\ndef load(folder): sqlite3.connect(folder / 's.db')\ndef predict(x: int): ..."
+    write(tmp_path / "database/handler.py", database)
+    audit = f"def predict(x: int):\n    open({str(tmp_path / 'audit/calls')!r}, 'a').write('x')\n    return {{'y': x}}"
+    write(tmp_path / "audit/handler.py", audit)
+    write(tmp_path / "yearly/2024/k.txt", "7")
+    yearly = "from pathlib import Path\ndef predict(x: int): return {'y': len([*Path(__file__).parent.glob('*/*')])}"
+    write(tmp_path / "yearly/handler.py", yearly)
+    with serving(tmp_path, "--trust-models", "--poll-interval", 0.05) as server:
+        assert_error(server.predict("database", 1), 503, "PermissionError")
+        eventually(lambda: "changed during each load" in server.get("/models").text)
+        assert server.outputs("yearly", 1) == {"y": 1}

@@ -147,9 +147,14 @@ def _import(path: Path) -> Mapping[str, Any]:
     folder = f"{path.parents[1]}/"
 
     def refuse_writes(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and str(arguments[0]).startswith(folder):
+        if event == "sqlite3.connect":  # it opens its file by itself, and as root it ignores the file's mode
+            may_write = not os.path.exists(arguments[0]) or os.access(arguments[0], os.W_OK)  # noqa: PTH110
+        else:
+            may_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if may_write and str(arguments[0]).startswith(folder):
             raise PermissionError(
-                f"{arguments[0]} is in a copy of the version's files, which would be lost; write elsewhere"
+                f"{arguments[0]} is in a copy of the version's files, which would be lost; write elsewhere, "
+                "or open a database as file:PATH?mode=ro"
             )
 
     sys.dont_write_bytecode = True
