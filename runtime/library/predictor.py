@@ -174,7 +174,10 @@ class Predictor:
             inputs = dict(zip(spec.inputs_by_name, inputs, strict=False))
         elif not isinstance(inputs, Mapping):
             inputs = {spec.only_input().name: inputs}
-        return conform_all(spec, inputs)
+        try:
+            return conform_all(spec, inputs)
+        except InvalidInputError as error:
+            raise type(error)(self._program._info.with_task_refusal(str(error))) from None
 
 
 def _name_of(name: str | int, names: Sequence[str]) -> str:
