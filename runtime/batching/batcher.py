@@ -11,6 +11,7 @@ from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputErr
 from modelpool.runtime.core.job import Job, Outcome
 from modelpool.runtime.core.sameness import same
 from modelpool.runtime.core.specs import UNSEEN, Values
+from modelpool.runtime.core.values import converted
 from modelpool.runtime.library.predictor import Predictor
 
 logger = logging.getLogger(__name__)
@@ -36,33 +37,36 @@ class Batcher:
 
     def run(self, predictor: Predictor, jobs: Sequence[Job], cancelled: Container[Job]) -> Sequence[Outcome]:
         outputs = self.engine_outputs(jobs[0])
-        if len(jobs) > 1 and self.enabled:
+        if (len(jobs) > 1 or jobs[0].parts) and self.enabled and jobs[0].key is not None:
             with suppress(InvalidInputError):  # some member's numbers don't convert
-                stacked, rows = self.collator.join([job.inputs for job in jobs]), [job.rows for job in jobs]
-                if answer := self.run_stacked(
+                stacked = (
+                    self.collator.join([job.inputs for job in jobs]) if len(jobs) > 1 else converted(jobs[0].inputs)
+                )
+                rows = [count for job in jobs for count in job.parts or [job.rows]]
+                if answer := self._run_stacked(
                     predictor, stacked, outputs, rows, lambda: all(job in cancelled for job in jobs)
                 ):
-                    return self.collator.split(answer, rows, stacked)
+                    return (
+                        self.collator.split(answer, [job.rows for job in jobs], stacked) if len(jobs) > 1 else [answer]
+                    )
         return [_run_alone(predictor, job, outputs, cancelled) for job in jobs]
 
     def engine_outputs(self, job: Job) -> Sequence[str]:
         return (*job.outputs, UNSEEN) if self.collator.method.categorical else job.outputs
 
-    def run_stacked(
+    def _run_stacked(
         self,
         predictor: Predictor,
         stacked: Values,
         outputs: Sequence[str],
         rows: list[int],
-        was_stopped: Callable[[], bool] = lambda: False,
+        was_stopped: Callable[[], bool],
     ) -> Values | None:
         """The outputs for all the members, or None if they must run one at a time."""
         started, method = perf_counter(), self.collator.method.name
         try:
             together = predictor.run_validated(method, stacked, outputs)
             check_rows(together, sum(rows))
-            if len(rows) == 1:
-                return together
             self.batches += 1
             self._credit += _SHARE_FOR_RECHECKS * (perf_counter() - started)
             if self._credit > 0 or self.batches <= _BATCHES_ALWAYS_RECHECKED:
@@ -100,6 +104,8 @@ def check_same(together: Sequence[Values], alone: Sequence[Values]) -> None:
 def _run_alone(predictor: Predictor, job: Job, outputs: Sequence[str], cancelled: Container[Job]) -> Outcome:
     if job in cancelled:
         return DeadlineExceededError("the caller has left")
+    if job.parts:
+        return InvalidInputError("these requests can't run as one")
     try:
         return predictor.run_validated(job.method, job.engine_inputs(), outputs)
     except ModelpoolError as error:

@@ -2,11 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from modelpool.runtime.batching.batch import Batch
 from modelpool.runtime.batching.batcher import Batcher
@@ -21,14 +23,14 @@ from modelpool.runtime.core.job import AwaitedJob, Job
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, Servable, run_job
 from modelpool.runtime.core.settings import ModelSettings
-from modelpool.runtime.core.specs import UNSEEN, MethodSpec, Values
+from modelpool.runtime.core.specs import UNSEEN, Array, MethodSpec, Values
 from modelpool.runtime.core.stats import RunStats
 from modelpool.runtime.core.tracing import Operator
-from modelpool.runtime.core.values import converted
 from modelpool.runtime.library.program import Program
 from modelpool.runtime.library.samples import guesses
 
 _SLACK = 2
+_MOST_COST_TO_MERGE = 0.002
 
 
 class Pool(Servable):
@@ -105,26 +107,15 @@ class Pool(Servable):
         self._inline.submit(job, self._run_inline)
         return False
 
-    def most_at_once(self, inputs: Values) -> int:
-        rows, size = count_rows(inputs), sum(getattr(value, "nbytes", 0) for value in inputs.values())
-        if not (
-            self.batcher.enabled
-            and rows
-            and 0 < size <= self._inline.max_bytes
-            and self.batcher.collator.covers(inputs)
-        ):
-            return 0
-        return int(min(self.max_batch // rows, self._inline.max_bytes // size, self.limits.max_queue))
+    def takes_merged_jobs(self, method: MethodSpec) -> bool:
+        """Whether a job may stand for several requests. That pays only where a run costs little beside its request."""
+        is_bounded = self.program.bounded_cost or self.program._batching is not None
+        is_cheap = is_bounded and self.cost is not None and self.cost < _MOST_COST_TO_MERGE
+        return is_cheap and method is self.info.bare and self.batcher.enabled and not self.batcher.collator.untyped
 
-    def run_at_once(self, method: MethodSpec, stacked: Values, outputs: tuple[str, ...], count: int) -> Values | None:
-        if self._inline_predictor is None or method is not self.info.bare or not self.batcher.enabled:
-            return None
-        started, rows = perf_counter(), count_rows(stacked)
-        answer = self.batcher.run_stacked(self._inline_predictor, converted(stacked), outputs, [rows // count] * count)
-        if answer is not None:
-            self.last_run = perf_counter()
-            self.stats.count_at_once(count, rows, self.last_run - started)
-        return answer
+    def room_for_merged_rows(self) -> int:
+        """Each waiting job may be a whole batch, and the queue's limit is on requests."""
+        return min(self.max_batch, self.limits.max_queue - self.depth * self.max_batch)
 
     def cancel(self, job: Job) -> None:
         for queue in (self._queue, self._spare, self._inline):
@@ -252,8 +243,15 @@ class Pool(Servable):
             elif type(outcome) is dict:
                 answered.append(job)
                 if (unseen := outcome.pop(UNSEEN, None)) is not None and unseen.any():
-                    counts = zip(self.info.methods[job.method].categorical, unseen.sum(0).tolist(), strict=True)
-                    job.notes = {"unseen": {name: count for name, count in counts if count}}
+                    job.notes = _unseen_notes(self.info.methods[job.method], unseen, job.parts)
             job.finish(outcome)
-        if not job.spare:
-            self.stats.count_run(batch.jobs, answered)
+        # The requests of a merged job that has failed run again, and are counted then.
+        if not job.spare and (ran := [job for job in batch.jobs if not job.parts or job in answered]):
+            self.stats.count_run(ran, answered)
+
+
+def _unseen_notes(method: MethodSpec, unseen: Array, parts: Sequence[int]) -> dict[str, Any]:
+    if parts:
+        return {"parts": [_unseen_notes(method, own, ()) for own in np.split(unseen, np.cumsum(parts[:-1]))]}
+    counts = zip(method.categorical, unseen.sum(0).tolist(), strict=True)
+    return {"unseen": {name: count for name, count in counts if count}}

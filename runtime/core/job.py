@@ -44,8 +44,10 @@ class Job(ABC):
     """Within a pipeline, the version of each member that the whole request sees."""
     id = b""
     asked_outputs: Sequence[str] | None = None
-    routing_key: bytes | None = None
-    """These three are for a router."""
+    is_picked = False
+    """These three are for a router, whose `picks` gives the last."""
+    parts: Sequence[int] = ()
+    """If it stands for several requests, the rows of each. It then fails unless it can run as a batch."""
 
     # The Servable fills in the rest.
     served_by: "ServableHandle | None" = None

@@ -17,9 +17,9 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
 
     @property
     def count(self) -> int:
@@ -38,23 +38,15 @@ class RunStats:
         """Summed over requests, so a batch counts once for each of its members."""
 
     def count_run(self, jobs: list[Job], answered: list[Job]) -> None:
-        started, ended, count = jobs[0].started_at, jobs[0].ended_at, len(jobs)
+        """A job with `parts` counts once for each."""
+        started, ended, count = jobs[0].started_at, jobs[0].ended_at, 0
+        for job in jobs:
+            count += (requests := len(job.parts) or 1)
+            self.queue_seconds.observe(started - job.queued_at, requests)
         self.batch_size.observe(count)
         self.largest_batch = max(self.largest_batch, count)
         self.run_seconds += (ended - started) * count
-        for job in jobs:
-            self.queue_seconds.observe(started - job.queued_at)
-        self.answered += len(answered)
         for job in answered:
+            self.answered += (requests := len(job.parts) or 1)
             self.answered_rows += job.rows
-            self.answered_seconds += ended - job.queued_at
-
-    def count_at_once(self, count: int, rows: int, seconds: float) -> None:
-        """For a batch whose requests waited in no queue, and were all answered."""
-        self.batch_size.observe(count)
-        self.largest_batch = max(self.largest_batch, count)
-        self.queue_seconds.counts[0] += count
-        self.run_seconds += seconds * count
-        self.answered += count
-        self.answered_rows += rows
-        self.answered_seconds += seconds * count
+            self.answered_seconds += (ended - job.queued_at) * requests

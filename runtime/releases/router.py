@@ -32,10 +32,20 @@ class Router(Servable):
         self._in_hand: dict[Job, tuple[Part, ServableHandle]] = {}
         self._shadows: dict[asyncio.Task[None], int] = {}
 
+    def picks(self, routing_key: bytes | None) -> bool:
+        """Whether a request is one of the candidate's share. A shadow passes it over if the server is busy."""
+        experiment = self.experiment
+        if experiment.is_canary:
+            return experiment.picks(routing_key)
+        if (is_picked := experiment.picks()) and not self._scheduler.has_spare_capacity():
+            experiment.skipped += 1
+            return False
+        return is_picked
+
     def submit(self, job: Job) -> bool:
         job.queued_at, experiment = perf_counter(), self.experiment
         usual = Route(self.default, self.default.info.methods[job.method], job.inputs)
-        if experiment.is_canary and experiment.picks(job.routing_key) and (canary := experiment.fit(usual)):
+        if experiment.is_canary and job.is_picked and (canary := experiment.fit(usual)):
             try:
                 self._send(job, canary, usual)
             except ModelpoolError as error:
@@ -86,7 +96,7 @@ class Router(Servable):
                 experiment.count_failure(canarys_error)
             experiment.answered += is_canary
             experiment.latencies["candidate" if is_canary else "default"].append(job.ended_at - job.started_at)
-        elif not job.traced and experiment.picks():
+        elif job.is_picked and not job.traced:
             self._shadow(job, usual, outcome)
 
     def _count_failure(self, version: ServableHandle, error: Exception) -> None:

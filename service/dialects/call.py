@@ -1,15 +1,17 @@
 """What every dialect turns a request into."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from operator import length_hint
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import orjson
 
 from modelpool.runtime.core.errors import TooLargeError
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.service.dialects.merging import Parsed
 from modelpool.service.formats.json_reader import MAX_VALUES
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
@@ -80,6 +82,26 @@ class Call(ABC):
 
     @abstractmethod
     def is_binary(self, output: str) -> bool: ...
+
+    @staticmethod
+    def parse_for_merging(body: Any) -> Parsed:
+        """See `merging.py`."""
+        raise ValueError
+
+    @staticmethod
+    def write_merged(body: Any, rows: int) -> bytes:
+        """A parsed body whose lists have been grown to this many rows."""
+        return orjson.dumps(body)
+
+    def can_be_merged(self) -> bool:
+        """Whether its options mean the same for a batch as for each of its requests."""
+        return not (self.trace or self.keep or self.options or self.is_raw)
+
+    def write_replies(
+        self, model: ServableHandle, method: MethodSpec, answers: Sequence[Values], bodies: Sequence[Any]
+    ) -> list[Reply]:
+        """For each request that was merged into this one, from its outputs and its parsed body."""
+        return [self.write_reply(model, method, outputs, None) for outputs in answers]
 
     @staticmethod
     def word_error(status: int, code: str, message: str) -> tuple[int, Any]:

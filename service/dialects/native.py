@@ -10,6 +10,7 @@ from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.values import conform_all
 from modelpool.service.dialects.call import JSON_TYPE, Call, Headers, Reply, Target
+from modelpool.service.dialects.merging import parse_rows
 from modelpool.service.dialects.options import set_from_query, set_option
 from modelpool.service.formats.json_inputs import are_records, names_in_json, read_tensors
 from modelpool.service.formats.json_reader import ARRAYS, JsonDocument, plain
@@ -55,6 +56,8 @@ class NativeCall(Call):
     _header_is_optional = False
     _has_header = True
     """A CSV with no header gets a reply with none, so that their lines match."""
+
+    parse_for_merging = staticmethod(parse_rows)
 
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
@@ -103,6 +106,9 @@ class NativeCall(Call):
         if self._file_type and method:
             return self._file_type != CSV or self.size > _MUCH_CSV
         return super().is_heavy(method)
+
+    def can_be_merged(self) -> bool:
+        return self._document is not None and super().can_be_merged()
 
     def input_names(self) -> Collection[str]:
         if self._document is not None:

@@ -1,6 +1,6 @@
 """The Open Inference Protocol, as Triton, KServe and MLServer speak it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import Any
 from urllib.parse import urlencode
@@ -10,6 +10,7 @@ from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Array, MethodSpec, Values
 from modelpool.service.dialects.call import JSON_TYPE, Call, Reply, Target
 from modelpool.service.dialects.classification import top_classes
+from modelpool.service.dialects.merging import parse_tensors
 from modelpool.service.dialects.options import set_from_query, set_option
 from modelpool.service.dialects.v2_inputs import read_bare, read_listed, refuse_shared_memory, tensor_parameters
 from modelpool.service.formats.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
@@ -31,6 +32,8 @@ class V2Call(Call):
     """For each output that was named: whether it is binary, and how many of its classes to give."""
 
     _listed: tuple[JsonDocument, Any] | None = None
+
+    parse_for_merging = staticmethod(parse_tensors)
 
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
@@ -83,6 +86,23 @@ class V2Call(Call):
         set_option(self, "method", parameters.get("method"))
         set_option(self, "trace", parameters.get("trace"))
         set_option(self, "truncate", parameters.get("truncate"))
+
+    @staticmethod
+    def write_merged(body: Any, rows: int) -> bytes:
+        tensors = [tensor | {"shape": [rows, *tensor["shape"][1:]]} for tensor in body["inputs"]]
+        return Call.write_merged(body | {"inputs": tensors}, rows)
+
+    def can_be_merged(self) -> bool:
+        return self._json_length is None and super().can_be_merged()
+
+    def write_replies(
+        self, model: ServableHandle, method: MethodSpec, answers: Sequence[Values], bodies: Sequence[Any]
+    ) -> list[Reply]:
+        replies = []
+        for outputs, body in zip(answers, bodies, strict=True):
+            self._id = body.get("id")
+            replies.append(self.write_reply(model, method, outputs, None))
+        return replies
 
     def input_names(self) -> Collection[str]:
         inputs = islice(self._listed[1], MAX_FIELDS) if self._listed and isinstance(self._listed[1], ARRAYS) else ()

@@ -111,11 +111,6 @@ class JsonDocument:
         return Unconverted(spec, tuple(shape), buffer, kind[1], count)
 
 
-def read_numbers(array: bytes, spec: TensorSpec) -> Any:
-    """The elements of a JSON array, flat, as `JsonDocument.tensor` buffers them. Raises unless all are numbers."""
-    return JsonDocument(array).root.as_buffer(of_type=_BUFFERS[spec.numpy_dtype.kind][0])
-
-
 def _is_regular(node: Any, shape: list[int]) -> bool:
     """Whether every array on one level has the same length. It holds few nodes at a time."""
     rows: Iterable[Any] = [node]

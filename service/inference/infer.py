@@ -57,7 +57,7 @@ class Inference(Job):
         self._call = call
         self._record = record
         self._respond: Respond | None = respond
-        record.arrived = perf_counter()
+        record.arrived = record.arrived or perf_counter()
 
     def find(self, _: object = None) -> None:
         call, record = self._call, self._record
@@ -87,7 +87,11 @@ class Inference(Job):
         )
         if router and router.default is version and call.version is None:
             self._servable, self.id, self.asked_outputs = router, record.id, call.outputs
-            self.routing_key = record.head.headers.get(b"x-routing-key")
+            self.is_picked = (
+                router.picks(record.head.headers.get(b"x-routing-key"))
+                if record.is_picked is None
+                else record.is_picked
+            )
         self._method = method = call.choose(version)
         if call.is_heavy(method):
             version.check_room()

@@ -63,7 +63,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=cast(Any, partial(Connection, app.gateway, Turn(app.gateway), {})),
+            http=cast(Any, partial(Connection, app.gateway, Turn(app.gateway))),
             ws="none",
             lifespan="on",
             log_config=None,

@@ -1,7 +1,9 @@
 """A table whose cells are Python's own values, as JSON gives them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.runtime.core.values import conform
 from modelpool.service.formats.tables.columns import cell_error, fill_missing
 
-_NEED_NO_CONVERSION = {("float64", float), ("float64", int), ("int64", int), ("string", str)}
+_NEED_NO_CONVERSION: set[tuple[object, ...]] = {("float64", float), ("float64", int), ("int64", int), ("string", str)}
+_NEED_NO_CONVERSION |= {("float64", float, int), ("float64", int, float)}
 
 
 @dataclass
@@ -27,7 +30,7 @@ class Cells:
                 raise InvalidInputError(
                     f"instance {index} has {quote([*record])}, but the first has {quote([*records[0]])}"
                 )
-        return cls([*records[0]], [[record[name] for record in records] for name in records[0]])
+        return cls([*records[0]], [[*map(itemgetter(name), records)] for name in records[0]])
 
     @classmethod
     def from_rows(cls, names: Sequence[str], rows: Sequence[Any]) -> "Cells":
@@ -46,14 +49,12 @@ class Cells:
 
 
 def column_of(cells: list[Any], spec: TensorSpec) -> Array:
-    # One-row requests are the usual ones, and the general conversion costs ten times this.
-    if (
-        len(cells) == 1
-        and (spec.dtype, kind := type(cells[0])) in _NEED_NO_CONVERSION
-        and (kind is not str or cells[0].isascii())
-        and (kind is not int or abs(cells[0]) < 2**53)
+    # Most columns need no conversion, and the general way costs ten times this.
+    if (spec.dtype, *{*map(type, cells)}) in _NEED_NO_CONVERSION and (
+        spec.dtype != "string" or "".join(cells).isascii()
     ):
-        return np.array(cells, spec.numpy_dtype)
+        with suppress(OverflowError):
+            return np.array(cells, spec.numpy_dtype)
     cells = fill_missing(cells, spec)
     flat = spec if spec.shape == (-1,) or (cells and type(cells[0]) is list) else replace(spec, shape=(-1,))
     try:

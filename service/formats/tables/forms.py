@@ -8,7 +8,7 @@ import numpy as np
 from modelpool.runtime.core.errors import InvalidInputError
 from modelpool.runtime.core.rows import spread
 from modelpool.runtime.core.specs import MethodSpec, Values
-from modelpool.service.formats.json_reader import JsonDocument, plain
+from modelpool.service.formats.json_reader import MAX_FIELDS, JsonDocument, plain
 from modelpool.service.formats.tables.cells import Cells
 from modelpool.service.formats.tables.columns import Table
 from modelpool.service.formats.tables.csv_files import CsvTable, write_csv
@@ -31,8 +31,11 @@ def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None,
 
 def open_records(document: JsonDocument, node: Any, what: str, method: MethodSpec) -> Cells:
     """A list of JSON objects as a table. A record may leave out an optional column."""
-    rows = enumerate(document.items(node, what))
-    records = [{name: plain(cell) for name, cell in document.fields(row, f"instance {at}").items()} for at, row in rows]
+    rows = document.items(node, what)
+    records = [*map(plain, rows)]
+    for at, (row, record) in enumerate(zip(rows, records, strict=True)):
+        if type(record) is not dict or not len(row) == len(record) <= MAX_FIELDS:
+            document.fields(row, f"instance {at}")  # which says what is wrong with it
     if any(record.keys() != records[0].keys() for record in records):
         given = (method.table_columns.get(name) for name in {name for record in records for name in record})
         gaps = {spec.name: spec.if_absent for spec in given if spec and spec.optional and spec.nullable}

@@ -1,70 +1,83 @@
-"""Groups the small requests that arrive in one turn of the event loop and differ only in their numbers."""
+"""Gathers the small requests that arrive in one turn of the event loop, so that they go on as batches."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
-from modelpool.service.dialects.outlines import outline
-from modelpool.service.inference.alike import Alike
-from modelpool.service.transports.http.direct import Direct, respond_to_all
+from modelpool.service.dialects.call import JSON_TYPE, Reply
+from modelpool.service.errors import CallerLeftError
+from modelpool.service.inference.batches import LARGEST_MERGED, infer_all
+from modelpool.service.transports.http.direct import Direct
 from modelpool.service.transports.http.gateway import Gateway
 
-_LARGEST_ALIKE = 16 * 1024
-_MOST_KINDS_KEPT = 128
+_ONLY_JSON = [JSON_TYPE]
+_MAY_BE_COMPRESSED = (b"gzip", b"deflate")
 
 
 class Turn:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._is_sampling = bool(gateway.service.settings.trace_sample)
         self._requests: list[Direct] = []
-        self._kinds: dict[Hashable, Alike | None] = {}
-        """None for a kind that has been seen only once."""
         self._is_due = False
-        self._expects_more = False
+        self._expects_company = False
         """Whether the last turn brought several requests. If not, a request need not wait for others."""
 
     def add(self, request: Direct) -> None:
-        if len(request.body) > _LARGEST_ALIKE:
-            request.infer_alone()
-        elif self._is_due or self._expects_more:
+        try:
+            self._gateway.admit(request)
+        except Exception as error:  # noqa: BLE001 - every failure gets the one error shape
+            self._gateway.respond(request, error)
+            return
+        if (self._is_due or self._expects_company) and len(request.body) <= LARGEST_MERGED:
             self._requests.append(request)
         else:
-            rest, arrays = outline(request.body)
-            self._answer((request.head.likeness, rest), [request], [arrays])
+            self.infer_alone(request)
         if not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_soon(self._end)
 
+    def infer_alone(self, request: Direct) -> None:
+        try:
+            if request.connection.hung_up:
+                raise CallerLeftError
+            inference = self._gateway.infer(request, request.route, request.body)
+        except Exception as error:  # noqa: BLE001 - every failure gets the one error shape
+            self._gateway.respond(request, error)
+        else:
+            if not request.has_begun_reply:
+                request.inference = inference
+
+    def respond_to_all(self, requests: Sequence[Direct], replies: Sequence[Reply]) -> None:
+        """Where nothing sets a request apart, its reply's head differs from the others' only in two values."""
+        shared = requests[0].connection.plain_head(200, _ONLY_JSON).replace(b"%", b"%%")
+        template, plain, messages = shared + b"\r\nx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b", [], []
+        for request, reply in zip(requests, replies, strict=True):
+            connection = request.connection
+            if connection.hung_up or connection.transport.is_closing():
+                self._gateway.respond(request, CallerLeftError())
+            elif (
+                reply[0] != _ONLY_JSON
+                or connection.closing
+                or connection.sent_early
+                or not request.keep_alive
+                or request.origin_headers
+                or request.remarks
+                or request.head.headers.get(b"accept-encoding") in _MAY_BE_COMPRESSED
+            ):
+                self._gateway.respond(request, reply)
+            else:
+                request.status = 200
+                connection.end_request()
+                plain.append(request)
+                messages.append((connection.transport, template % (request.id, len(reply[1]), reply[1])))
+        self._gateway.observe(plain)
+        # Writes come last and together, since each one leaves the processor's caches cold.
+        for transport, message in messages:
+            transport.write(message)
+
     def _end(self) -> None:
         requests, self._requests, self._is_due = self._requests, [], False
-        self._expects_more = len(requests) > self._expects_more
-        groups: defaultdict[Hashable, list[tuple[Direct, list[bytes]]]] = defaultdict(list)
-        for request in requests:
-            rest, arrays = outline(request.body)
-            groups[request.head.likeness, rest].append((request, arrays))
-        for kind, group in groups.items():
-            self._answer(kind, *zip(*group, strict=True))
-
-    def _answer(self, kind: Hashable, requests: Sequence[Direct], numbers: Sequence[list[bytes]]) -> None:
-        first = requests[0]
-        if len(self._kinds) > _MOST_KINDS_KEPT:
-            self._kinds.clear()
-        # Only a request that goes by itself leaves the job that a sample is made from.
-        if len(requests) == 1 and (kind not in self._kinds or self._is_sampling):
-            self._kinds.setdefault(kind)
-        elif not first.head.has_origin:
-            try:
-                self._gateway.admit(first)
-                if (alike := self._kinds.get(kind)) is None:
-                    (dialect, target), head = first.head.route, first.head
-                    make_call = partial(dialect, target, head.query, head.headers, first.body)
-                    alike = self._kinds[kind] = Alike(self._gateway.service, make_call)
-                for headers, bodies in alike.infer(requests, numbers):
-                    answered, requests = requests[: len(bodies)], requests[len(bodies) :]
-                    respond_to_all(answered, headers, bodies)
-            except Exception:  # noqa: BLE001 - it is raised again for the requests that cause it
-                self._kinds[kind] = None  # what was kept may have come from one of those
-        for request in requests:
-            request.infer_alone()
+        self._expects_company = len(requests) > self._expects_company
+        if len(requests) == 1:
+            self.infer_alone(requests[0])
+        else:
+            infer_all(self._gateway.service, self, requests)
