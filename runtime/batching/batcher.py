@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from time import perf_counter
 
-from modelpool.runtime.batching.collator import Collator, MixedRowsError, check_rows
+from modelpool.runtime.batching.collator import Collator, MixedRowsError, NotMergeableError, check_rows
 from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
 from modelpool.runtime.core.job import Job, Outcome
 from modelpool.runtime.core.sameness import same
@@ -105,7 +105,7 @@ def _run_alone(predictor: Predictor, job: Job, outputs: Sequence[str], cancelled
     if job in cancelled:
         return DeadlineExceededError("the caller has left")
     if job.parts:
-        return InvalidInputError("these requests can't run as one")
+        return NotMergeableError()
     try:
         return predictor.run_validated(job.method, job.engine_inputs(), outputs)
     except ModelpoolError as error:

@@ -6,20 +6,33 @@ from functools import partial
 from time import perf_counter
 
 from modelpool.runtime.batching.batch import Batch
+from modelpool.runtime.batching.collator import NotMergeableError, count_rows
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.scheduler import Work
 from modelpool.runtime.core.errors import EngineError, HandlerFailedError, ModelpoolError
-from modelpool.runtime.core.job import Job
-from modelpool.runtime.workers.journal import Entry
+from modelpool.runtime.core.job import EndedCall, Job
+from modelpool.runtime.core.specs import MethodSpec
+from modelpool.runtime.core.values import converted, size_of
+from modelpool.runtime.engines.python.protocol import METHOD
 
 _MOST_BYTES_IN_A_MESSAGE = 2**20
 _GRACE = 1  # after its deadline, since replacing a worker takes longer than that, and loses the handler's variables
+_BRIEF_CALL = 200e-6
 
 
 class CallPool(Pool):
+    def merge_limit(self, method: MethodSpec) -> int:
+        """The worker gives each call its own rows, so every input must have rows."""
+        has_rows = all(
+            spec.kind == "tensor" and (spec.shape is None or spec.shape[:1] == (-1,)) for spec in method.inputs
+        )
+        return self.max_batch if has_rows and self._usual_run < _BRIEF_CALL else 0
+
     def _enqueue(self, job: Job) -> bool:
-        self.batcher.collator.measure(job, batchable=False)
-        job.key, job.rows = True, 1  # any calls can share a message
+        job.inputs = converted(job.inputs)
+        if job.parts and count_rows(job.inputs) != sum(job.parts):
+            raise NotMergeableError
+        job.key, job.rows, job.size = True, job.requests, size_of(job.inputs)  # any calls can share a message
         (self._spare if job.spare else self._queue).add(job)
         self._scheduler.wake(self)
         return True
@@ -34,26 +47,41 @@ class CallPool(Pool):
 
     def _end_calls(self, batch: "_Calls") -> None:
         self._take_back(batch)
+        if ended := batch.ended:
+            self.last_run = ended[-1][2]
+            self._usual_run += ((self.last_run - ended[0][0]) / len(ended) - self._usual_run) / 8
         self._hand_out(batch)
 
     def _hand_out(self, batch: "_Calls") -> None:
-        """Answers the calls that have ended, and puts back in the queue those that this worker won't begin."""
-        for job in reversed(batch.jobs[batch.most_run :]):
-            if batch.discard(job):
+        """Answers the calls that have ended, and gives back those that this worker won't begin."""
+        most_run, all_ended, start, own = batch.most_run, batch.ended[:], 0, []
+        for job in batch.jobs:
+            own.append((job, all_ended[start : start + job.requests], min(most_run - start, job.requests)))
+            start += job.requests
+        for job, _, begun in reversed(own):
+            if begun <= 0 and batch.discard(job):
                 (self._spare if job.spare else self._queue).put_back(job)
-        for job, (started, outcome, ended) in zip(batch.jobs, batch.entries[:], strict=False):
-            if batch.discard(job):
-                self.last_run = job.ended_at = ended
-                job.started_at = started
-                self.stats.count_run([job], [] if isinstance(outcome, Exception) else [job])
-                job.finish(outcome)
+        for job, ended, begun in own:
+            if len(ended) >= begun and batch.discard(job):
+                self._finish(job, ended)
+            elif job.parts and job not in batch.cancelled:
+                job.finish_parts(ended, begun)
         self._scheduler.wake(self)
+
+    def _finish(self, job: Job, ended: list[EndedCall]) -> None:
+        if job.method == METHOD and not job.spare:  # and not just one step of a request
+            self.stats.count_calls(job.queued_at, ended, job.parts or [count_rows(job.inputs) or 1])
+        if job.parts:
+            job.finish_parts(ended, len(ended))
+        else:
+            job.note_times(ended[0])
+            job.finish(ended[0][1])
 
 
 class _Calls(Batch):
-    """Its thread only adds to `entries` and lowers `most_run`."""
+    """Its thread only adds to `ended` and lowers `most_run`. Both count requests."""
 
-    entries: list[Entry]
+    ended: list[EndedCall]
     most_run: int
 
     def discard(self, job: Job) -> bool:
@@ -64,18 +92,18 @@ class _Calls(Batch):
 
     def send(self, on_slow: Callable[[], object]) -> None:
         def is_overdue() -> bool:
-            self.most_run = min(self.most_run, len(self.entries) + 1)
+            self.most_run = min(self.most_run, len(self.ended) + 1)
             on_slow()
-            running = self.jobs[len(self.entries) : self.most_run]
-            return any(perf_counter() > job.deadline + _GRACE for job in running)
+            deadlines = [job.deadline for job in self.jobs for _ in range(job.requests)]
+            return any(perf_counter() > deadline + _GRACE for deadline in deadlines[len(self.ended) : self.most_run])
 
-        self.entries, self.most_run = [], len(self.jobs)
+        self.ended, self.most_run = [], sum(job.requests for job in self.jobs)
         try:
             self.predictor = self.predictor or self._program.predictor()
-            calls = [(job.method, job.inputs) for job in self.jobs]
-            self.predictor.run_each(calls, self.entries, lambda: len(self.cancelled) == len(self.jobs), is_overdue)
+            calls = [(job.method, job.inputs, job.outputs, job.parts) for job in self.jobs]
+            self.predictor.run_each(calls, self.ended, lambda: len(self.cancelled) == len(self.jobs), is_overdue)
         except Exception as error:  # noqa: BLE001 - it belongs to the call that was running
             is_ours = isinstance(error, ModelpoolError) and not isinstance(error, EngineError)
             failure = error if is_ours else HandlerFailedError(f"in a handler, {error}")
-            self.entries.append((perf_counter(), failure, perf_counter()))
-        self.most_run = len(self.entries)
+            self.ended.append((perf_counter(), failure, perf_counter(), {}))
+        self.most_run = len(self.ended)

@@ -1,13 +1,13 @@
 """Rows: which requests have them, how requests are joined into one run, and where each one's part of the answer is."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.runtime.core.job import Job
+from modelpool.runtime.core.rows import slice_rows
 from modelpool.runtime.core.sameness import is_records
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.values import concatenate, size_of
@@ -15,6 +15,10 @@ from modelpool.runtime.core.values import concatenate, size_of
 
 class MixedRowsError(Exception):
     """A batch's answer is not its members' answers, one after another."""
+
+
+class NotMergeableError(InvalidInputError):
+    """A merged job can't run as one, so its requests are to come again in smaller groups."""
 
 
 def count_rows(inputs: Values) -> int:
@@ -82,10 +86,8 @@ class Collator:
 
     def split(self, values: Values, rows: Sequence[int], joined: Values) -> list[Values]:
         """Each request's part of a run's outputs, or of its inputs, which are `joined`."""
-        bounds = list(pairwise(accumulate(rows, initial=0)))
-        check_rows(values, bounds[-1][1])
-        items = list(values.items())
-        return [{name: value[start:end] for name, value in items} for start, end in bounds]
+        check_rows(values, sum(rows))
+        return slice_rows(values, rows)
 
     def rows_first(self, outputs: Values, rows: int) -> Values:
         """The outputs with the request's rows on their first axis, for a reply that lists them by row."""

@@ -2,17 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from modelpool.runtime.batching.batch import Batch
 from modelpool.runtime.batching.batcher import Batcher
-from modelpool.runtime.batching.collator import Collator, count_rows
+from modelpool.runtime.batching.collator import Collator, NotMergeableError
 from modelpool.runtime.batching.inline import InlineQueue, largest_inline
 from modelpool.runtime.batching.linger import Linger
 from modelpool.runtime.batching.probe import LONGEST_BATCH
@@ -23,7 +21,7 @@ from modelpool.runtime.core.job import AwaitedJob, Job
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, Servable, run_job
 from modelpool.runtime.core.settings import ModelSettings
-from modelpool.runtime.core.specs import UNSEEN, Array, MethodSpec, Values
+from modelpool.runtime.core.specs import UNSEEN, MethodSpec, Values
 from modelpool.runtime.core.stats import RunStats
 from modelpool.runtime.core.tracing import Operator
 from modelpool.runtime.library.program import Program
@@ -81,22 +79,24 @@ class Pool(Servable):
 
     @property
     def depth(self) -> int:
-        return len(self._queue.jobs) + len(self._inline.jobs)
+        return self._queue.requests + self._inline.requests
 
-    def check_room(self) -> None:
-        self.limits.check_queue(len(self._queue.jobs) + len(self._inline.jobs))
+    def check_room(self, requests: int = 1) -> None:
+        self.limits.check_queue(self._queue.requests + self._inline.requests + requests - 1)
         if self._queue.bytes >= self._scheduler.max_queue_bytes:
             raise OverloadedError(f"the model's queue is full: it holds {self._queue.bytes} bytes (--max-queue-bytes)")
 
     def submit(self, job: Job) -> bool:
         if not job.admitted:
-            self.check_room()
+            self.check_room(job.requests)
         job.queued_at = perf_counter()
         return self._enqueue(job)
 
     def _enqueue(self, job: Job) -> bool:
         measured, batcher = job.method == self.info.bare.name and not job.traced, self._batcher_of(job)
         batcher.collator.measure(job, measured and batcher.enabled)
+        if job.parts and (job.key is None or job.rows != sum(job.parts)):
+            raise NotMergeableError
         if not measured or job.size > self._inline.max_bytes:
             (self._spare if job.spare else self._queue).add(job)
             self._linger.on_arrival()
@@ -107,15 +107,16 @@ class Pool(Servable):
         self._inline.submit(job, self._run_inline)
         return False
 
-    def takes_merged_jobs(self, method: MethodSpec) -> bool:
-        """Whether a job may stand for several requests. That pays only where a run costs little beside its request."""
+    @property
+    def runs_inline(self) -> bool:
+        return self._inline_predictor is not None
+
+    def merge_limit(self, method: MethodSpec) -> int:
+        """Merging pays only where a run costs little beside its request."""
         is_bounded = self.program.bounded_cost or self.program._batching is not None
         is_cheap = is_bounded and self.cost is not None and self.cost < _MOST_COST_TO_MERGE
-        return is_cheap and method is self.info.bare and self.batcher.enabled and not self.batcher.collator.untyped
-
-    def room_for_merged_rows(self) -> int:
-        """Each waiting job may be a whole batch, and the queue's limit is on requests."""
-        return min(self.max_batch, self.limits.max_queue - self.depth * self.max_batch)
+        can_join = method is self.info.bare and self.batcher.enabled and not self.batcher.collator.untyped
+        return self.max_batch if is_cheap and can_join else 0
 
     def cancel(self, job: Job) -> None:
         for queue in (self._queue, self._spare, self._inline):
@@ -123,10 +124,10 @@ class Pool(Servable):
         for batch in self._batches:
             batch.discard(job)
 
-    def rows_first(self, job: Job, outputs: Values) -> Values:
-        default = job.method == self.info.bare.name
-        collator = self.batcher.collator if default else Collator(self.info.methods[job.method])
-        return collator.rows_first(outputs, count_rows(job.inputs))
+    def rows_first(self, method: str, outputs: Values, rows: int) -> Values:
+        default = method == self.info.bare.name
+        collator = self.batcher.collator if default else Collator(self.info.methods[method])
+        return collator.rows_first(outputs, rows)
 
     async def plan(self, method: MethodSpec) -> list[Operator]:
         """Costed by a traced run of the sample, which waits its turn like any other."""
@@ -155,7 +156,7 @@ class Pool(Servable):
             "batching": self.batcher.enabled,
             "batching_reason": self.batcher.reason,
             "padding_reason": None if self.padded is self.batcher else self.padded.reason,
-            "inline": self._inline_predictor is not None,
+            "inline": self.runs_inline,
             "cost_ms": self.cost and self.cost * 1e3,
         }
         load = {name: getattr(program, name) for name in ("verification", "precision", "phases_ms")}
@@ -243,15 +244,8 @@ class Pool(Servable):
             elif type(outcome) is dict:
                 answered.append(job)
                 if (unseen := outcome.pop(UNSEEN, None)) is not None and unseen.any():
-                    job.notes = _unseen_notes(self.info.methods[job.method], unseen, job.parts)
+                    job.notes = {"unseen": dict(zip(self.info.methods[job.method].categorical, unseen.T, strict=True))}
             job.finish(outcome)
         # The requests of a merged job that has failed run again, and are counted then.
         if not job.spare and (ran := [job for job in batch.jobs if not job.parts or job in answered]):
             self.stats.count_run(ran, answered)
-
-
-def _unseen_notes(method: MethodSpec, unseen: Array, parts: Sequence[int]) -> dict[str, Any]:
-    if parts:
-        return {"parts": [_unseen_notes(method, own, ()) for own in np.split(unseen, np.cumsum(parts[:-1]))]}
-    counts = zip(method.categorical, unseen.sum(0).tolist(), strict=True)
-    return {"unseen": {name: count for name, count in counts if count}}

@@ -8,20 +8,23 @@ class JobQueue:
 
     def __init__(self) -> None:
         self.jobs: dict[Job, None] = {}  # an ordered set
-        self.bytes = 0
+        self.bytes = self.requests = 0
 
     def add(self, job: Job) -> None:
         self.jobs[job] = None
         self.bytes += job.size
+        self.requests += job.requests
 
     def put_back(self, job: Job) -> None:
         self.jobs = {job: None} | self.jobs
         self.bytes += job.size
+        self.requests += job.requests
 
     def discard(self, job: Job) -> None:
         if job in self.jobs:
             del self.jobs[job]
             self.bytes -= job.size
+            self.requests -= job.requests
 
     def take(self, max_jobs: int, max_rows: int, max_bytes: float, likely_end: float = 0) -> list[Job]:
         """The oldest job, however large, with as many others as fit.
@@ -43,5 +46,6 @@ class JobQueue:
                     size += job.size
         for job in batch:
             del self.jobs[job]
+            self.requests -= job.requests
         self.bytes -= size
         return batch

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from modelpool.runtime.core.servable import ServableHandle
 
 Outcome: TypeAlias = Values | Exception
+EndedCall: TypeAlias = tuple[float, Outcome, float, Mapping[str, float]]
+"""A handler's work for one request: when it began, its outcome, when it ended, and when each of its steps ended."""
 
 
 class EndedStep(NamedTuple):
@@ -47,7 +49,9 @@ class Job(ABC):
     is_picked = False
     """These three are for a router, whose `picks` gives the last."""
     parts: Sequence[int] = ()
-    """If it stands for several requests, the rows of each. It then fails unless it can run as a batch."""
+    """If it is merged from several requests, the rows of each. See `Servable.merge_limit`."""
+    requests = 1
+    """How many it stands for."""
 
     # The Servable fills in the rest.
     served_by: "ServableHandle | None" = None
@@ -61,16 +65,28 @@ class Job(ABC):
     steps: Sequence[EndedStep] = ()
     """For one that is made of steps."""
     notes: Mapping[str, Any] = {}
-    """What the reply should mention beside the outputs, such as which rows were truncated."""
+    """What the reply should mention beside the outputs, such as which rows were truncated, or had unseen values."""
 
     def engine_inputs(self) -> Values:
         """For a run of its own."""
         inputs = converted(self.inputs)
         return inputs | {PARAMS: self.options["params"]} if "params" in self.options else inputs
 
+    def note_times(self, call: EndedCall) -> None:
+        self.started_at, _, self.ended_at, ends = call
+        starts = self.started_at, *ends.values()
+        self.steps = [EndedStep(name, start, ends[name], None, ()) for name, start in zip(ends, starts, strict=False)]
+
     @abstractmethod
     def finish(self, outcome: Outcome) -> None:
         """Called once, on the event loop, unless the job is cancelled first. It must not raise."""
+
+    def finish_parts(self, ended: Sequence[EndedCall], begun: int) -> None:
+        """A handler calls this in place of `finish` for a merged job, and again while one of its calls is slow.
+
+        `ended` has all the calls that have ended so far. Only the first `begun` requests run; the rest never will.
+        """
+        raise NotImplementedError
 
 
 class AwaitedJob(Job):
@@ -95,7 +111,7 @@ class Part(Job):
     def __init__(self, whole: Job, inputs: Values, then: Callable[["Part", Outcome], None]) -> None:
         self.method, self.inputs, self.outputs, self._then = whole.method, inputs, whole.outputs, then
         self.deadline, self.traced, self.spare, self.options = whole.deadline, whole.traced, whole.spare, whole.options
-        self.leases = whole.leases
+        self.leases, self.parts, self.requests = whole.leases, whole.parts, whole.requests
 
     def finish(self, outcome: Outcome) -> None:
         self._then(self, outcome)

@@ -1,6 +1,7 @@
 """Takes a request apart into rows that are answered one by one, and puts the answers together again."""
 
 from collections.abc import Collection, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -21,6 +22,12 @@ def split_rows(inputs: Values) -> list[Values]:
     return [
         {name: value[at : at + 1] if name in counts else value for name, value in inputs.items()} for at in range(count)
     ]
+
+
+def slice_rows(values: Values, rows: Sequence[int]) -> list[Values]:
+    """Each request's own rows of the values that several share."""
+    items = list(values.items())
+    return [{name: value[start:end] for name, value in items} for start, end in pairwise(accumulate(rows, initial=0))]
 
 
 def join_rows(method: MethodSpec, answers: Sequence[Values], outputs: Sequence[str]) -> Values:

@@ -9,7 +9,7 @@ from typing import Self
 from modelpool.runtime.core.errors import DeadlineExceededError, OverloadedError
 from modelpool.runtime.core.job import AwaitedJob, Job
 from modelpool.runtime.core.methods import ModelInfo
-from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.specs import MethodSpec, Values
 
 
 @dataclass
@@ -37,6 +37,13 @@ class Servable(ABC):
 
         Raises OverloadedError if the queue is full.
         """
+
+    def merge_limit(self, method: MethodSpec) -> int:
+        """The most rows in a job that is merged from several requests, or 0 if it takes no such job now.
+
+        Each request's part of the answer is what it would get alone. If that can't be promised, the job fails.
+        """
+        return 0
 
     @abstractmethod
     def cancel(self, job: Job) -> None:

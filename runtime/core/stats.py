@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from modelpool.runtime.core.job import Job
+from modelpool.runtime.core.job import EndedCall, Job
 
 SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -38,15 +38,25 @@ class RunStats:
         """Summed over requests, so a batch counts once for each of its members."""
 
     def count_run(self, jobs: list[Job], answered: list[Job]) -> None:
-        """A job with `parts` counts once for each."""
         started, ended, count = jobs[0].started_at, jobs[0].ended_at, 0
         for job in jobs:
-            count += (requests := len(job.parts) or 1)
-            self.queue_seconds.observe(started - job.queued_at, requests)
+            count += job.requests
+            self.queue_seconds.observe(started - job.queued_at, job.requests)
         self.batch_size.observe(count)
         self.largest_batch = max(self.largest_batch, count)
         self.run_seconds += (ended - started) * count
         for job in answered:
-            self.answered += (requests := len(job.parts) or 1)
+            self.answered += job.requests
             self.answered_rows += job.rows
-            self.answered_seconds += (ended - job.queued_at) * requests
+            self.answered_seconds += (ended - job.queued_at) * job.requests
+
+    def count_calls(self, queued_at: float, calls: Sequence[EndedCall], rows: Sequence[int]) -> None:
+        """For a handler, which runs one request at a time."""
+        self.batch_size.observe(1, len(calls))
+        self.largest_batch = max(self.largest_batch, 1)
+        self.queue_seconds.observe(calls[0][0] - queued_at, len(calls))
+        self.run_seconds += calls[-1][2] - calls[0][0]
+        answered = [count for count, call in zip(rows, calls, strict=False) if type(call[1]) is dict]
+        self.answered += len(answered)
+        self.answered_rows += sum(answered)
+        self.answered_seconds += (calls[-1][2] - queued_at) * len(answered)

@@ -7,14 +7,14 @@ import base64
 import contextvars
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.core.errors import InvalidInputError, quote
+from modelpool.runtime.core.errors import InvalidInputError, quote, unknown
 from modelpool.runtime.core.specs import MAX_RANK, Array, MethodSpec, TensorSpec, Values, respelled
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -65,6 +65,15 @@ def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
     }
     method.check_complete(values)
     return values
+
+
+def only_asked(outputs: Values, names: Sequence[str]) -> Values:
+    """For a method that gives whatever it likes. No names ask for all."""
+    if not names:
+        return outputs
+    if lost := [name for name in names if name not in outputs]:
+        raise InvalidInputError(unknown("output", lost[0], outputs))
+    return {name: outputs[name] for name in names}
 
 
 def conform(spec: TensorSpec, value: Any) -> Any:

@@ -41,6 +41,8 @@ class LoadOptions:
     """In a worker, the folder of those copies."""
     wraps: tuple[MethodSpec, ...] = ()
     """For a handler, the methods of the model that it wraps, the default first."""
+    wrapped_file: bytes | None = None
+    """That model as ONNX, if it is so quick that the worker should run a copy, and save a request its second trip."""
     mlflow: MlflowModel | None = None
 
     def declared_columns(self) -> list[str]:
@@ -57,6 +59,8 @@ class HandlerSignature(NamedTuple):
     """The method that runs if there is no `before` to choose one."""
     after_reads: frozenset[str] | None
     """None if it takes every value."""
+    answers_alone: bool
+    """Whether its worker can take a request all the way."""
 
 
 class Batching(NamedTuple):
@@ -66,6 +70,9 @@ class Batching(NamedTuple):
 
 class Runner(ABC):
     """One clone's state. One thread calls it at a time, except for `interrupt`."""
+
+    step_ends: Mapping[str, float] = {}
+    """For a handler, when each step of the last run ended."""
 
     @abstractmethod
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:

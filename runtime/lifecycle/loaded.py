@@ -6,7 +6,6 @@ from typing import Any
 from modelpool.runtime.batching.collator import count_rows
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.core.errors import InvalidInputError, quote
-from modelpool.runtime.core.job import Job
 from modelpool.runtime.core.servable import Limits, Servable, ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.stats import RunStats
@@ -25,13 +24,14 @@ class LoadedVersion(ServableHandle):
         self.stored, self.pools = stored, pools
         self.warning = servable.info.warning or stored.manifest.warning
         self._pipeline = servable if isinstance(servable, Pipeline) else None
+        self._composite = servable if isinstance(servable, Composite) else None
         self.stats: RunStats = (self._pipeline or pools[0]).stats
         self.max_batch = pools[0].max_batch if stored.manifest.kind == "model" else 1
 
     @property
     def depth(self) -> int:
-        """How many jobs are waiting."""
-        return max([self._waiting_for_steps, *(pool.depth for pool in self.pools[:1])])
+        """How many requests are waiting."""
+        return max(part.depth for part in (self._composite, *self.pools[:1]) if part)
 
     @property
     def last_run(self) -> float:
@@ -40,20 +40,20 @@ class LoadedVersion(ServableHandle):
 
     def check_room(self) -> None:
         """Raises OverloadedError if a request would be refused, so that its body need not be read."""
-        if self._waiting_for_steps or not self.pools:
-            self.limits.check_queue(self._waiting_for_steps)
-        elif not (isinstance(self.servable, Composite) and self.servable.in_hand):
+        if self._composite and not (self._composite.is_idle and self.pools):
+            self.limits.check_queue(self._composite.depth)
+        else:
             self.pools[0].check_room()
 
     def problem(self) -> str | None:
         """Why it can't answer now, although it has loaded."""
         return self._pipeline.problem() if self._pipeline else None
 
-    def rows_first(self, job: Job, outputs: Values) -> Values:
-        """A job's outputs with its rows on their first axis. Raises if that can't be done."""
-        if not isinstance(self.servable, Composite) or job.method != self.info.default.name:
-            return self.pools[0].rows_first(job, outputs)
-        rows = count_rows({name: one for name, one in job.inputs.items() if getattr(one, "shape", None)})
+    def rows_first(self, method: str, inputs: Values, outputs: Values) -> Values:
+        """A request's outputs with its rows on their first axis. Raises if that can't be done."""
+        if not self._composite or method != self.info.default.name:
+            return self.pools[0].rows_first(method, outputs, count_rows(inputs))
+        rows = count_rows({name: one for name, one in inputs.items() if getattr(one, "shape", None)})
         for name, value in outputs.items() if rows else ():
             if (len(value),) != (rows,) if isinstance(value, list) else getattr(value, "shape", ())[:1] != (rows,):
                 raise InvalidInputError(
@@ -88,7 +88,3 @@ class LoadedVersion(ServableHandle):
     def shrinkers(self) -> list[Callable[[], None]]:
         """Gives up the idle clones, and returns the blocking rest of a shrink, for another thread to call."""
         return [pool.shrinker() for pool in self.pools]
-
-    @property
-    def _waiting_for_steps(self) -> int:
-        return max(0, len(self.servable.in_hand) - 1) if isinstance(self.servable, Composite) else 0

@@ -37,6 +37,7 @@ Result = TypeVar("Result")
 LONGEST_TURN = 2
 """Seconds that a load may keep the next one waiting."""
 _MOST_LOADS = 8
+_LARGEST_COPY = 16 * 2**20
 
 
 class Loader:
@@ -72,6 +73,7 @@ class Loader:
             if manifest.handler:
                 info = await self._try_handler(stored, limits, servable, before)
                 pools.append(await self._in_turn(partial(self._open_handler, stored, limits, servable)))
+                pools[-1].stats = pools[0].stats  # the worker may run the model itself
                 servable = with_handler(servable, pools[-1])
                 servable.info = info
             if not await asyncio.to_thread(stored.is_current):
@@ -144,7 +146,8 @@ class Loader:
     def _open_handler(self, stored: StoredVersion, limits: Limits, model: Servable | None) -> Pool:
         """It has one worker unless `clones` is set, since each has its own copy of the handler's variables."""
         threads = 1 if model else min(stored.settings.threads or 1, self.scheduler.cpus)
-        program = open_handler(stored.manifest, model.info if model else None, replace(self._options, threads=threads))
+        options = replace(self._options, threads=threads, wrapped_file=_file_to_copy(stored, model))
+        program = open_handler(stored.manifest, model.info if model else None, options)
         batcher = Batcher(Collator(program.method()), False, "a handler sees one request at a time")
         settings = stored.settings.model_copy(update={"clones": stored.settings.clones or 1})
         pool = CallPool(program, program._info, settings, self.scheduler, None, batcher)
@@ -164,3 +167,12 @@ class Loader:
         with suppress(ModelpoolError), closing(self._warm_up(stored)) as pool:
             return pool.info
         return None
+
+
+def _file_to_copy(stored: StoredVersion, model: Servable | None) -> bytes | None:
+    """A second trip to a handler's worker costs more than a microsecond model's run, so the worker gets a copy."""
+    manifest, settings = stored.manifest, stored.settings
+    if not isinstance(model, Pool) or not model.runs_inline or manifest.size > _LARGEST_COPY or manifest.companions:
+        return None
+    is_plain = model.program.engine == "onnxruntime" and model.program.precision == "float32" and not settings.providers
+    return manifest.main.read_bytes() if is_plain and manifest.main.suffix.lower() == ".onnx" else None

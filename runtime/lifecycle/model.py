@@ -19,6 +19,7 @@ from modelpool.runtime.engines import choose_engine
 from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.policy import State, wanted_versions
 from modelpool.runtime.lifecycle.versions import Versions
+from modelpool.runtime.releases.router import Router
 from modelpool.runtime.sources.layout import StoredVersion
 from modelpool.runtime.sources.manifest import Manifest
 
@@ -47,6 +48,10 @@ class ServedModel(Versions):
         if version is None:
             return self.default
         return self.ready.get(_number(version))
+
+    def router_for(self, asked: str | None, version: LoadedVersion) -> Router | None:
+        """A request that names its version takes no part in a trial."""
+        return self.router if self.router and asked is None and self.router.default is version else None
 
     def number_of(self, version: str) -> int:
         if version not in (known := [*map(str, self.listing.versions), *map(str, self.ready)]):

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
-from modelpool.runtime.core.errors import InvalidInputError, unknown
+from modelpool.runtime.core.errors import InvalidInputError
 from modelpool.runtime.core.job import Job, Outcome, Part
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, Servable
-from modelpool.runtime.core.specs import Values
-from modelpool.runtime.core.values import converted
+from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.values import converted, only_asked
 from modelpool.runtime.pipeline.run import JobRunner
 
 
@@ -24,26 +24,40 @@ class Composite(Servable):
     ) -> None:
         """It owns `parts`, of which the first runs any other method. `answer` picks the outputs from all values."""
         self.info, self._limits, self._steps, self._parts, self._answer = info, limits, steps, parts, answer
-        self.in_hand: dict[Job, Part] = {}
+        self._in_hand: dict[Job, Part] = {}
+        self._requests = 0
+
+    @property
+    def depth(self) -> int:
+        """The requests that wait, and not the rows that they put in a queue."""
+        return max(0, self._requests - 1)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
+
+    def merge_limit(self, method: MethodSpec) -> int:
+        return 0 if method is self.info.default else self._parts[0].merge_limit(method)
 
     def submit(self, job: Job) -> bool:
         if job.method != self.info.default.name:
             return self._parts[0].submit(job)
         if not job.admitted:
-            self._limits.check_queue(len(self.in_hand) - 1)  # requests, and not the rows that they put in a queue
+            self._limits.check_queue(self._requests + job.requests - 2)
         part = Part(job, converted(job.inputs), partial(self._end, job))
-        job.queued_at, self.in_hand[job] = perf_counter(), part
+        job.queued_at, self._in_hand[job] = perf_counter(), part
+        self._requests += job.requests
         try:
             self._steps.submit(part)
         except BaseException:
-            self.in_hand.pop(job, None)
+            self._let_go(job)
             raise
-        return job in self.in_hand
+        return job in self._in_hand
 
     def cancel(self, job: Job) -> None:
         if job.method != self.info.default.name:
             self._parts[0].cancel(job)
-        elif part := self.in_hand.pop(job, None):
+        elif part := self._let_go(job):
             self._steps.cancel(part)
 
     def close(self) -> None:
@@ -51,13 +65,17 @@ class Composite(Servable):
         for part in self._parts:
             part.close()
 
+    def _let_go(self, job: Job) -> Part | None:
+        if part := self._in_hand.pop(job, None):
+            self._requests -= job.requests
+        return part
+
     def _end(self, job: Job, part: Part, outcome: Outcome) -> None:
-        del self.in_hand[job]
+        self._let_go(job)
         part.report_to(job)
         if not isinstance(outcome, Exception):
-            outcome = self._answer(outcome)
-            if lost := [name for name in job.outputs if name not in outcome]:
-                outcome = InvalidInputError(unknown("output", lost[0], outcome))
-            elif job.outputs:
-                outcome = {name: outcome[name] for name in job.outputs}
+            try:
+                outcome = only_asked(self._answer(outcome), job.outputs)
+            except InvalidInputError as error:
+                outcome = error
         job.finish(outcome)

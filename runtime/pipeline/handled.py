@@ -1,5 +1,6 @@
 """A user's handler as steps: around a model, or as the whole model."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from operator import itemgetter
 from time import perf_counter
@@ -9,7 +10,7 @@ import numpy as np
 
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.core.errors import HandlerFailedError, LoadError, ModelpoolError
-from modelpool.runtime.core.job import AwaitedJob
+from modelpool.runtime.core.job import AwaitedJob, Job
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Servable, run_job
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
@@ -21,21 +22,51 @@ from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.run import Step, Steps
 
 
+class _Handled(Composite):
+    """Where the worker can take a request all the way, only a traced one goes step by step."""
+
+    def __init__(
+        self, info: ModelInfo, steps: Steps, parts: list[Servable], handler: Pool, answer: Callable[[Values], Values]
+    ) -> None:
+        super().__init__(info, handler.limits, steps, [*parts, handler], answer)
+        self._handler, self._answers_alone = handler, _signature_of(handler).answers_alone
+
+    @property
+    def depth(self) -> int:
+        return max(super().depth, self._handler.depth * self._answers_alone)
+
+    @property
+    def is_idle(self) -> bool:
+        return super().is_idle and not self._handler.depth
+
+    def merge_limit(self, method: MethodSpec) -> int:
+        if self._answers_alone and method is self.info.default:
+            return self._handler.merge_limit(method)
+        return super().merge_limit(method)
+
+    def submit(self, job: Job) -> bool:
+        return self._handler.submit(job) if self._takes_one_trip(job) else super().submit(job)
+
+    def cancel(self, job: Job) -> None:
+        (self._handler.cancel if self._takes_one_trip(job) else super().cancel)(job)
+
+    def _takes_one_trip(self, job: Job) -> bool:
+        return self._answers_alone and job.method == METHOD and not job.traced
+
+
 def with_handler(model: Servable | None, handler: Pool) -> Composite:
     """The result owns both. Its outputs are known only once `try_handler` has run it."""
     signature = _signature_of(handler)
     method = MethodSpec(METHOD, signature.inputs, (), is_open_ended=True)
     if model is None:
         info = ModelInfo("python", {METHOD: method}, method, method, handler=signature.functions)
-        steps = Steps(Step(METHOD, handler, method=METHOD))
-        return Composite(info, handler.limits, steps, [handler], itemgetter(ANSWER))
+        steps = Steps(Step(METHOD, handler, method=METHOD, give=lambda answer: {ANSWER: answer}))
+        return _Handled(info, steps, [], handler, itemgetter(ANSWER))
     methods = {**model.info.methods, METHOD: method}
     info = replace(model.info, methods=methods, default=method, task=None, task_method=None, task_refusal=None)
     last = ANSWER if "after" in signature.functions else FOR_THE_MODEL
     steps = _around(model, handler, signature)
-    return Composite(
-        replace(info, handler=signature.functions), handler.limits, steps, [model, handler], itemgetter(last)
-    )
+    return _Handled(replace(info, handler=signature.functions), steps, [model], handler, itemgetter(last))
 
 
 async def try_handler(

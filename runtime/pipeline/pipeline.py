@@ -72,6 +72,19 @@ class Pipeline(Composite):
             return str(error)
         return None
 
+    def merge_limit(self, method: MethodSpec) -> int:
+        """A failed merged job is run again in parts, so no member may have a handler."""
+        try:
+            if not (leases := self._members.loaded(self.info.members)):
+                return 0
+            wires = self.wiring_for(leases).wires
+        except ModelpoolError:
+            return 0
+        if any(member.info.handler for member in leases.values()):
+            return 0
+        members = ((leases[one.step.model, one.step.version].servable, one.method.name) for one in wires)
+        return min(member.merge_limit(member.info.methods[name]) for member, name in members)
+
     def wiring_for(self, leases: Leases) -> Wiring:
         """Checked again whenever a member's version changes."""
         members = [leases[one].servable for one in self.info.members]

@@ -104,7 +104,9 @@ class PipelineRun:
         job.steps = (*job.steps, EndedStep(step.name, part.queued_at, part.ended_at, part.profile, part.steps))
         self._ended[index] = span_of(step.name, part, step.needs) if job.traced else None
         if part.notes:
-            unseen = {**job.notes.get("unseen", {}), **part.notes.get("unseen", {})}
+            unseen = dict(job.notes.get("unseen", {}))
+            for name, rows in part.notes.get("unseen", {}).items():
+                unseen[name] = rows if rows.any() else unseen.get(name, rows)
             job.notes = {**job.notes, **part.notes, "unseen": unseen}
         if len(self._ended) < len(self._steps):
             self._advance()

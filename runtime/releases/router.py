@@ -14,7 +14,7 @@ from modelpool.runtime.core.errors import (
 )
 from modelpool.runtime.core.job import AwaitedJob, Job, Outcome, Part
 from modelpool.runtime.core.servable import Servable, ServableHandle, run_job
-from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.values import size_of
 from modelpool.runtime.releases.comparison import differences
 from modelpool.runtime.releases.experiment import Experiment, Route
@@ -42,6 +42,18 @@ class Router(Servable):
             return False
         return is_picked
 
+    def merge_limit(self, method: MethodSpec, is_picked: bool = False) -> int:
+        """Picked requests are merged only for a canary that takes them just as the default does."""
+        default, candidate = self.default, self.experiment.candidate
+        limit = 0 if default.info.handler else default.servable.merge_limit(method)
+        if not is_picked:
+            return limit
+        if candidate is None or candidate.info.handler or not self.experiment.is_canary:
+            return 0
+        own = candidate.info.default
+        is_alike = method is default.info.default and (own.inputs, own.outputs) == (method.inputs, method.outputs)
+        return min(limit, candidate.servable.merge_limit(own)) if is_alike else 0
+
     def submit(self, job: Job) -> bool:
         job.queued_at, experiment = perf_counter(), self.experiment
         usual = Route(self.default, self.default.info.methods[job.method], job.inputs)
@@ -49,6 +61,8 @@ class Router(Servable):
             try:
                 self._send(job, canary, usual)
             except ModelpoolError as error:
+                if job.parts:
+                    raise
                 self._send(job, usual, usual, error)
         else:
             self._send(job, usual, usual)
@@ -60,7 +74,8 @@ class Router(Servable):
             version.servable.cancel(part)
             version.release()
             if perf_counter() >= job.deadline - 1e-3:  # and not because the caller left; a timer may be that early
-                self._count_failure(version, DeadlineExceededError())
+                for _ in range(job.requests):
+                    self._count_failure(version, DeadlineExceededError())
 
     def close(self) -> None:
         pass
@@ -80,7 +95,11 @@ class Router(Servable):
         version, experiment = self._in_hand.pop(job)[1], self.experiment
         version.release()
         is_canary = version is not self.default
-        if is_canary and isinstance(outcome, Exception) and not isinstance(outcome, DeadlineExceededError):
+        may_run_again = isinstance(outcome, Exception) and not isinstance(outcome, DeadlineExceededError)
+        if may_run_again and job.parts:  # its requests come again, and are counted then
+            job.finish(outcome)
+            return
+        if is_canary and isinstance(outcome, Exception) and may_run_again:
             try:
                 self._send(job, usual, usual, outcome)
                 return
@@ -90,11 +109,12 @@ class Router(Servable):
         job.method, job.inputs, job.outputs = part.method, part.inputs, part.outputs
         job.finish(outcome)
         if isinstance(outcome, Exception):
-            self._count_failure(version, outcome)
+            for _ in range(job.requests):
+                self._count_failure(version, outcome)
         elif experiment.is_canary:
             if canarys_error:  # only now is it known that the request was sound
                 experiment.count_failure(canarys_error)
-            experiment.answered += is_canary
+            experiment.answered += is_canary * job.requests
             experiment.latencies["candidate" if is_canary else "default"].append(job.ended_at - job.started_at)
         elif job.is_picked and not job.traced:
             self._shadow(job, usual, outcome)

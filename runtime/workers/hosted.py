@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.job import Outcome
 from modelpool.runtime.core.phases import Phases
+from modelpool.runtime.core.rows import slice_rows
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines import Engine
 from modelpool.runtime.engines.contract import LoadOptions
@@ -14,6 +16,8 @@ from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.system.memory import trim_allocator
 from modelpool.runtime.workers.journal import Journal
 
+Calls: TypeAlias = tuple[str, Values, Sequence[str], Sequence[int]]
+"""A job's method, inputs, outputs and parts."""
 _SECONDS_IN_A_MESSAGE = 0.01
 
 
@@ -40,20 +44,21 @@ class HostedModel:
         results = self._runner.run(method, inputs, outputs)
         return {name: results[name] for name in outputs}
 
-    def run_each(self, journal_descriptor: int, calls: Sequence[tuple[str, Values]]) -> None:
+    def run_each(self, journal_descriptor: int, all_calls: Sequence[Calls]) -> None:
         """Stops early if asked, or once the first callers have waited long enough for their answers."""
         journal = self._journal = self._journal or Journal(journal_descriptor)
         journal.rewind()
-        first = perf_counter()
-        for method, inputs in calls:
-            started = perf_counter()
-            try:
-                outcome: Values | Exception = self._runner.run(method, inputs, ())
-            except Exception as error:  # noqa: BLE001 - handed to its own caller
-                outcome = error
-            journal.write((started, outcome, perf_counter()))
-            if journal.is_asked_to_stop() or perf_counter() - first > _SECONDS_IN_A_MESSAGE:
-                return
+        runner, last_start = self._runner, perf_counter() + _SECONDS_IN_A_MESSAGE
+        for method, merged, outputs, parts in all_calls:
+            for inputs in slice_rows(merged, parts) if parts else [merged]:
+                started = perf_counter()
+                try:
+                    outcome: Outcome = runner.run(method, inputs, outputs)
+                except Exception as error:  # noqa: BLE001 - handed to its own caller
+                    outcome = error
+                journal.write((started, outcome, ended := perf_counter(), runner.step_ends))
+                if journal.is_asked_to_stop() or ended > last_start:
+                    return
 
     def shrink(self) -> None:
         self._runner.shrink()

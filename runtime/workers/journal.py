@@ -7,18 +7,13 @@ import mmap
 import os
 import pickle
 import struct
-from typing import Any, TypeAlias
 
+from modelpool.runtime.core.job import EndedCall
 from modelpool.runtime.workers.channel import dumps
 
-Entry: TypeAlias = tuple[float, Any, float]
-"""When a call began, its outputs or its error, and when it ended."""
 _LENGTH = struct.Struct("<Q")
-_END, _STOP, _START = (
-    0,
-    8,
-    16,
-)  # the places of how far it is written, of the parent's request to stop, and of the first outcome
+# The places of how far it is written, of the parent's request to stop, and of the first outcome.
+_END, _STOP, _START = 0, 8, 16
 _USUAL_SIZE = 256 * 1024
 
 
@@ -46,7 +41,7 @@ class Journal:
     def is_asked_to_stop(self) -> bool:
         return bool(self._memory[_STOP])
 
-    def write(self, outcome: Entry) -> None:
+    def write(self, outcome: EndedCall) -> None:
         content = dumps(outcome)
         rest = memoryview(_LENGTH.pack(len(content)) + content)
         if (end := self._position + len(rest)) <= _USUAL_SIZE:
@@ -57,7 +52,7 @@ class Journal:
         self._position = end
         self._memory[_END : _END + _LENGTH.size] = _LENGTH.pack(end)
 
-    def read(self) -> list[Entry]:
+    def read(self) -> list[EndedCall]:
         """The outcomes that have been written since the last call."""
         start, end, outcomes = self._position, max(self._position, _LENGTH.unpack_from(self._memory, _END)[0]), []
         rest = memoryview(

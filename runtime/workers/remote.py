@@ -12,13 +12,13 @@ from time import monotonic
 from typing import Any, cast
 
 from modelpool.runtime.core.errors import ConflictError, DeadlineExceededError, EngineError, LoadError, quote
+from modelpool.runtime.core.job import EndedCall
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines import PYTHON, Engine
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
-from modelpool.runtime.workers.hosted import HostedModel
-from modelpool.runtime.workers.journal import Entry
+from modelpool.runtime.workers.hosted import Calls, HostedModel
 from modelpool.runtime.workers.pool import LONGEST_START, WorkerPool
 from modelpool.runtime.workers.private_copy import PrivateCopy
 from modelpool.runtime.workers.state_check import remembers
@@ -111,19 +111,19 @@ class RemoteRunner(Runner):
 
     def run_each(
         self,
-        calls: Sequence[tuple[str, Values]],
-        entries: list[Entry],
+        calls: Sequence[Calls],
+        ended: list[EndedCall],
         is_unwanted: Callable[[], bool],
         is_overdue: Callable[[], bool],
     ) -> None:
-        """Sends the calls in one message, and adds to `entries` as they end. The last may be left out.
+        """Sends the calls in one message, and adds to `ended` as they end. The last may be left out.
 
         `is_overdue` is asked only while a call is slow. By then no later call will begin, and True kills the worker.
         """
 
         def give_up() -> bool:
             worker.journal.ask_to_stop()
-            entries.extend(worker.journal.read())
+            ended.extend(worker.journal.read())
             return is_overdue()
 
         with self._model.workers.borrow(is_unwanted) as worker:
@@ -131,7 +131,7 @@ class RemoteRunner(Runner):
             try:
                 worker.call("run_each", worker.journal.descriptor, calls, give_up=give_up)
             finally:
-                entries.extend(worker.journal.read())
+                ended.extend(worker.journal.read())
                 _log_output(worker)
 
     def clear_intermediates(self) -> None:

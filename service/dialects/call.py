@@ -1,7 +1,7 @@
 """What every dialect turns a request into."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from operator import length_hint
 from typing import Any, NamedTuple, TypeAlias
 
@@ -97,11 +97,9 @@ class Call(ABC):
         """Whether its options mean the same for a batch as for each of its requests."""
         return not (self.trace or self.keep or self.options or self.is_raw)
 
-    def write_replies(
-        self, model: ServableHandle, method: MethodSpec, answers: Sequence[Values], bodies: Sequence[Any]
-    ) -> list[Reply]:
-        """For each request that was merged into this one, from its outputs and its parsed body."""
-        return [self.write_reply(model, method, outputs, None) for outputs in answers]
+    def write_own_reply(self, body: Any, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply:
+        """For one of the requests that were merged into this one, whose parsed body this is."""
+        return self.write_reply(model, method, outputs, None)
 
     @staticmethod
     def word_error(status: int, code: str, message: str) -> tuple[int, Any]:
@@ -119,7 +117,9 @@ class Call(ABC):
     def remarks(self) -> dict[str, Any]:
         """A reply's fields for cut texts, for categories that a model has not seen, and for a pipeline's versions."""
         rows = np.flatnonzero(self.notes["truncated"]).tolist() if "truncated" in self.notes else None
-        remarks = {"truncated": rows, "unseen": self.notes.get("unseen"), "members": self.notes.get("members")}
+        counts = {name: int(marks.sum()) for name, marks in self.notes.get("unseen", {}).items()}
+        unseen = {name: count for name, count in counts.items() if count}
+        remarks = {"truncated": rows, "unseen": unseen, "members": self.notes.get("members")}
         return {name: value for name, value in remarks.items() if value}
 
     def is_heavy(self, method: MethodSpec | None = None) -> bool:

@@ -44,9 +44,11 @@ def parse_rows(body: dict[str, Any]) -> Parsed:
             return (name, options, *names, *map(_width, columns)), len(columns[0]), columns, fields
     if type(rows) is not list:
         raise TypeError
-    if (kind := type(rows[0])) is dict:
-        fields += sum(map(len, rows))
-    return (name, options, len(rows[0]) if kind is list or kind is dict else -1), len(rows), [rows], fields
+    if type(first := rows[0]) is not dict:
+        return (name, options, len(first) if type(first) is list else -1), len(rows), [rows], fields
+    if len(rows) > 1 and any(record.keys() != first.keys() for record in rows):
+        raise ValueError
+    return (name, options, frozenset(first)), len(rows), [rows], fields + len(rows) * len(first)
 
 
 def parse_tensors(body: dict[str, Any]) -> Parsed:

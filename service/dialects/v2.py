@@ -1,6 +1,6 @@
 """The Open Inference Protocol, as Triton, KServe and MLServer speak it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Any
 from urllib.parse import urlencode
@@ -95,14 +95,9 @@ class V2Call(Call):
     def can_be_merged(self) -> bool:
         return self._json_length is None and super().can_be_merged()
 
-    def write_replies(
-        self, model: ServableHandle, method: MethodSpec, answers: Sequence[Values], bodies: Sequence[Any]
-    ) -> list[Reply]:
-        replies = []
-        for outputs, body in zip(answers, bodies, strict=True):
-            self._id = body.get("id")
-            replies.append(self.write_reply(model, method, outputs, None))
-        return replies
+    def write_own_reply(self, body: Any, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply:
+        self._id = body.get("id")
+        return self.write_reply(model, method, outputs, None)
 
     def input_names(self) -> Collection[str]:
         inputs = islice(self._listed[1], MAX_FIELDS) if self._listed and isinstance(self._listed[1], ARRAYS) else ()

@@ -30,16 +30,7 @@ MANY_VALUES = 64 * 1024
 
 def infer(service: Service, call: Call, record: Record, respond: Respond) -> "Inference":
     """Calls `respond` once, on the event loop, and perhaps before it returns."""
-    inference = Inference(service, call, record, respond)
-    if call.is_heavy():
-        inference.set_timeout(service.repository.longest_timeout())
-        inference.after(service.scheduler.compute(call.read_options), inference.find)
-    else:
-        try:
-            call.read_options()
-            inference.find()
-        except Exception as error:  # noqa: BLE001 - the transport words it
-            inference.end(error)
+    (inference := Inference(service, call, record, respond)).start()
     return inference
 
 
@@ -59,7 +50,18 @@ class Inference(Job):
         self._respond: Respond | None = respond
         record.arrived = record.arrived or perf_counter()
 
-    def find(self, _: object = None) -> None:
+    def start(self) -> None:
+        if self._call.is_heavy():
+            self._set_timeout(self._service.repository.longest_timeout())
+            self._after(self._service.scheduler.compute(self._call.read_options), self._find)
+            return
+        try:
+            self._call.read_options()
+            self._find()
+        except Exception as error:  # noqa: BLE001 - the transport words it
+            self.end(error)
+
+    def _find(self, _: object = None) -> None:
         call, record = self._call, self._record
         self._model = model = self._service.repository.model(call.model, call.task)
         record.model = model.name
@@ -71,21 +73,17 @@ class Inference(Job):
         else:
             self._stop_timer()  # the model says why it is late
             loading = asyncio.create_task(model.acquire(call.version, call.timeout))
-            self.after(loading, partial(self._note_load, perf_counter()), unwanted=LoadedVersion.release)
+            self._after(loading, partial(self._note_load, perf_counter()), unwanted=LoadedVersion.release)
 
     def _note_load(self, began: float, version: LoadedVersion) -> None:
         self._record.load_seconds = perf_counter() - began
         self._decode(version)
 
     def _decode(self, version: LoadedVersion) -> None:
-        call, record, router = self._call, self._record, self._model.router
-        self._version, record.loaded, record.version, self._servable = (
-            version,
-            version,
-            version.version,
-            version.servable,
-        )
-        if router and router.default is version and call.version is None:
+        call, record = self._call, self._record
+        self._version = record.loaded = version
+        self._servable, record.version = version.servable, version.version
+        if router := self._model.router_for(call.version, version):
             self._servable, self.id, self.asked_outputs = router, record.id, call.outputs
             self.is_picked = (
                 router.picks(record.head.headers.get(b"x-routing-key"))
@@ -95,8 +93,8 @@ class Inference(Job):
         self._method = method = call.choose(version)
         if call.is_heavy(method):
             version.check_room()
-            self.set_timeout(version.limits.timeout)
-            self.after(self._service.scheduler.compute(lambda: converted(self._read_inputs(version))), self._submit)
+            self._set_timeout(version.limits.timeout)
+            self._after(self._service.scheduler.compute(lambda: converted(self._read_inputs(version))), self._submit)
         else:
             self._submit(self._read_inputs(version))
 
@@ -118,7 +116,7 @@ class Inference(Job):
             self.traced = True
             self._record.trace_id = new_trace_id()
         if self._servable.submit(self) and self._respond:
-            self.set_timeout(version.limits.timeout)
+            self._set_timeout(version.limits.timeout)
 
     def finish(self, outcome: Outcome) -> None:
         if isinstance(outcome, Exception):
@@ -132,12 +130,12 @@ class Inference(Job):
             if self.notes:
                 call.notes = self.notes
                 record.remarks = call.remarks()
-            outputs = version.rows_first(self, outcome) if call.by_row else outcome
+            outputs = version.rows_first(self.method, self.inputs, outcome) if call.by_row else outcome
             if count_values(outputs) > MANY_VALUES:
                 self._stop_timer()
                 self._service.byte_budget.hold(record, call.reply_size(outputs))
                 write = partial(call.write_reply, version, method, outputs, record.trace_id)
-                self.after(self._service.scheduler.compute(write), self.end)
+                self._after(self._service.scheduler.compute(write), self.end)
                 return
             reply = call.write_reply(version, method, outputs, record.trace_id)
         except Exception as error:  # noqa: BLE001 - the transport words it
@@ -163,7 +161,7 @@ class Inference(Job):
         del self._record  # which refers back to us
         respond(result)
 
-    def after(
+    def _after(
         self, future: asyncio.Future[Any], then: Callable[[Any], None], unwanted: Callable[[Any], None] | None = None
     ) -> None:
         """Goes on with the future's result. If the request has ended by then, the result goes to `unwanted`."""
@@ -181,7 +179,7 @@ class Inference(Job):
         self._pending = future
         future.add_done_callback(resume)
 
-    def set_timeout(self, most: float) -> None:
+    def _set_timeout(self, most: float) -> None:
         self._stop_timer()
         self._seconds = self._call.timeout_within(most)
         left = self._record.arrived + self._seconds - perf_counter()

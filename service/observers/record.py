@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 from modelpool.runtime.core.job import Job
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Values
-from modelpool.runtime.core.values import converted
 
 CALLER_LEFT = 499
 _IDS = map((os.urandom(6).hex().encode() + b"-%x").__mod__, count(1))
@@ -39,8 +38,6 @@ class Record:
     loaded: ServableHandle | None = None
     job: Job | None = None
     outputs: Values | None = None
-    part: int | None = None
-    """Its place among the job's `parts`, if it shared the job with other requests."""
     is_picked: bool | None = None
     """For the canary or the shadow, if that has been decided."""
     arrived = 0.0
@@ -73,16 +70,13 @@ class Record:
         """What an answered request asked, and what it got."""
         if (job := self.job) is None or self.loaded is None:
             return None
-        method, inputs = self.loaded.info.methods[job.method], job.inputs
-        if self.part is not None:
-            start = sum(job.parts[: self.part])
-            inputs = {name: value[start : start + job.parts[self.part]] for name, value in converted(inputs).items()}
+        method = self.loaded.info.methods[job.method]
         columns = {"columns": method.inputs[0].columns} if method.inputs and method.inputs[0].columns else {}
         return {
             "method": method.name,
             "options": dict(job.options),
             **columns,
-            "inputs": inputs,
+            "inputs": job.inputs,
             "outputs": self.outputs,
         }
 

@@ -1,4 +1,4 @@
-"""Runs a user's `handler.py`. Each of its functions is a method, which `pipeline/handled.py` calls as a step."""
+"""Runs a user's `handler.py`. One method takes a request all the way, where it can, and each function is one too."""
 
 import importlib.util
 import inspect
@@ -9,9 +9,11 @@ import traceback
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from modelpool.runtime.core.errors import (
+    EngineError,
     HandlerFailedError,
     InvalidInputError,
     LoadError,
@@ -22,10 +24,11 @@ from modelpool.runtime.core.errors import (
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
-from modelpool.runtime.core.values import conform_all
-from modelpool.runtime.engines.contract import HandlerSignature, LoadOptions, WorkerModel
+from modelpool.runtime.core.values import conform_all, only_asked
+from modelpool.runtime.engines import choose_engine
+from modelpool.runtime.engines.contract import HandlerSignature, LoadOptions, Runner, WorkerModel
 from modelpool.runtime.engines.python.parameters import UserFunction, like_the_models
-from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_MODEL
+from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_MODEL, METHOD
 from modelpool.runtime.engines.python.results import as_outputs
 
 _FUNCTIONS = ("before", "predict", "after")
@@ -39,7 +42,7 @@ class _MisfitError(TypeError):
 def load(source: Path, options: LoadOptions, phases: Phases) -> "Handler":
     try:
         with phases("import"):
-            return Handler(source, options.wraps)
+            return Handler(source, options.wraps, _own_copy(options))
     except ModelpoolError as error:
         raise LoadError(f"{source.name}: {error}") from None
     except BaseException as error:  # even `sys.exit`
@@ -47,12 +50,20 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> "Handler":
         raise LoadError(_summary(error, source)) from error
 
 
+def _own_copy(options: LoadOptions) -> Runner | None:
+    if options.wrapped_file is None:
+        return None
+    engine = choose_engine(options.wrapped_file, None).import_module()
+    return engine.load(options.wrapped_file, options, Phases()).runner()
+
+
 class Handler(WorkerModel):
     handler: HandlerSignature
+    step_ends: dict[str, float]
     keeps_no_state = True  # a handler's variables are meant to last, so there is nothing to check
 
-    def __init__(self, path: Path, wrapped: Sequence[MethodSpec]) -> None:
-        self._path, self._wrapped, module = path, wrapped, _import(path)
+    def __init__(self, path: Path, wrapped: Sequence[MethodSpec], model: Runner | None) -> None:
+        self._path, self._wrapped, self._model, module = path, wrapped, model, _import(path)
         self._functions = {name: UserFunction(name, module[name]) for name in _FUNCTIONS if name in module}
         if not self._functions or ("predict" in module) == bool(wrapped):
             own = [name for name, value in module.items() if getattr(value, "__module__", None) == "handler"]
@@ -64,7 +75,7 @@ class Handler(WorkerModel):
         if Path(getattr(inspect.getmodule(module.get("load")), "__file__", None) or "").is_relative_to(path.parent):
             module["load"](path.parent)
         self.handler = self._signature()
-        names = self._functions if wrapped else ["predict"]
+        names = [*self._functions] * bool(wrapped) + [METHOD] * self.handler.answers_alone
         self.methods = {name: MethodSpec(name, self.handler.inputs, (), is_open_ended=True) for name in names}
 
     def plan(self, method: str) -> list[Operator]:
@@ -74,9 +85,10 @@ class Handler(WorkerModel):
         raise NotImplementedError("a handler is timed as a step, and has no operators")
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
+        self.step_ends = {}
         try:
-            return self._call(method, inputs)
-        except (InvalidInputError, TooLargeError):
+            return self._answer(inputs, outputs) if method == METHOD else self._step(method, inputs)
+        except (InvalidInputError, TooLargeError, EngineError):
             raise
         except ValueError as error:
             raise InvalidInputError(str(error)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()) from None
@@ -85,22 +97,43 @@ class Handler(WorkerModel):
             summary, is_a_lookup = _summary(error, self._path), isinstance(error, LookupError)
             raise HandlerFailedError(traceback.format_exc(), summary, is_for_any_input, is_a_lookup) from None
 
-    def _call(self, name: str, values: Values) -> Values:
-        functions = self._functions
-        if name == "predict":
+    def _answer(self, values: Values, outputs: Sequence[str]) -> Values:
+        """A request's whole way."""
+        functions, ends = self._functions, self.step_ends
+        if self._model is None:
             for function in functions.values():
                 values = values | (result := function(values))
-            return {ANSWER: as_outputs(result)}
-        if name == "before":
-            return self._for_the_model(functions[name](values))
-        outputs = values.pop(FOR_THE_MODEL)
-        carried = pickle.loads(values.pop(CARRIED)) if CARRIED in values else {}
-        values = values | carried | outputs
-        if lost := [one.name for one in functions[name].parameters if one.name not in values and not one.is_optional]:
-            raise _MisfitError(f"`after` takes {quote(lost[0])}, which neither `before` nor the model gives")
-        return {ANSWER: as_outputs(functions[name](values))}
+            ends[METHOD] = perf_counter()
+            return only_asked(as_outputs(result), outputs)
+        if before := functions.get("before"):
+            method, inputs = self._for_the_model(result := before(values))
+            values, ends["before"] = values | result, perf_counter()
+        else:
+            method = self._wrapped[0]
+            inputs = {name: values[name] for name in method.inputs_by_name if name in values}
+        answer, ends["run"] = self._model.run(method.name, inputs, method.output_names), perf_counter()
+        if "after" in functions:
+            answer, ends["after"] = self._after(values | answer), perf_counter()
+        return only_asked(answer, outputs)
 
-    def _for_the_model(self, result: dict[str, Any]) -> Values:
+    def _step(self, name: str, values: Values) -> Values:
+        """One function, with the model's run left to the server."""
+        if name == "after":
+            outputs, carried = values.pop(FOR_THE_MODEL), pickle.loads(values.pop(CARRIED)) if CARRIED in values else {}
+            return {ANSWER: self._after(values | carried | outputs)}
+        method, inputs = self._for_the_model(result := self._functions[name](values))
+        reads = self.handler.after_reads
+        carried = result if reads is None else {name: result[name] for name in reads if name in result}
+        return {FOR_THE_MODEL: (method.name, inputs)} | ({CARRIED: pickle.dumps(carried, 5)} if carried else {})
+
+    def _after(self, values: Values) -> Values:
+        after = self._functions["after"]
+        for one in after.parameters:
+            if one.name not in values and not one.is_optional:
+                raise _MisfitError(f"`after` takes {quote(one.name)}, which neither `before` nor the model gives")
+        return as_outputs(after(values))
+
+    def _for_the_model(self, result: dict[str, Any]) -> tuple[MethodSpec, Values]:
         for method in self._wrapped:
             if all(spec.name in result for spec in method.required_inputs):
                 break
@@ -109,12 +142,9 @@ class Handler(WorkerModel):
                 f"`before` gives {quote([*result])}, and the model takes {quote([*self._wrapped[0].inputs_by_name])}"
             )
         try:
-            inputs = conform_all(method, {name: result[name] for name in method.inputs_by_name if name in result})
+            return method, conform_all(method, {name: result[name] for name in method.inputs_by_name if name in result})
         except InvalidInputError as error:
             raise InvalidInputError(f"what `before` made of it doesn't fit the model: {error}") from None
-        reads = self.handler.after_reads
-        carried = result if reads is None else {name: result[name] for name in reads if name in result}
-        return {FOR_THE_MODEL: (method.name, inputs)} | ({CARRIED: pickle.dumps(carried, 5)} if carried else {})
 
     def _signature(self) -> HandlerSignature:
         first, after = next(iter(self._functions.values())), self._functions.get("after")
@@ -130,7 +160,12 @@ class Handler(WorkerModel):
         examples = {one.name: one.example for one in parameters if one.example is not None and not one.is_optional}
         takes_all = after is not None and after.takes_all
         return HandlerSignature(
-            tuple(self._functions), inputs, examples, method.name if method else None, None if takes_all else reads
+            tuple(self._functions),
+            inputs,
+            examples,
+            method.name if method else None,
+            None if takes_all else reads,
+            self._model is not None or not self._wrapped,
         )
 
 

@@ -7,8 +7,8 @@ from typing import Self
 from modelpool.service.dialects.call import Headers
 from modelpool.service.dialects.routes import Match
 from modelpool.service.errors import CallerLeftError
-from modelpool.service.inference.batches import Request
 from modelpool.service.inference.infer import Inference
+from modelpool.service.inference.merged import Request
 from modelpool.service.observers.record import Head, Record
 from modelpool.service.transports.http.base_connection import BaseConnection
 from modelpool.service.transports.http.exchange import Exchange

@@ -55,7 +55,7 @@ class Gateway:
         if exchange.trace_id:
             result[0].append((b"x-trace-id", exchange.trace_id.encode()))
         if exchange.remarks:
-            result[0].extend(_as_headers(exchange.remarks))
+            result[0].extend(as_headers(exchange.remarks))
         headers, body = result
         coding = exchange.head.headers.get(b"accept-encoding")
         if not (coding and is_worth_compressing(body, exchange.head.headers)):
@@ -85,7 +85,7 @@ class Gateway:
             self._finish(exchange, 200, (headers, work.result()))
 
 
-def _as_headers(remarks: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
+def as_headers(remarks: Mapping[str, Any]) -> Iterator[tuple[bytes, bytes]]:
     if "truncated" in remarks:
         yield b"x-truncated", b"%d" % len(remarks["truncated"])
     if "unseen" in remarks:

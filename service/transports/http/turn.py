@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from modelpool.service.dialects.call import JSON_TYPE, Reply
 from modelpool.service.errors import CallerLeftError
+from modelpool.service.formats.compression import is_worth_compressing
 from modelpool.service.inference.batches import LARGEST_MERGED, infer_all
 from modelpool.service.transports.http.direct import Direct
-from modelpool.service.transports.http.gateway import Gateway
+from modelpool.service.transports.http.gateway import Gateway, as_headers
 
 _ONLY_JSON = [JSON_TYPE]
-_MAY_BE_COMPRESSED = (b"gzip", b"deflate")
 
 
 class Turn:
@@ -46,22 +46,25 @@ class Turn:
             if not request.has_begun_reply:
                 request.inference = inference
 
-    def respond_to_all(self, requests: Sequence[Direct], replies: Sequence[Reply]) -> None:
+    def respond_to_all(self, requests: Sequence[Direct], results: Sequence[Reply | Exception]) -> None:
         """Where nothing sets a request apart, its reply's head differs from the others' only in two values."""
-        shared = requests[0].connection.plain_head(200, _ONLY_JSON).replace(b"%", b"%%")
-        template, plain, messages = shared + b"\r\nx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b", [], []
-        for request, reply in zip(requests, replies, strict=True):
+        remarks, plain, messages = requests[0].remarks, [], []
+        shared = requests[0].connection.plain_head(200, [JSON_TYPE, *as_headers(remarks)]).replace(b"%", b"%%")
+        template = shared + b"\r\nx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b"
+        for request, reply in zip(requests, results, strict=True):
             connection = request.connection
             if connection.hung_up or connection.transport.is_closing():
                 self._gateway.respond(request, CallerLeftError())
             elif (
-                reply[0] != _ONLY_JSON
+                isinstance(reply, Exception)
+                or reply[0] != _ONLY_JSON
                 or connection.closing
                 or connection.sent_early
                 or not request.keep_alive
                 or request.origin_headers
-                or request.remarks
-                or request.head.headers.get(b"accept-encoding") in _MAY_BE_COMPRESSED
+                or request.held_bytes
+                or request.remarks is not remarks
+                or is_worth_compressing(reply[1], request.head.headers)
             ):
                 self._gateway.respond(request, reply)
             else:
