@@ -47,7 +47,7 @@ Leased = Annotated[LoadedVersion, Depends(_lease, scope="function")]
 
 async def _check_admin(request: Request) -> None:
     gateway, exchange = gateway_and_exchange(request)
-    gateway.keys.check_admin(exchange.head.headers)
+    gateway.keys.check_admin(exchange.headers)
 
 
 ADMIN_ONLY = Depends(_check_admin)

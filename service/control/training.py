@@ -49,7 +49,7 @@ async def train(
     gateway, exchange = gateway_and_exchange(request)
     save = partial(gateway.uploads.save, exchange.next_chunk, exchange, service.settings.max_training_data)
     job = await service.jobs.start(
-        on_disk, options, save, exchange.head.headers.get(b"content-encoding", b"identity").lower()
+        on_disk, options, save, exchange.headers.get(b"content-encoding", b"identity").lower()
     )
     if await request.is_disconnected():  # the caller gave up during the check, and will never learn the job's id
         await service.jobs.stop()

@@ -6,13 +6,12 @@ from operator import length_hint
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import orjson
 
 from modelpool.runtime.core.errors import TooLargeError
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.service.dialects.merging import Parsed
-from modelpool.service.formats.json_reader import MAX_VALUES
+from modelpool.service.formats.json_reader import MAX_VALUES, ParsedJson
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 Reply: TypeAlias = tuple[Headers, bytes]
@@ -51,6 +50,8 @@ class Call(ABC):
     """What the task says of the rows, once they have run."""
     size: int
     """The bytes of its body or, once the options are read, of what that unpacks to."""
+    parsed: ParsedJson | None = None
+    """In place of its body, if it is merged from several requests."""
     is_packed = False
     is_raw = False
     """Whether nearly all of its body is arrays as they lie in memory, which are far quicker to read than text."""
@@ -89,9 +90,8 @@ class Call(ABC):
         raise ValueError
 
     @staticmethod
-    def write_merged(body: Any, rows: int) -> bytes:
-        """A parsed body whose lists have been grown to this many rows."""
-        return orjson.dumps(body)
+    def set_merged_rows(body: Any, rows: int) -> None:
+        """For a parsed body whose lists have been grown to this many rows."""
 
     def can_be_merged(self) -> bool:
         """Whether its options mean the same for a batch as for each of its requests."""

@@ -50,7 +50,7 @@ class V2Call(Call):
             if not length:
                 self._binary = True
                 return
-        document = JsonDocument(text, True)
+        document = JsonDocument(self.parsed or text, True)
         fields = document.fields(document.root, "the body", _FIELDS)
         self._listed = document, fields.pop("inputs", None)
         if fields:
@@ -88,9 +88,9 @@ class V2Call(Call):
         set_option(self, "truncate", parameters.get("truncate"))
 
     @staticmethod
-    def write_merged(body: Any, rows: int) -> bytes:
-        tensors = [tensor | {"shape": [rows, *tensor["shape"][1:]]} for tensor in body["inputs"]]
-        return Call.write_merged(body | {"inputs": tensors}, rows)
+    def set_merged_rows(body: Any, rows: int) -> None:
+        for tensor in body["inputs"]:
+            tensor["shape"][0] = rows
 
     def can_be_merged(self) -> bool:
         return self._json_length is None and super().can_be_merged()

@@ -2,10 +2,11 @@
 
 import json
 import math
+import struct
 from collections.abc import Iterable
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import simdjson
@@ -25,20 +26,30 @@ _LARGEST_FOR_THE_SHARED_PARSER = 64 * 1024  # which keeps memory for the largest
 _shared_parser = simdjson.Parser()
 
 
+class ParsedJson(NamedTuple):
+    """A body as Python's own types, with no field given twice."""
+
+    root: Any
+    may_have_booleans: bool
+
+
 class JsonDocument:
     """A parsed body. Its nodes are opaque: read them through its methods, and call `finish` last."""
 
-    __slots__ = ("_buffered", "_null_is_nan", "_unseen_arrays", "root")
+    __slots__ = ("_buffered", "_may_have_booleans", "_null_is_nan", "_unseen_arrays", "root")
 
-    def __init__(self, body: bytes, null_is_nan: bool = False) -> None:
+    def __init__(self, body: bytes | ParsedJson, null_is_nan: bool = False) -> None:
+        self._null_is_nan = null_is_nan
+        self._buffered: list[tuple[Any, TensorSpec]] = []
+        if isinstance(body, ParsedJson):
+            (self.root, self._may_have_booleans), self._unseen_arrays = body, 0
+            return
         try:
             # The shared parser raises RuntimeError while a node of its last document is alive.
             self.root = _shared_parser.parse(body) if len(body) <= _LARGEST_FOR_THE_SHARED_PARSER else _parse(body)
         except (ValueError, RuntimeError):
             self.root = _parse(body)
-        self._null_is_nan = null_is_nan
-        self._unseen_arrays = body.count(b"[")
-        self._buffered: list[tuple[Any, TensorSpec]] = []
+        self._may_have_booleans, self._unseen_arrays = True, body.count(b"[")
 
     def fields(self, node: Any, what: str, known: frozenset[str] | None = None) -> dict[str, Any]:
         if not isinstance(node, OBJECTS):
@@ -66,6 +77,9 @@ class JsonDocument:
     def tensor(self, node: Any, spec: TensorSpec) -> Any:
         """A node as the input that `spec` describes."""
         if type(node) is simdjson.Array and spec.kind == "tensor" and (numbers := self._numbers(node, spec)):
+            spec.check_shape(numbers.shape)
+            return numbers
+        if type(node) is list and not self._may_have_booleans and (numbers := _packed(node, spec)):
             spec.check_shape(numbers.shape)
             return numbers
         if self._null_is_nan and spec.kind == "tensor" and spec.numpy_dtype.kind in "fV":
@@ -109,6 +123,23 @@ class JsonDocument:
         self._unseen_arrays -= arrays
         self._buffered.append((node, spec))
         return Unconverted(spec, tuple(shape), buffer, kind[1], count)
+
+
+def _packed(node: list[Any], spec: TensorSpec) -> Unconverted | None:
+    """As `_numbers`, for lists. `struct` checks and converts a row in one call, but would take `true` for 1."""
+    if spec.kind != "tensor" or (kind := _BUFFERS.get(spec.numpy_dtype.kind)) is None:
+        return None
+    shape, rows = [len(node)], [node]
+    try:
+        while type(rows[0][0]) is list:
+            if len(shape) == MAX_RANK or {*map(len, rows)} != {shape[-1]}:
+                return None
+            rows = [*chain.from_iterable(rows)]
+            shape.append(len(rows[0]))
+        buffer = bytearray().join(starmap(struct.Struct(f"{shape[-1]}{kind[1].char}").pack, rows))
+    except (struct.error, TypeError, IndexError):
+        return None
+    return Unconverted(spec, tuple(shape), buffer, kind[1], len(buffer) // 8)
 
 
 def _is_regular(node: Any, shape: list[int]) -> bool:

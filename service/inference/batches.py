@@ -9,6 +9,7 @@ from modelpool.runtime.core.errors import ModelpoolError
 from modelpool.runtime.releases.router import Router
 from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.merging import UNMERGEABLE, has_each_field_once
+from modelpool.service.formats.json_reader import ParsedJson
 from modelpool.service.inference.merged import Member, Request, Transport, infer_merged
 from modelpool.service.inference.state import Service
 
@@ -19,14 +20,13 @@ LARGEST_MERGED = 16 * 1024
 def infer_all(service: Service, transport: Transport, requests: Sequence[Request]) -> None:
     groups: defaultdict[Hashable, list[Member]] = defaultdict(list)
     for request in requests:
-        text, head, route = request.body, request.head, request.route
-        header = head.headers.get
+        text, route, header = request.body, request.route, request.headers.get
         try:
             form, rows, lists, fields = route[0].parse_for_merging(body := orjson.loads(text))
             if text.count(b":") != fields and not has_each_field_once(text, body):
                 raise ValueError
             formats = header(b"content-type"), header(b"accept"), header(b"inference-header-content-length")
-            groups[route, form, head.query, formats].append((request, body, rows, lists))
+            groups[route, form, request.query, formats].append((request, body, rows, lists))
         except UNMERGEABLE:
             transport.infer_alone(request)
     for group in groups.values():
@@ -38,7 +38,7 @@ def infer_all(service: Service, transport: Transport, requests: Sequence[Request
 def _by_version(service: Service, members: list[Member]) -> list[tuple[list[Member], int]]:
     """The requests for each version, and the most rows that it takes in a merged job."""
     try:
-        call = (first := members[0][0]).call_for(first.body)
+        call = members[0][0].call_for(ParsedJson(members[0][1], True))
         call.read_options()
         model = service.repository.model(call.model)
         if (version := model.loaded(call.version)) is None or not call.can_be_merged():
@@ -55,7 +55,7 @@ def _by_version(service: Service, members: list[Member]) -> list[tuple[list[Memb
 def _sides(router: Router, members: list[Member]) -> tuple[list[Member], list[Member]]:
     sides: tuple[list[Member], list[Member]] = [], []
     for member in members:
-        member[0].is_picked = is_picked = router.picks(member[0].head.headers.get(b"x-routing-key"))
+        member[0].is_picked = is_picked = router.picks(member[0].headers.get(b"x-routing-key"))
         sides[is_picked].append(member)
     return sides
 

@@ -86,9 +86,7 @@ class Inference(Job):
         if router := self._model.router_for(call.version, version):
             self._servable, self.id, self.asked_outputs = router, record.id, call.outputs
             self.is_picked = (
-                router.picks(record.head.headers.get(b"x-routing-key"))
-                if record.is_picked is None
-                else record.is_picked
+                router.picks(record.headers.get(b"x-routing-key")) if record.is_picked is None else record.is_picked
             )
         self._method = method = call.choose(version)
         if call.is_heavy(method):

@@ -21,6 +21,7 @@ from modelpool.runtime.core.values import converted
 from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.service.dialects.call import Call, Reply, count_values
 from modelpool.service.dialects.routes import Match
+from modelpool.service.formats.json_reader import ParsedJson
 from modelpool.service.inference.infer import MANY_VALUES, Inference
 from modelpool.service.inference.state import Service
 from modelpool.service.observers.record import Record
@@ -38,8 +39,10 @@ class Request(Record):
     share: "tuple[_Merged, int] | None" = None
     """The job that answered it with others, and its place among them."""
 
-    def call_for(self, body: bytes) -> Call:
-        return self.route[0](self.route[1], self.head.query, self.head.headers, body)
+    def call_for(self, body: ParsedJson) -> Call:
+        call = self.route[0](self.route[1], self.query, self.headers, b"")
+        call.parsed = body
+        return call
 
     @cached_property
     def job(self) -> Job | None:  # type: ignore[override]
@@ -58,23 +61,22 @@ Member: TypeAlias = tuple[Request, Any, int, list[list[Any]]]
 
 
 def infer_merged(service: Service, transport: Transport, members: list[Member]) -> None:
-    if len(members) > 1 and (body := _joined_body(members)):
-        _Merged(service, transport, members, body).start()
-    else:
-        for member in members:
-            transport.infer_alone(member[0])
+    if len(members) == 1:
+        transport.infer_alone(members[0][0])
+        return
+    _Merged(service, transport, members).start()
 
 
 class _Merged(Inference):
     _ended: Sequence[EndedCall] = ()
     """A handler's calls, as far as they have been answered."""
 
-    def __init__(self, service: Service, transport: Transport, members: list[Member], body: bytes) -> None:
+    def __init__(self, service: Service, transport: Transport, members: list[Member]) -> None:
         first, self.parts, self.requests = members[0][0], [member[2] for member in members], len(members)
-        record = Record(first.head, None)
+        record = Record(first.verb, first.path, first.query, first.headers, None)
         record.arrived, record.is_picked = first.arrived, first.is_picked
-        super().__init__(service, first.call_for(body), record, self._settle)
-        self._transport, self._members, self._whole = transport, members, record
+        super().__init__(service, first.call_for(_joined_body(members)), record, self._settle)
+        self._transport, self._members, self._arrived = transport, members, record.arrived
 
     def finish(self, outcome: Outcome) -> None:
         if isinstance(outcome, Exception):
@@ -111,7 +113,7 @@ class _Merged(Inference):
             return
         version = cast(LoadedVersion, self.served_by or self._version)
         requests, name, number = [member[0] for member in members], version.name, version.version
-        arrived, may_be_sampled = self._whole.arrived, self._call.trace is None
+        arrived, may_be_sampled = self._arrived, self._call.trace is None
         for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True), start):
             request.model, request.version, request.loaded, request.arrived = name, number, version, arrived
             if type(outcome) is dict:
@@ -162,7 +164,6 @@ class _Merged(Inference):
 
     def _settle(self, error: Result) -> None:
         """Called as the job ends, for the requests that have no answer."""
-        self._service.byte_budget.set_share(self._whole, 0)
         members, self._members, half = self._members, [], len(self._members) // 2
         if isinstance(error, DeadlineExceededError):
             self._answer(members, 0, [error] * len(members), 0)
@@ -173,21 +174,16 @@ class _Merged(Inference):
 
     def _go_again(self, batches: Iterable[list[Member]]) -> None:
         for members in batches:
-            members[0][0].arrived = self._whole.arrived
+            members[0][0].arrived = self._arrived
             infer_merged(self._service, self._transport, members)
 
 
-def _joined_body(members: list[Member]) -> bytes | None:
-    """The first request's own lists are grown, and cut back again in case the batch is halved."""
-    first, body, _, lists = members[0]
-    lengths = [*map(len, lists)]
+def _joined_body(members: list[Member]) -> ParsedJson:
+    first, texts = members[0][0], b"".join([member[0].body for member in members])
+    # A parse of its own, so that the first request's lists stay as they are in case the batch is halved.
+    _, _, lists, _ = first.route[0].parse_for_merging(body := orjson.loads(first.body))
     for at, joined in enumerate(lists):
         for member in members[1:]:
             joined += member[3][at]
-    try:
-        return first.route[0].write_merged(body, sum(member[2] for member in members))
-    except orjson.JSONEncodeError:  # it is nested too deeply
-        return None
-    finally:
-        for joined, length in zip(lists, lengths, strict=True):
-            del joined[length:]
+    first.route[0].set_merged_rows(body, sum([member[2] for member in members]))
+    return ParsedJson(body, b"true" in texts or b"false" in texts)

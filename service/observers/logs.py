@@ -34,8 +34,8 @@ def log_access(records: Sequence[Record]) -> None:
         fields = {
             **ids_of(record),
             "client": record.client,
-            "method": record.head.verb,
-            "path": record.head.path,
+            "method": record.verb,
+            "path": record.path,
             "status": record.status,
             "model": record.model or None,
             "version": record.version or None,

@@ -13,16 +13,7 @@ from modelpool.runtime.core.specs import Values
 
 CALLER_LEFT = 499
 _IDS = map((os.urandom(6).hex().encode() + b"-%x").__mod__, count(1))
-_SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
-
-
-class Head:
-    """A request's line and headers."""
-
-    def __init__(self, verb: str, path: str, query: bytes, headers: dict[bytes, bytes]) -> None:
-        self.verb, self.path, self.query, self.headers = verb, path, query, headers
-        given = headers.get(b"x-request-id")
-        self.given_id = given if given and _SAFE_ID.fullmatch(given) else None
+_is_safe_id = re.compile(rb"[A-Za-z0-9_.:/+=@-]{1,128}").fullmatch
 
 
 class Record:
@@ -50,9 +41,12 @@ class Record:
     remarks: Mapping[str, Any] = {}
     may_be_sampled = False
 
-    def __init__(self, head: Head, client: str | None) -> None:
-        self.started, self.head, self.client = perf_counter(), head, client
-        self.id = head.given_id or next(_IDS)
+    def __init__(self, verb: str, path: str, query: bytes, headers: dict[bytes, bytes], client: str | None) -> None:
+        self.started, self.client = perf_counter(), client
+        self.verb, self.path, self.query = verb, path, query
+        self.headers = headers
+        given = headers.get(b"x-request-id")
+        self.id = given if given and _is_safe_id(given) else next(_IDS)
 
     def stages(self) -> list[tuple[str, float]]:
         """The seconds that each stage of an answered request took. Call it as the request ends."""

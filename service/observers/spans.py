@@ -76,7 +76,7 @@ class Spans:
         parent = Context()
         if self._may_have_parent(record):
             with suppress(Exception):  # not every propagator survives a malformed header
-                parent = self._propagator.extract(record.head.headers, parent, _HeaderGetter())
+                parent = self._propagator.extract(record.headers, parent, _HeaderGetter())
         inherited = trace.get_current_span(parent).get_span_context().trace_id
         record.span_trace_id = inherited or record.span_trace_id or random.getrandbits(128)
         return parent
@@ -92,7 +92,7 @@ class Spans:
         self._provider.force_flush(_LONGEST_FLUSH)
 
     def _may_have_parent(self, record: Record) -> bool:
-        return not record.head.headers.keys().isdisjoint(self._parent_headers)
+        return not record.headers.keys().isdisjoint(self._parent_headers)
 
     def _export(self, record: Record) -> None:
         parent, now, offset = self.identify(record), time.perf_counter(), time.time_ns() - time.perf_counter_ns()
@@ -134,10 +134,10 @@ class Spans:
 
 
 def _name_and_attributes(record: Record) -> tuple[str, dict[str, Any]]:
-    path = record.head.path
+    path = record.path
     attributes: dict[str, Any] = {"modelpool.model": record.model, "modelpool.version": record.version}
     attributes |= {"modelpool.request_id": record.id.decode(), "client.address": record.client}
-    if record.head.verb == "gRPC":
+    if record.verb == "gRPC":
         name, status = path[1:], GRPC_CODES.get(record.status, "INTERNAL")
         attributes |= {"rpc.system.name": "grpc", "rpc.method": name, "rpc.response.status_code": status}
     else:

@@ -31,7 +31,7 @@ from modelpool.service.errors import GRPC_CODES, CallerLeftError, status_of
 from modelpool.service.inference import open_inference
 from modelpool.service.inference.infer import infer
 from modelpool.service.inference.state import Service
-from modelpool.service.observers.record import Head, Record
+from modelpool.service.observers.record import Record
 from modelpool.service.transports.grpc.call import GrpcCall
 from modelpool.service.transports.grpc.connections import MAX_CALLS, Connections
 from modelpool.service.transports.grpc.messages import POOL, SERVICE, message_class, parameters_of
@@ -96,13 +96,13 @@ class _Calls:
 
     async def handle(self, name: str, _: object, context: Any) -> bytes:
         headers = {key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str}
-        record = Record(Head("gRPC", f"/{SERVICE.full_name}/{name}", b"", headers), None)
+        record = Record("gRPC", f"/{SERVICE.full_name}/{name}", b"", headers, None)
         record.is_inference = name == "ModelInfer"
         try:
             if self._service.keeps_details or self._service.settings.access_log:
                 record.client = context.peer().partition(":")[2].rpartition(":")[0]
             if self._keys.required and name not in _OPEN:
-                self._keys.check(record.head.path, headers)
+                self._keys.check(record.path, headers)
             if name in _ADMIN:
                 self._keys.check_admin(headers)
             reply = await (self._infer(record, context) if record.is_inference else self._answer(name, context))

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelpool.service.dialects.call import Headers
 from modelpool.service.dialects.routes import Match, match_route
 from modelpool.service.errors import CallerLeftError
-from modelpool.service.observers.record import CALLER_LEFT, Head
+from modelpool.service.observers.record import CALLER_LEFT
 from modelpool.service.transports.http.exchange import Exchange
 from modelpool.service.transports.http.gateway import Gateway
 
@@ -20,7 +20,7 @@ CORS = "modelpool.cors"
 class AsgiExchange(Exchange):
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, client = scope["path"].removeprefix(scope.get("root_path", "")), scope.get("client") or (None,)
-        super().__init__(Head(scope["method"], path, scope["query_string"], dict(scope["headers"])), client[0])
+        super().__init__(scope["method"], path, scope["query_string"], dict(scope["headers"]), client[0])
         self.cors = scope.get(CORS, ())
         self.reply: asyncio.Future[tuple[int, Headers, bytes]] = asyncio.get_running_loop().create_future()
         self._receive, self._send = receive, send
@@ -62,7 +62,7 @@ class AsgiExchange(Exchange):
 
 async def handle(gateway: Gateway, other_routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     exchange = AsgiExchange(scope, receive, send)
-    route = match_route(exchange.head.path) if exchange.head.verb == "POST" else None
+    route = match_route(exchange.path) if exchange.verb == "POST" else None
     exchange.is_inference = route is not None
     try:
         if preflight := gateway.admit(exchange):
@@ -70,7 +70,7 @@ async def handle(gateway: Gateway, other_routes: ASGIApp, scope: Scope, receive:
         elif route:
             await _infer(gateway, exchange, route)
         else:
-            verb = "GET" if exchange.head.verb == "HEAD" else exchange.head.verb  # the server leaves the body out
+            verb = "GET" if exchange.verb == "HEAD" else exchange.verb  # the server leaves the body out
             await other_routes({**scope, "method": verb, EXCHANGE: exchange}, receive, exchange.pass_on)
             gateway.close(exchange)
     except Exception as error:

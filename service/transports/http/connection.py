@@ -14,7 +14,6 @@ from uvicorn.server import ServerState
 
 from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.routes import Match, match_route
-from modelpool.service.observers.record import Head
 from modelpool.service.transports.http.base_connection import BaseConnection, Request
 from modelpool.service.transports.http.cycle import Cycle
 from modelpool.service.transports.http.direct import Direct
@@ -38,14 +37,17 @@ class Connection(BaseConnection):
     def __init__(self, gateway: Gateway, turn: Turn, config: Config, server_state: ServerState, **_: Any) -> None:
         super().__init__(gateway, server_state)
         self._start = turn.add
+        self._url: list[bytes] = []
         self._fields: dict[bytes, bytes] = {}
-        self.on_header = self._fields.__setitem__  # a method of ours would cost a tenth of a small request
+        # Methods of ours would cost a tenth of a small request.
+        self.on_url, self.on_header = self._url.append, self._fields.__setitem__
         self._app = config.loaded_app
         self._largest_direct = min(SMALL, gateway.service.byte_budget.max_body)
         self._parser = httptools.HttpRequestParser(self)
-        self._url = b""
         self._bytes_without_progress = 0
         """The parser buffers a header until it ends, so only this count reveals an endless one."""
+        self._bytes_unmeasured = self._last_read = 0
+        """No head can be longer than the first, so few need measuring."""
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -55,7 +57,9 @@ class Connection(BaseConnection):
         if self.hung_up or self._refusal:
             self.active_at = perf_counter()
             return
-        self._bytes_without_progress += len(data)
+        self._last_read = size = len(data)
+        self._bytes_without_progress += size
+        self._bytes_unmeasured += size
         while data:
             try:
                 self._parser.feed_data(data)
@@ -70,25 +74,27 @@ class Connection(BaseConnection):
         elif self._incoming is not None or len(self._requests) > 1:
             self._advance()
 
-    def on_url(self, url: bytes) -> None:
-        self._url += url
-
     def on_headers_complete(self) -> None:
-        parser, fields = self._parser, self._fields
-        if len(b"".join((self._url, *fields, *fields.values()))) + 4 * len(fields) > MAX_HEAD_BYTES:
-            raise OverflowError
+        parser, fields, url = self._parser, self._fields, b"".join(self._url)
+        if self._bytes_unmeasured > MAX_HEAD_BYTES:
+            self._bytes_unmeasured = self._last_read
+            if len(b"".join((url, *fields, *fields.values()))) + 4 * len(fields) > MAX_HEAD_BYTES:
+                raise OverflowError
         if parser.should_upgrade():
             return
-        (path, query, route), verb = _read_url(self._url), parser.get_method()
+        (path, query, route), verb = _read_url(url), parser.get_method()
         headers = {name.lower(): value.rstrip() for name, value in fields.items()}
         keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
         is_small = 0 < int(headers.get(b"content-length", 0)) <= self._largest_direct
         request: Request
         if route and verb == b"POST" and is_small and b"expect" not in headers and b"content-encoding" not in headers:
-            request = Direct(Head("POST", path, query, headers), self, route, keep_alive, self._start)
+            request = Direct("POST", path, query, headers, self.client)
+            request.connection, request.route, request.keep_alive = self, route, keep_alive
+            request.chunks, request.start = [], self._start
         else:
             request = Cycle(self, self._app, self._scope(verb.decode(), path, query, headers), keep_alive)
-        self._incoming, self._url = request, b""
+        self._incoming = request
+        self._url.clear()
         self._requests.append(request)
 
     def on_body(self, body: bytes) -> None:
@@ -130,10 +136,13 @@ class Connection(BaseConnection):
         if verb == b"CONNECT":
             self._refuse((400, "invalid_input", "this server is not a proxy"))
             return False
-        head = b"\r\n".join([b"%b %b HTTP/1.1" % (verb, self._url), *map(b": ".join, headers), b"", b""])
-        self._parser, self._url = httptools.HttpRequestParser(self), b""
+        head = b"\r\n".join([b"%b %b HTTP/1.1" % (verb, b"".join(self._url)), *map(b": ".join, headers), b"", b""])
+        self._parser = httptools.HttpRequestParser(self)
+        self._url.clear()
         self._fields.clear()
+        last_read = self._last_read
         self.data_received(head)
+        self._last_read, self._bytes_unmeasured = last_read, self._bytes_unmeasured + last_read
         return not self._refusal
 
 

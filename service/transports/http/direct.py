@@ -5,34 +5,32 @@ from collections.abc import Callable
 from typing import Self
 
 from modelpool.service.dialects.call import Headers
-from modelpool.service.dialects.routes import Match
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.inference.infer import Inference
 from modelpool.service.inference.merged import Request
-from modelpool.service.observers.record import Head, Record
 from modelpool.service.transports.http.base_connection import BaseConnection
 from modelpool.service.transports.http.exchange import Exchange
 
 
 class Direct(Exchange, Request):
+    """Its connection fills in the first four."""
+
+    connection: BaseConnection
+    keep_alive: bool
+    chunks: list[bytes]
+    start: Callable[[Self], None] | None
+    """Called once its body is whole, and it is first in its connection's queue."""
     is_inference = True
     complete = has_begun_reply = False
     inference: Inference | None = None
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(
-        self, head: Head, connection: BaseConnection, route: Match, keep_alive: bool, start: Callable[[Self], None]
-    ) -> None:
-        """It calls `start` once its body is whole, and it is first in its connection's queue."""
-        Record.__init__(self, head, connection.client)
-        self.connection, self.route, self.keep_alive = connection, route, keep_alive
-        self.chunks: list[bytes] = []
-        self._start: Callable[[Self], None] | None = start
-
     def advance(self) -> None:
-        if self.complete and (start := self._take_start()):
-            self.body = b"".join(self.chunks)
+        if self.complete and (start := self.start):
+            self.start, self.body = None, b"".join(self.chunks)
             self.chunks.clear()
+            if self._timer is not None:
+                self._timer.cancel()
             start(self)
 
     def await_rest(self) -> None:
@@ -51,12 +49,9 @@ class Direct(Exchange, Request):
         connection.write(b"%b\r\ncontent-length: %d\r\n\r\n" % (head, len(body)), body)
         connection.end_request()
 
-    def _take_start(self) -> Callable[[Self], None] | None:
-        start, self._start = self._start, None
-        if self._timer is not None:
-            self._timer.cancel()
-        return start
-
     def _end_unstarted(self, error: Exception) -> None:
-        if self._take_start():
+        if self.start:
+            self.start = None
+            if self._timer is not None:
+                self._timer.cancel()
             self.connection.gateway.respond(self, error)

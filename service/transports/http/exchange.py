@@ -32,6 +32,6 @@ class Exchange(Record, ABC):
             headers.append(_ERROR_HEADERS[status])
         elif isinstance(error, MethodNotAllowedError):
             headers.append((b"allow", error.allowed.encode()))
-        route = match_route(self.head.path) if self.head.verb == "POST" else None
+        route = match_route(self.path) if self.verb == "POST" else None
         status, body = (route[0] if route else Call).word_error(status, code, message)
         return status, (headers, orjson.dumps(body))

@@ -31,18 +31,18 @@ class Gateway:
 
     def admit(self, exchange: Exchange) -> Reply | None:
         """Raises for a caller who may not call. Returns the reply to a browser's preflight request."""
-        headers = exchange.head.headers
+        headers = exchange.headers
         # After DNS rebinding, a page's GET has no Origin and no Sec-Fetch headers. Only its User-Agent tells it from
         # a plain client behind a local proxy, whose Host is as foreign.
         from_browser = b"origin" in headers or headers.get(b"user-agent", b"").startswith(b"Mozilla/")
         if from_browser and (preflight := self._origins.admit(exchange)):
             return preflight
         if self.keys.required:
-            self.keys.check(exchange.head.path, headers)
+            self.keys.check(exchange.path, headers)
         return None
 
     def infer(self, exchange: Exchange, route: Match, body: bytes) -> Inference:
-        call = route[0](route[1], exchange.head.query, exchange.head.headers, body)
+        call = route[0](route[1], exchange.query, exchange.headers, body)
         return infer(self.service, call, exchange, partial(self.respond, exchange))
 
     def respond(self, exchange: Exchange, result: Reply | Exception) -> None:
@@ -57,8 +57,8 @@ class Gateway:
         if exchange.remarks:
             result[0].extend(as_headers(exchange.remarks))
         headers, body = result
-        coding = exchange.head.headers.get(b"accept-encoding")
-        if not (coding and is_worth_compressing(body, exchange.head.headers)):
+        coding = exchange.headers.get(b"accept-encoding")
+        if not (coding and is_worth_compressing(body, exchange.headers)):
             self._finish(exchange, 200, result)
             return
         headers = [*headers, (b"content-encoding", coding), (b"vary", b"accept-encoding")]

@@ -26,12 +26,12 @@ class Origins:
     def admit(self, exchange: Exchange) -> Reply | None:
         """Raises for a page that isn't allowed. Returns the reply to a preflight request."""
         origin, host, site, mode = (
-            exchange.head.headers.get(name, b"").decode("latin-1").lower()
+            exchange.headers.get(name, b"").decode("latin-1").lower()
             for name in (b"origin", b"host", b"sec-fetch-site", b"sec-fetch-mode")
         )
         if origin and not self._allowed.isdisjoint((origin, "*")):
             return self._allow(exchange)
-        as_sent = exchange.head.headers.get(b"origin", b"").decode("latin-1")
+        as_sent = exchange.headers.get(b"origin", b"").decode("latin-1")
         if origin and any(cors.is_allowed_origin(as_sent) for cors in exchange.cors):
             return None
         if origin and site != "same-origin" and origin.partition("://")[2] != host:
@@ -48,13 +48,13 @@ class Origins:
         return None
 
     def _allow(self, exchange: Exchange) -> Reply | None:
-        headers = exchange.head.headers
+        headers = exchange.headers
         exchange.origin_headers = [
             (b"access-control-allow-origin", headers[b"origin"]),
             (b"access-control-expose-headers", _EXPOSED),
             (b"vary", b"origin"),
         ]
-        if exchange.head.verb != "OPTIONS" or b"access-control-request-method" not in headers:
+        if exchange.verb != "OPTIONS" or b"access-control-request-method" not in headers:
             return None
         permitted = [
             (b"access-control-allow-methods", b"GET, POST, DELETE"),

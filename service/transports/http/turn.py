@@ -11,6 +11,7 @@ from modelpool.service.transports.http.direct import Direct
 from modelpool.service.transports.http.gateway import Gateway, as_headers
 
 _ONLY_JSON = [JSON_TYPE]
+_FULL = 32
 
 
 class Turn:
@@ -64,7 +65,7 @@ class Turn:
                 or request.origin_headers
                 or request.held_bytes
                 or request.remarks is not remarks
-                or is_worth_compressing(reply[1], request.head.headers)
+                or is_worth_compressing(reply[1], request.headers)
             ):
                 self._gateway.respond(request, reply)
             else:
@@ -77,10 +78,14 @@ class Turn:
         for transport, message in messages:
             transport.write(message)
 
-    def _end(self) -> None:
+    def _end(self, waiting: int = 0) -> None:
+        """While each look at the sockets brings more, it looks again, since a batch costs as much as ten requests."""
+        if waiting < len(self._requests) < _FULL and len(self._requests) > 1:
+            asyncio.get_running_loop().call_soon(self._end, len(self._requests))
+            return
         requests, self._requests, self._is_due = self._requests, [], False
         self._expects_company = len(requests) > self._expects_company
         if len(requests) == 1:
             self.infer_alone(requests[0])
-        else:
+        elif requests:
             infer_all(self._gateway.service, self, requests)

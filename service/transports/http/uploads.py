@@ -32,7 +32,7 @@ class Uploads:
 
     async def read(self, next_chunk: NextChunk, exchange: Exchange) -> bytes:
         # Only what has arrived is counted, or a few stalled uploads could fill the byte budget.
-        byte_budget, declared = self._byte_budget, int(exchange.head.headers.get(b"content-length", 0))
+        byte_budget, declared = self._byte_budget, int(exchange.headers.get(b"content-length", 0))
         byte_budget.check_body(declared)
         byte_budget.check(exchange, declared)
         chunks, received, more = [], 0, True
@@ -46,7 +46,7 @@ class Uploads:
         except TimeoutError:
             raise self.timeout_error() from None
         body = b"".join(chunks)
-        if (coding := exchange.head.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
+        if (coding := exchange.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
             body = await self._scheduler.compute(partial(decompress, body, coding, byte_budget.max_body))
             byte_budget.hold(exchange, len(body))
         return body
@@ -61,7 +61,7 @@ class Uploads:
         flag: str = "--max-training-data",
     ) -> None:
         """Writes training data or a push to a file, outside the byte budget. It times out only if it stalls."""
-        size, more = int(exchange.head.headers.get(b"content-length", 0)), True
+        size, more = int(exchange.headers.get(b"content-length", 0)), True
         while more and size <= limit:
             try:
                 chunk, more = await asyncio.wait_for(next_chunk(), self.seconds)
