@@ -31,6 +31,8 @@ class Batcher:
         self.proven = proven
         self.pays = False
         """Whether batches were measured to be faster."""
+        self.cost_of_more: float | None = None
+        """The seconds that each further request adds to a batch, if that was measured."""
         self.batches = 0
         self._credit = 0.0
         """Seconds that rechecks may take. Batches earn them, for as long as the model serves."""

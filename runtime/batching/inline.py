@@ -7,14 +7,19 @@ from time import perf_counter
 from modelpool.runtime.batching.queue import JobQueue
 from modelpool.runtime.core.job import Job
 
-_MOST_COST = 100e-6
+MOST_INLINE_COST, _MOST_COST_OF_MORE = 250e-6, 100e-6
 _LONGEST_RUN, _LONGEST_TURN = 1e-3, 2e-3
 _MOST_GROWTH = 64
 
 
-def largest_inline(sample_bytes: int, cost: float) -> float:
-    """The most bytes of input for one run on the loop, or -1, for a model whose inputs' size bounds its cost."""
-    return sample_bytes * min(_LONGEST_RUN / cost, _MOST_GROWTH) if cost < _MOST_COST else -1
+def largest_inline(sample_bytes: int, cost: float, cost_of_more: float) -> float:
+    """The most bytes of input for one run on the loop, or -1, for a model whose inputs' size bounds its cost.
+
+    `cost_of_more` is what each further sample's worth of input adds.
+    """
+    if cost >= MOST_INLINE_COST or cost_of_more >= _MOST_COST_OF_MORE:
+        return -1
+    return sample_bytes * min(1 + (_LONGEST_RUN - cost) / cost_of_more, _MOST_GROWTH)
 
 
 class InlineQueue(JobQueue):

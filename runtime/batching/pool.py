@@ -69,7 +69,7 @@ class Pool(Servable):
             if settings.batching == "auto" and program._batching is None:
                 self._batch_bytes = self._brief_batch_bytes
             if program.bounded_cost:
-                inline_bytes = largest_inline(sample_bytes, cost)
+                inline_bytes = largest_inline(sample_bytes, cost, batcher.cost_of_more or cost)
         self._inline = InlineQueue(self.max_batch, inline_bytes)
         self._inline_predictor = program.predictor() if inline_bytes >= 0 else None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from modelpool.runtime.batching.batcher import Batcher, check_same
 from modelpool.runtime.batching.collator import Collator, MixedRowsError, count_rows, pick_rows, shape_of
+from modelpool.runtime.batching.inline import MOST_INLINE_COST
 from modelpool.runtime.batching.neighbours import hostile_neighbours
 from modelpool.runtime.core.errors import DeadlineExceededError, EngineError, InvalidInputError, TooLargeError
 from modelpool.runtime.core.sameness import same
@@ -21,6 +22,7 @@ from modelpool.runtime.library.samples import made_up
 # Rows and the scale of the values in each probe request. Unequal scales expose statistics taken over the batch.
 _REQUESTS = ((1, 1), (1, 16), (2, 4), (1, 8), (1, 2), (1, 12))
 _LEAST_GAIN = 1.05
+_COPIES_TIMED = 16
 # A run this long already fills the CPU, and probing it would slow the start.
 SLOWEST_WORTH_BATCHING = 0.04
 LONGEST_BATCH = 0.1
@@ -80,6 +82,15 @@ class Probe:
             return self._off(f"in the probe, {error}")
         except (InvalidInputError, TooLargeError) as error:
             return unproven(self._collator, mode, f"the probe could not run: {error}")
+
+    def cost_of_more(self) -> float | None:
+        """The seconds that each further copy of the sample adds to a run, if runs are brief enough for it to matter."""
+        if self._cost < MOST_INLINE_COST:
+            with suppress(InvalidInputError, TooLargeError):
+                many = self._collator.join([self._sample] * _COPIES_TIMED)
+                one, together = fastest(lambda: self._run(self._sample), lambda: self._run(many), budget=0.005)
+                return max(together - one, together / 8) / _COPIES_TIMED
+        return None
 
     def _varied_requests(self) -> list[Values]:
         """The sample's own rows if it has several, and otherwise made-up ones of its shape."""

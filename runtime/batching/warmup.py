@@ -93,7 +93,10 @@ def _probe(
     if (known := program._batching) and (known.is_safe or settings.batching == "auto"):
         batcher = Batcher(collator, *known)
         batcher.pays = known.is_safe
-        return batcher
-    if probe is None:
+    elif probe is None:
         return unproven(collator, settings.batching, "no made-up input ran; add an example file")
-    return probe.batcher(settings.batching, settings.max_batch)
+    else:
+        batcher = probe.batcher(settings.batching, settings.max_batch)
+    if probe and batcher.enabled and program.bounded_cost:
+        batcher.cost_of_more = probe.cost_of_more()
+    return batcher

@@ -82,7 +82,7 @@ ENGINES = {
         Engine("torch", "torch.engine", (".pt2",), suffixes_that_run_code=(".pt2",), devices=("cpu", "cuda")),
         Engine("sklearn", "tabular.sklearn_engine", (".skops", *PICKLES), suffixes_that_run_code=PICKLES),
         Engine("xgboost", "tabular.xgboost_engine", (".ubj", ".json", ".xgb")),
-        Engine("lightgbm", "tabular.lightgbm_engine", (".txt", ".lgb")),
+        Engine("lightgbm", "tabular.lightgbm_engine", (".txt", ".lgb"), needs_workers=False),
     ]
 }
 PYTHON = Engine("python", "python.engine", (".py",))

@@ -39,7 +39,7 @@ class RemoteModel(Model):
         attributes, milliseconds = first.call("describe")
         vars(self).update(attributes)
         # ONNX Runtime maps its weights only from the cache.
-        self.shares_weights &= engine.needs_workers or options.cache is not None
+        self.shares_weights &= engine.needs_workers or (engine.name == "onnxruntime" and options.cache is not None)
         for name, taken in milliseconds.items():
             phases.milliseconds[name] = round(phases.milliseconds.get(name, 0) + taken, 3)
         self.workers = WorkerPool(first, start)

@@ -1,6 +1,5 @@
 """Checks API keys and admin keys."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,20 +17,20 @@ _HINT = "if the server was given none, `modelpool key` prints the one that it ma
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
-        self._api = _digests(settings.api_key, settings.api_key_file)
-        self._admin = _digests(settings.admin_key, settings.admin_key_file)
+        self._api = _read_keys(settings.api_key, settings.api_key_file)
+        self._admin = _read_keys(settings.admin_key, settings.admin_key_file)
         self._any = self._api | self._admin
         self.required = bool(self._api)
         self.in_use = bool(self._any)
 
     def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
         """Raises unless the path is public, or the request has an API key or an admin key."""
-        if _digest_given(headers) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
+        if _key_given(headers) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
     def check_admin(self, headers: Mapping[bytes, bytes]) -> None:
         """Local callers need the key too, since a proxy on this machine makes every caller look local."""
-        if (given := _digest_given(headers)) in self._admin:
+        if (given := _key_given(headers)) in self._admin:
             return
         if not self._admin:
             raise ForbiddenError("admin routes are closed, since the app has no admin key; set MODELPOOL_ADMIN_KEY")
@@ -40,13 +39,13 @@ class Keys:
         raise UnauthorizedError(f"the admin key is missing or wrong; send it as `Authorization: Bearer KEY`; {_HINT}")
 
 
-def _digest_given(headers: Mapping[bytes, bytes]) -> bytes:
-    """Keys are compared by their digests, so the time that it takes tells nothing of them."""
+def _key_given(headers: Mapping[bytes, bytes]) -> bytes:
+    """A set compares bytes only once their seeded hashes match, so the time that it takes tells nothing of a key."""
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    return hashlib.sha256(key.strip()).digest() if scheme.lower() == b"bearer" else b""
+    return key.strip() if scheme.lower() == b"bearer" else b""
 
 
-def _digests(key: SecretStr | None, file: Path | None) -> set[bytes]:
+def _read_keys(key: SecretStr | None, file: Path | None) -> set[bytes]:
     keys = [] if key is None else [key.get_secret_value().strip()]
     if file is not None:
         try:
@@ -57,4 +56,4 @@ def _digests(key: SecretStr | None, file: Path | None) -> set[bytes]:
             raise LoadError(f"{file}: not UTF-8 text; save it as UTF-8") from None
     if not all(key and key.isprintable() for key in keys):
         raise LoadError("a key or key file is empty, or holds a control character")
-    return {hashlib.sha256(key.encode()).digest() for key in keys}
+    return {key.encode() for key in keys}

@@ -91,7 +91,8 @@ class Call(ABC):
 
     @staticmethod
     def set_merged_rows(body: Any, rows: int) -> None:
-        """For a parsed body whose lists have been grown to this many rows."""
+        """For a parsed body whose lists have been grown to this many rows. Most dialects don't state them."""
+        return
 
     def can_be_merged(self) -> bool:
         """Whether its options mean the same for a batch as for each of its requests."""

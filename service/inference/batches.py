@@ -53,9 +53,16 @@ def _by_version(service: Service, members: list[Member]) -> list[tuple[list[Memb
 
 
 def _sides(router: Router, members: list[Member]) -> tuple[list[Member], list[Member]]:
+    """Those that stay with the default, and those that are picked.
+
+    A canary takes or leaves together all that have no routing key, so that they stay one batch.
+    """
     sides: tuple[list[Member], list[Member]] = [], []
+    is_canary = router.experiment.is_canary
+    together = is_canary and router.picks(None)
     for member in members:
-        member[0].is_picked = is_picked = router.picks(member[0].headers.get(b"x-routing-key"))
+        key = member[0].headers.get(b"x-routing-key")
+        member[0].is_picked = is_picked = together if is_canary and not key else router.picks(key)
         sides[is_picked].append(member)
     return sides
 

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,6 +29,9 @@ from modelpool.service.observers.record import Record
 logger = logging.getLogger(__name__)
 
 _LONGEST_FLUSH = 1000
+_W3C_HEADERS = {b"traceparent", b"tracestate", b"baggage"}
+_UNSAMPLED_PARENT = re.compile(rb"00-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-0[02]")
+_LOW_BITS = 2**64 - 1  # of a trace id, which the ratio sampler goes by
 _B3_HEADERS = {b"b3", b"x-b3-traceid"}
 
 
@@ -70,6 +74,8 @@ class Spans:
         self._tracer = self._provider.get_tracer("modelpool")
         # Asking the SDK about a request costs a third of a small one, so ratio sampling is decided here first.
         self._bound = getattr(getattr(sampler := self._provider.sampler, "_root", sampler), "bound", 2**64)
+        self._bound_if_unsampled = getattr(sampler, "bound", 0 if hasattr(sampler, "_root") else 2**64)
+        self._reads_only_w3c = b"traceparent" in self._parent_headers and self._parent_headers <= _W3C_HEADERS
 
     def identify(self, record: Record) -> Any:
         """Sets the record's trace id, and returns the context of its caller's span."""
@@ -83,10 +89,18 @@ class Spans:
 
     def observe(self, records: Sequence[Record]) -> None:
         for record in records:
-            if record.is_inference:
-                record.span_trace_id = drawn = record.span_trace_id or random.getrandbits(128)
-                if drawn & 0xFFFF_FFFF_FFFF_FFFF < self._bound or self._may_have_parent(record):
-                    self._export(record)
+            if not record.is_inference:
+                continue
+            if self._reads_only_w3c and (
+                parent := _UNSAMPLED_PARENT.fullmatch(record.headers.get(b"traceparent", b""))
+            ):
+                record.span_trace_id = trace_id = int(parent[1], 16)
+                may_be_sampled = trace_id & _LOW_BITS < self._bound_if_unsampled
+            else:
+                record.span_trace_id = trace_id = record.span_trace_id or random.getrandbits(128)
+                may_be_sampled = trace_id & _LOW_BITS < self._bound or self._may_have_parent(record)
+            if may_be_sampled:
+                self._export(record)
 
     def flush(self) -> None:
         self._provider.force_flush(_LONGEST_FLUSH)

@@ -1,7 +1,7 @@
 """Runs LightGBM's text files."""
 
-import re
 from collections.abc import Collection, Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +10,32 @@ import lightgbm
 from modelpool.runtime.core.errors import LoadError
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import Array, Values
-from modelpool.runtime.engines.contract import LoadOptions, Model
+from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
 from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.mlflow import SECOND_PROBABILITY
 from modelpool.runtime.engines.tabular.booster import BoosterModel, classified
 from modelpool.runtime.engines.tabular.column import Column, unnamed_columns
+from modelpool.runtime.engines.tabular.lightgbm_file import checked
 from modelpool.runtime.engines.tabular.versions import check_written_by
 
 _PROBABILITIES = ("binary", "multiclass", "multiclassova")
-# A feature's values, if they are categories or may be an ordered category's codes.
-_MAYBE_CODES = re.compile(r"^feature_infos=(?:.* )?(?:-?\d+(?::|\s)|\[0:\d+\])", re.MULTILINE)
 
 
-def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
+class _LightGbmModel(BoosterModel):
+    """It runs in the server, since LightGBM lets go of Python's lock, and threads may share a booster."""
+
+    shares_weights = bounded_cost = True
+
+    def runner(self) -> Runner:
+        return copy(self)  # what a run notes is each clone's own
+
+
+def load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
     with phases("prepare"), loading("LightGBM"):
-        text = source.read_text("utf-8-sig")  # which also undoes Windows line ends, as the trees' sizes need
-        _check_whole(text)
+        content = source if isinstance(source, bytes) else source.read_bytes()
+        text = checked(content.decode("utf-8-sig").replace("\r\n", "\n"))
         check_written_by("lightgbm", text.partition("\nversion=v")[2].partition("\n")[0], lightgbm.__version__)
-        booster = lightgbm.Booster(model_str=text.rstrip() + "\n")
+        booster = lightgbm.Booster(model_str=text)
     marked = [name for name, kind in options.column_types if kind == "category"]
     columns = columns_of(booster, options.declared_columns(), marked)
     is_named = [column.name for column in columns] != [f"Column_{at}" for at in range(len(columns))]
@@ -41,22 +49,7 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
 
     for_mlflow = SECOND_PROBABILITY if objective == "binary" else "probabilities"
     predicts = (for_mlflow if options.mlflow else "label") if classifies else "prediction"
-    return BoosterModel(columns, is_named, predict, predicts, False, options)
-
-
-def _check_whole(text: str) -> None:
-    """LightGBM would load the trees that are there, and take categories for numbers."""
-    body, end, rest = text.partition("\nend of parameters")
-    if not text.startswith("tree") or not end or "\nend of trees" not in body:
-        raise LoadError("it is not a whole LightGBM model, as `save_model` writes it")
-    # Only Python writes the last line, and only the command line names the training data.
-    if "\npandas_categorical:" in rest or re.search(r"\n\[data: [^]]", body):
-        return
-    if rest != "\n" or _MAYBE_CODES.search(body):
-        raise LoadError(
-            "it is not a whole LightGBM model: its last line, which lists the categories, is missing; copy it again, "
-            "or, if Python didn't save it, add the line pandas_categorical:null"
-        )
+    return _LightGbmModel(columns, is_named, predict, predicts, False, options)
 
 
 def columns_of(booster: Any, spellings: Collection[str], marked: Collection[str]) -> list[Column]:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Self
 
 from modelpool.service.dialects.call import Headers
 from modelpool.service.errors import CallerLeftError
@@ -18,7 +17,7 @@ class Direct(Exchange, Request):
     connection: BaseConnection
     keep_alive: bool
     chunks: list[bytes]
-    start: Callable[[Self], None] | None
+    start: "Callable[[Direct], None] | None"
     """Called once its body is whole, and it is first in its connection's queue."""
     is_inference = True
     complete = has_begun_reply = False
