@@ -86,7 +86,7 @@ class NativeCall(Call):
                 raise
             self._is_image = self.is_raw = True
             return
-        fields = document.fields(document.root, "the body")
+        self._body, fields = b"", document.fields(document.root, "the body")
         self._inputs, self._instances = fields.pop("inputs", None), fields.pop("instances", None)
         for name in fields:
             self._read_field(document, name, fields[name])
@@ -125,22 +125,27 @@ class NativeCall(Call):
             if self._header_is_optional and self._file_type == CSV:
                 method = with_numbered_columns(method)
             table = open_file(self._file_type, body, method, self.decimal, self._header_is_optional)
+            del body
             self._has_header = not isinstance(table, CsvTable) or table.has_header
             return self._read_table(table, method)
-        if (document := self._document) is None:
+        if self._document is None:
             self._refuse_keep()
             return conform_all(method, read_npz(body) if self.is_packed else {method.only_input().name: read_npy(body)})
+        found = self._read_json(self._document, method)  # the parser's memory is free again before a table is read
+        return self._read_table(found, method) if isinstance(found, Cells) else found
+
+    def _read_json(self, document: JsonDocument, method: MethodSpec) -> Cells | Values:
         inputs, instances, frame = self._inputs, self._instances, self._frame
         self._document = self._inputs = self._instances = self._frame = None
         if frame and frame[0] == "dataframe_split":
             names, rows = open_split(document, frame[1])
             if names is not None:
-                return self._read_table(Cells.from_rows(names, rows), method)
-            inputs = rows
+                return Cells.from_rows(names, map(plain, rows))
+            inputs = plain(rows)
         elif frame and (instances := frame[1]):
-            return self._read_table(open_records(document, instances, quote(frame[0]), method), method)
+            return open_records(document, instances, quote(frame[0]), method)
         if inputs is None and are_records(instances, method):
-            return self._read_table(open_records(document, instances, '"instances"', method), method)
+            return open_records(document, instances, '"instances"', method)
         self._refuse_keep()
         return read_tensors(document, inputs, instances, method)
 

@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, starmap
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quot
 from modelpool.runtime.core.npy import NPY_MAGIC, NPZ_MAGIC
 from modelpool.runtime.core.specs import MAX_RANK, TensorSpec
 from modelpool.runtime.core.values import Unconverted, conform, flatten
+from modelpool.runtime.system.memory import trim_allocator
 
 MAX_VALUES = 2**24 - 2  # simdjson counts an array's length in 24 bits
 MAX_FIELDS = 4096  # and finds a field by a linear search
@@ -23,6 +24,7 @@ ARRAYS = (simdjson.Array, list)
 _DOUBLES = ("d", np.dtype(np.float64))
 _BUFFERS = {"f": _DOUBLES, "V": _DOUBLES, "i": ("i", np.dtype(np.int64)), "u": ("u", np.dtype(np.uint64))}
 _LARGEST_FOR_THE_SHARED_PARSER = 64 * 1024  # which keeps memory for the largest body that it has seen
+_HUGE = 16 * 2**20
 _shared_parser = simdjson.Parser()
 
 
@@ -69,10 +71,13 @@ class JsonDocument:
         return fields
 
     def items(self, node: Any, what: str) -> list[Any]:
+        return [*self.each(node, what)]
+
+    def each(self, node: Any, what: str) -> Iterator[Any]:
         if not isinstance(node, ARRAYS):
             raise InvalidInputError(f"{what} must be a JSON array, got {quote(plain(node))}")
         self._unseen_arrays -= 1
-        return list(node)
+        return iter(node)
 
     def tensor(self, node: Any, spec: TensorSpec) -> Any:
         """A node as the input that `spec` describes."""
@@ -162,6 +167,8 @@ def _of_length(length: int, node: Any) -> Any:
 def _parse(body: bytes) -> Any:
     if len(body) > MAX_VALUES and body.count(b",") >= MAX_VALUES:
         raise TooLargeError(f"a JSON body may hold {MAX_VALUES} values; send this as binary")
+    if len(body) > _HUGE:
+        trim_allocator()  # the parser takes four times the body, in pages of its own
     try:
         return simdjson.Parser().parse(body)
     except (ValueError, RuntimeError):

@@ -47,7 +47,7 @@ class BoosterModel(TableModel):
     def _matrix(self, inputs: Values) -> Array:
         if self.inputs.matrix:
             return np.asarray(inputs[MATRIX])
-        return np.stack([self._numbers(one, inputs[one.name]) for one in self.inputs.columns], 1, dtype=np.float64)
+        return np.array([self._numbers(one, inputs[one.name]) for one in self.inputs.columns], np.float64).T
 
     def _numbers(self, column: Column, values: Array) -> Array:
         if not column.is_coded:

@@ -12,7 +12,7 @@ import numpy as np
 
 from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.runtime.core.specs import Array, TensorSpec
-from modelpool.service.formats.tables.cells import Cells, column_of
+from modelpool.service.formats.tables.cells import Cells, Columns, column_of, in_parts
 from modelpool.service.formats.tables.columns import cell_error
 from modelpool.service.formats.tables.headers import HEADER_SEARCH_LINES, delimiter_if_headerless, find_header
 from modelpool.service.formats.tables.numbers import find_decimal, fits_number_column, number_columns, read_cell
@@ -82,9 +82,16 @@ class CsvTable(Cells):
         self, body: bytes, specs: Mapping[str, TensorSpec], decimal: str | None, header_is_optional: bool
     ) -> None:
         file = read_rows(io.TextIOWrapper(io.BytesIO(body), "utf-8-sig", newline=""), specs, header_is_optional)
-        rows, self.has_header = [*file.rows], file.has_header
-        super().__init__(file.header, [*zip(*rows, strict=True)] or [()] * len(file.header))
-        self._decimal = decimal or find_decimal([rows], number_columns(file.header, specs), file.default_decimal)
+        self.has_header, columns = file.has_header, Columns(len(file.header))
+        super().__init__(file.header, columns)
+
+        def parts() -> Iterator[list[list[str]]]:
+            for part in in_parts(file.rows, len(file.header)):
+                columns.add(part)
+                yield part
+
+        numbers = {} if decimal else number_columns(file.header, specs)
+        self._decimal = find_decimal(parts(), numbers, decimal or file.default_decimal)
 
     def read(self, position: int, spec: TensorSpec) -> Array:
         cells = self.columns[position]
@@ -103,7 +110,7 @@ class CsvTable(Cells):
                     problem = f"{quote(marked)} may be text or a number; say which in the settings file, as in {line}"
                     raise cell_error(cells.index(marked), spec, problem)
             has_gaps = spec.nullable and spec.empty_cell == "missing"
-            return column_of([cell or None for cell in cells] if has_gaps else [*cells], spec)
+            return column_of([cell or None for cell in cells] if has_gaps else cells, spec)
         if spec.dtype == "float64" and self._decimal == "." and not re.search("[_nN]", "".join(cells)):
             with suppress(ValueError):
                 if not np.isinf(numbers := np.array([float(cell or "nan") for cell in cells], np.float64)).any():

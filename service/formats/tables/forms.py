@@ -1,15 +1,17 @@
 """Opens and writes a table in each format: CSV, Parquet, Arrow, and JSON records or `dataframe_split`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.core.errors import InvalidInputError
+from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.runtime.core.rows import spread
 from modelpool.runtime.core.specs import MethodSpec, Values
-from modelpool.service.formats.json_reader import MAX_FIELDS, JsonDocument, plain
-from modelpool.service.formats.tables.cells import Cells
+from modelpool.service.formats.json_reader import ARRAYS, JsonDocument, plain
+from modelpool.service.formats.tables.cells import Cells, Columns, in_parts
 from modelpool.service.formats.tables.columns import Table
 from modelpool.service.formats.tables.csv_files import CsvTable, write_csv
 
@@ -31,23 +33,43 @@ def open_file(kind: bytes, body: bytes, method: MethodSpec, decimal: str | None,
 
 def open_records(document: JsonDocument, node: Any, what: str, method: MethodSpec) -> Cells:
     """A list of JSON objects as a table. A record may leave out an optional column."""
-    rows = document.items(node, what)
-    records = [*map(plain, rows)]
-    for at, (row, record) in enumerate(zip(rows, records, strict=True)):
-        if type(record) is not dict or not len(row) == len(record) <= MAX_FIELDS:
-            document.fields(row, f"instance {at}")  # which says what is wrong with it
-    if any(record.keys() != records[0].keys() for record in records):
-        given = (method.table_columns.get(name) for name in {name for record in records for name in record})
-        gaps = {spec.name: spec.if_absent for spec in given if spec and spec.optional and spec.nullable}
-        records = [gaps | record for record in records]
-    return Cells.from_records(records)
+    rows = document.each(node, what)
+    first = document.fields(next(iter(node)), "instance 0")
+    with suppress(KeyError, TypeError, ValueError):  # all records have the same fields, as a rule
+        columns, values_of = (
+            Columns(len(first)),
+            itemgetter(*first, next(iter(first), None)),
+        )  # one name alone would give no tuple
+        for part in in_parts(rows, len(first)):
+            if {*map(len, part)} != {len(first)}:
+                raise ValueError
+            columns.add(map(values_of, map(plain, part)))
+        return Cells([*first], columns)
+    return _with_gaps(document, node, method)
 
 
-def open_split(document: JsonDocument, node: Any) -> tuple[list[str] | None, list[Any]]:
+def _with_gaps(document: JsonDocument, node: Any, method: MethodSpec) -> Cells:
+    given: set[str] = set()
+    for at, row in enumerate(node):
+        given.update(document.fields(row, f"instance {at}"))
+    specs = map(method.table_columns.get, given)
+    gaps = {spec.name: spec.if_absent for spec in specs if spec and spec.optional and spec.nullable}
+    names = [*(first := gaps | plain(next(iter(node))))]
+
+    def rows() -> Iterator[list[Any]]:
+        for at, row in enumerate(node):
+            if (record := gaps | plain(row)).keys() != first.keys():
+                raise InvalidInputError(f"instance {at} has {quote([*record])}, but the first has {quote(names)}")
+            yield [*map(record.__getitem__, names)]
+
+    return Cells.from_rows(names, rows())
+
+
+def open_split(document: JsonDocument, node: Any) -> tuple[list[str] | None, Any]:
     """The names and the rows. pandas numbers the columns of a table that has no names, and then there are none."""
     fields = document.fields(node, '"dataframe_split"', frozenset({"columns", "data", "index"}))
-    names, rows = plain(fields.get("columns")), plain(fields.get("data"))
-    if type(rows) is not list or not (names is None or type(names) is list):
+    names, rows = plain(fields.get("columns")), fields.get("data")
+    if not isinstance(rows, ARRAYS) or not (names is None or type(names) is list):
         raise InvalidInputError('"dataframe_split" needs "columns" and "data", each a list')
     return None if names is None or names == [*range(len(names))] else [*map(str, names)], rows
 

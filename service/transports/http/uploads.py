@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hashlib
+import io
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -35,17 +36,17 @@ class Uploads:
         byte_budget, declared = self._byte_budget, int(exchange.headers.get(b"content-length", 0))
         byte_budget.check_body(declared)
         byte_budget.check(exchange, declared)
-        chunks, received, more = [], 0, True
+        content, received, more = io.BytesIO(), 0, True
         try:
             async with asyncio.timeout(self.seconds):
                 while more:
                     chunk, more = await next_chunk()
-                    chunks.append(chunk)
+                    content.write(chunk)
                     byte_budget.check_body(received := received + len(chunk))
                     byte_budget.hold(exchange, received)
         except TimeoutError:
             raise self.timeout_error() from None
-        body = b"".join(chunks)
+        body = content.getvalue()
         if (coding := exchange.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
             body = await self._scheduler.compute(partial(decompress, body, coding, byte_budget.max_body))
             byte_budget.hold(exchange, len(body))
