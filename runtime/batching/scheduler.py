@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 Result = TypeVar("Result")
@@ -19,6 +20,8 @@ class Work(NamedTuple):
     """Called on the event loop afterwards."""
     give_way: Callable[[], None] | None = None
     """For work that is only on spare capacity: makes it end early."""
+    await_elsewhere: Callable[[Callable[[bool], None]], None] | None = None
+    """For work that another process has begun. It calls back later, with whether `run` would now end at once."""
 
 
 class Claimant(Protocol):
@@ -89,10 +92,19 @@ class Scheduler:
             self._least_usage = claimant.usage
             if (work := claimant.start()).give_way:
                 self._giving_way.add(work.give_way)
-            self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
+            if work.await_elsewhere:
+                work.await_elsewhere(partial(self._launch, claimant, work, cpus, self._clock()))
+            else:
+                self._launch(claimant, work, cpus, self._clock(), False)
 
-    def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int) -> None:
-        started = self._clock()
+    def _launch(self, claimant: Claimant, work: Work, cpus: int, started: float, ends_at_once: bool) -> None:
+        if ends_at_once:
+            work.run()
+            self._finish(claimant, work, cpus, self._clock() - started)
+        else:
+            self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus, started)
+
+    def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int, started: float) -> None:
         work.run()
         ended = claimant, work, cpus, self._clock() - started
         try:

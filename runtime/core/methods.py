@@ -44,10 +44,9 @@ class ModelInfo:
             if name not in self.methods:
                 raise NotFoundError(self.with_task_refusal(unknown("method", name, self.methods)))
             return self.methods[name]
-        if self.default is self.task_method:
-            required = {spec.name for spec in self.bare.required_inputs}
-            if required <= set(input_names()) <= self.bare.inputs_by_name.keys():
-                return self.bare
+        bare = self.bare
+        if self.default is self.task_method and bare.required_names <= set(input_names()) <= bare.inputs_by_name.keys():
+            return bare
         return self.default
 
     def with_task_refusal(self, message: str) -> str:

@@ -166,6 +166,10 @@ class MethodSpec:
         return tuple(spec for spec in self.inputs if not spec.optional)
 
     @cached_property
+    def required_names(self) -> frozenset[str]:
+        return frozenset(spec.name for spec in self.required_inputs)
+
+    @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(self.outputs_by_name)
 

@@ -59,10 +59,10 @@ def concatenate(parts: list[Any]) -> Array:
 
 
 def conform_all(method: MethodSpec, inputs: Mapping[str, Any]) -> Values:
-    inputs = respelled(method, inputs)
-    values = {
-        name: conform(method.input(name), value) for name, value in inputs.items() if not method.input(name).unused
-    }
+    values = {}
+    for name, value in respelled(method, inputs).items():
+        if not (spec := method.input(name)).unused:
+            values[name] = conform(spec, value)
     method.check_complete(values)
     return values
 

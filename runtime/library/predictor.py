@@ -1,7 +1,7 @@
 """A clone: scratch memory over a shared Program."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Protocol, Self, cast
 
@@ -13,7 +13,8 @@ from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.engines.contract import Runner
 from modelpool.runtime.library.handles import InputHandle, OutputHandle
 from modelpool.runtime.system.memory import measure_release
-from modelpool.runtime.workers.remote import RemoteRunner
+from modelpool.runtime.workers.hosted import Calls
+from modelpool.runtime.workers.remote import RemoteRunner, SentCalls
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 
@@ -96,10 +97,9 @@ class Predictor:
         with self._turn:
             return self._open_runner().trace(method, inputs, outputs)
 
-    def run_each(self, *arguments: Any) -> None:
-        """For a handler: see `RemoteRunner.run_each`."""
-        with self._turn:
-            cast(RemoteRunner, self._open_runner()).run_each(*arguments)
+    def send_calls(self, calls: Sequence[Calls], give_up: Callable[[], bool]) -> SentCalls:
+        """For a handler: see `RemoteRunner.send_calls`."""
+        return cast(RemoteRunner, self._open_runner()).send_calls(calls, give_up)
 
     def input(self, name: str | int, *, method: str | None = None) -> InputHandle:
         spec = self._method(method)

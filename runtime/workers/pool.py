@@ -41,6 +41,14 @@ class WorkerPool:
 
     @contextmanager
     def borrow(self, give_up: Callable[[], bool] = lambda: False) -> Iterator[Worker]:
+        worker = self.take(give_up)
+        try:
+            yield worker
+        finally:
+            self.take_back(worker)
+
+    def take(self, give_up: Callable[[], bool]) -> Worker:
+        """`give_up` is asked before any wait."""
         with self._change:
             while not self._idle:
                 if not self._wanted:
@@ -51,10 +59,7 @@ class WorkerPool:
                     raise DeadlineExceededError("no worker came free in time")
                 self._change.wait(_FIRST_PAUSE)
             self._busy.add(worker := self._idle.pop())
-        try:
-            yield worker
-        finally:
-            self._take_back(worker)
+        return worker
 
     def free_memory(self, how: str) -> None:
         """Calls that method in each idle worker."""
@@ -74,9 +79,9 @@ class WorkerPool:
             try:
                 yield worker
             finally:
-                self._take_back(worker)
+                self.take_back(worker)
 
-    def _take_back(self, worker: Worker) -> None:
+    def take_back(self, worker: Worker) -> None:
         with self._change:
             self._busy.discard(worker)
             if worker.is_alive():
@@ -118,7 +123,7 @@ class WorkerPool:
     def _outlive(self, worker: Worker) -> bool:
         """Lends the worker out until it ends. Returns whether it answered anyone."""
         at_start = worker.answers
-        self._take_back(worker)
+        self.take_back(worker)
         worker.wait()
         with self._change:
             if worker in self._idle:

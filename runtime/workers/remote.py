@@ -98,6 +98,40 @@ def _log_output(worker: Worker, is_the_users: bool = True) -> None:
         logger.info("a handler printed: %s", text)
 
 
+class SentCalls:
+    """It holds a worker until `collect` returns."""
+
+    def __init__(self, workers: WorkerPool, calls: Sequence[Calls], give_up: Callable[[], bool]) -> None:
+        self._workers, self.worker = workers, (worker := workers.take(give_up))
+        try:
+            worker.journal.clear()
+            worker.send("run_each", worker.journal.descriptor, calls)
+        except BaseException:
+            workers.take_back(worker)
+            raise
+
+    def collect(self, ended: list[EndedCall], is_overdue: Callable[[], bool]) -> None:
+        """Adds to `ended` as the calls end. The last may be left out.
+
+        `is_overdue` is asked only while a call is slow. By then no later call will begin, and True kills the worker.
+        """
+        journal = self.worker.journal
+
+        def give_up() -> bool:
+            journal.ask_to_stop()
+            ended.extend(journal.read())
+            return is_overdue()
+
+        try:
+            self.worker.answer(give_up)
+        finally:
+            try:
+                ended.extend(journal.read())
+                _log_output(self.worker)
+            finally:
+                self._workers.take_back(self.worker)
+
+
 class RemoteRunner(Runner):
     def __init__(self, model: RemoteModel) -> None:
         self._model = model
@@ -109,30 +143,9 @@ class RemoteRunner(Runner):
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
         return cast(tuple[Values, Profile], self._call("trace", method, inputs, outputs))
 
-    def run_each(
-        self,
-        calls: Sequence[Calls],
-        ended: list[EndedCall],
-        is_unwanted: Callable[[], bool],
-        is_overdue: Callable[[], bool],
-    ) -> None:
-        """Sends the calls in one message, and adds to `ended` as they end. The last may be left out.
-
-        `is_overdue` is asked only while a call is slow. By then no later call will begin, and True kills the worker.
-        """
-
-        def give_up() -> bool:
-            worker.journal.ask_to_stop()
-            ended.extend(worker.journal.read())
-            return is_overdue()
-
-        with self._model.workers.borrow(is_unwanted) as worker:
-            worker.journal.clear()
-            try:
-                worker.call("run_each", worker.journal.descriptor, calls, give_up=give_up)
-            finally:
-                ended.extend(worker.journal.read())
-                _log_output(worker)
+    def send_calls(self, calls: Sequence[Calls], give_up: Callable[[], bool]) -> "SentCalls":
+        """Sends a handler's calls in one message. `give_up` is asked if no worker is free."""
+        return SentCalls(self._model.workers, calls, give_up)
 
     def clear_intermediates(self) -> None:
         self._model.workers.free_memory("clear_intermediates")

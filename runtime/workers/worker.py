@@ -55,10 +55,22 @@ class Worker:
 
     def call(self, what: str | type, *arguments: Any, give_up: Callable[[], bool] = lambda: False) -> Any:
         """The first call gives a class to make, or its `module:Name`; later ones name methods. Giving up kills it."""
+        self.send(what, *arguments)
+        return self.answer(give_up)
+
+    def send(self, what: str | type, *arguments: Any) -> None:
         if os.lseek(self._output, 0, os.SEEK_END):
             os.ftruncate(self._output, 0)
         try:
             self.channel.send((what, arguments))
+        except (EOFError, OSError):
+            self.kill()  # `answer` says how it died
+        except BaseException:  # half a message would spoil the next
+            self.kill()
+            raise
+
+    def answer(self, give_up: Callable[[], bool]) -> Any:
+        try:
             while not self.channel.has_a_message(_SECONDS_BETWEEN_LOOKS):
                 if give_up():
                     raise DeadlineExceededError("the engine's worker process took too long, and was stopped")

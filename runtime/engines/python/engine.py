@@ -135,7 +135,7 @@ class Handler(WorkerModel):
 
     def _for_the_model(self, result: dict[str, Any]) -> tuple[MethodSpec, Values]:
         for method in self._wrapped:
-            if all(spec.name in result for spec in method.required_inputs):
+            if result.keys() >= method.required_names:
                 break
         else:
             raise _MisfitError(

@@ -58,8 +58,12 @@ class UserFunction:
         return wanted
 
     def __call__(self, values: Values) -> dict[str, Any]:
-        arguments = {one.name: one.convert(values[one.name]) for one in self.parameters if one.name in values}
-        arguments = {one.name: one.make_default() for one in self.parameters if one.make_default} | arguments
+        arguments = {}
+        for one in self.parameters:
+            if one.name in values:
+                arguments[one.name] = one.convert(values[one.name])
+            elif one.make_default:
+                arguments[one.name] = one.make_default()
         result = self._function(**(values | arguments if self.takes_all else arguments))
         if not isinstance(result, dict):
             raise TypeError(f"`{self.name}` must return a dict, not {type(result).__name__}")
@@ -154,6 +158,8 @@ def _with_none(value: Any) -> Any:
 
 
 def _as_array(value: Any) -> Any:
+    if type(value) is np.ndarray and value.flags.writeable:
+        return value
     return np.require(value, requirements="W") if isinstance(value, np.ndarray | list) else value
 
 

@@ -15,9 +15,14 @@ _EXACT_AS_A_FLOAT = 2**53
 
 
 def as_outputs(result: dict[str, Any]) -> Values:
-    if not result or not all(type(name) is str for name in result):
+    outputs = {
+        name: value if type(value) is np.ndarray and value.dtype in _NUMBERS else _output(value)
+        for name, value in result.items()
+        if type(name) is str
+    }
+    if not outputs or len(outputs) < len(result):
         raise TypeError("a handler must return a dict with at least one value, and with strings as its keys")
-    return {name: _output(value) for name, value in result.items()}
+    return outputs
 
 
 def _output(value: Any) -> Any:
