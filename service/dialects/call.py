@@ -1,7 +1,7 @@
 """What every dialect turns a request into."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from operator import length_hint
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy as np
 from modelpool.runtime.core.errors import TooLargeError
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
-from modelpool.service.dialects.merging import Parsed
+from modelpool.service.dialects.merging import Mergeable, join
 from modelpool.service.formats.json_reader import MAX_VALUES, ParsedJson
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
@@ -50,13 +50,12 @@ class Call(ABC):
     """What the task says of the rows, once they have run."""
     size: int
     """The bytes of its body or, once the options are read, of what that unpacks to."""
-    parsed: ParsedJson | None = None
-    """In place of its body, if it is merged from several requests."""
     is_packed = False
     is_raw = False
     """Whether nearly all of its body is arrays as they lie in memory, which are far quicker to read than text."""
     by_row = False
     """Whether the reply lists the outputs row by row."""
+    _merged: ParsedJson | None = None
 
     @abstractmethod
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None: ...
@@ -85,14 +84,13 @@ class Call(ABC):
     def is_binary(self, output: str) -> bool: ...
 
     @staticmethod
-    def parse_for_merging(body: Any) -> Parsed:
+    def parse_for_merging(text: bytes) -> Mergeable:
         """See `merging.py`."""
         raise ValueError
 
-    @staticmethod
-    def set_merged_rows(body: Any, rows: int) -> None:
-        """For a parsed body whose lists have been grown to this many rows. Most dialects don't state them."""
-        return
+    def merge(self, bodies: Sequence[bytes], parsed: Sequence[Mergeable]) -> None:
+        """Takes requests of one form as its body, before its options are read."""
+        self._merged = join(self.parse_for_merging, bodies, parsed)
 
     def can_be_merged(self) -> bool:
         """Whether its options mean the same for a batch as for each of its requests."""

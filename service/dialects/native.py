@@ -80,7 +80,7 @@ class NativeCall(Call):
         if self.is_raw or self.is_packed or self._file_type:
             return
         try:
-            self._document = document = JsonDocument(self.parsed or self._body, self._null_is_nan)
+            self._document = document = JsonDocument(self._merged or self._body, self._null_is_nan)
         except (InvalidInputError, TooLargeError):
             if not is_image(self._body):
                 raise

@@ -1,6 +1,6 @@
 """The Open Inference Protocol, as Triton, KServe and MLServer speak it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import Any
 from urllib.parse import urlencode
@@ -10,7 +10,7 @@ from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Array, MethodSpec, Values
 from modelpool.service.dialects.call import JSON_TYPE, Call, Reply, Target
 from modelpool.service.dialects.classification import top_classes
-from modelpool.service.dialects.merging import parse_tensors
+from modelpool.service.dialects.merging import Mergeable, join, parse_tensors
 from modelpool.service.dialects.options import set_from_query, set_option
 from modelpool.service.dialects.v2_inputs import read_bare, read_listed, refuse_shared_memory, tensor_parameters
 from modelpool.service.formats.json_reader import ARRAYS, MAX_FIELDS, OBJECTS, JsonDocument, plain
@@ -50,7 +50,7 @@ class V2Call(Call):
             if not length:
                 self._binary = True
                 return
-        document = JsonDocument(self.parsed or text, True)
+        document = JsonDocument(self._merged or text, True)
         fields = document.fields(document.root, "the body", _FIELDS)
         self._listed = document, fields.pop("inputs", None)
         if fields:
@@ -87,10 +87,10 @@ class V2Call(Call):
         set_option(self, "trace", parameters.get("trace"))
         set_option(self, "truncate", parameters.get("truncate"))
 
-    @staticmethod
-    def set_merged_rows(body: Any, rows: int) -> None:
-        for tensor in body["inputs"]:
-            tensor["shape"][0] = rows
+    def merge(self, bodies: Sequence[bytes], parsed: Sequence[Mergeable]) -> None:
+        self._merged = join(parse_tensors, bodies, parsed)
+        for tensor in self._merged.root["inputs"]:
+            tensor["shape"][0] = sum(one[1] for one in parsed)
 
     def can_be_merged(self) -> bool:
         return self._json_length is None and super().can_be_merged()

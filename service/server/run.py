@@ -27,8 +27,8 @@ from modelpool.service.observers import logs
 from modelpool.service.server.app import App
 from modelpool.service.server.banner import banner
 from modelpool.service.settings import Settings
+from modelpool.service.transports.http.batches import Batches
 from modelpool.service.transports.http.connection import Connection
-from modelpool.service.transports.http.turn import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=cast(Any, partial(Connection, app.gateway, Turn(app.gateway))),
+            http=cast(Any, partial(Connection, app.gateway, Batches(app.gateway))),
             ws="none",
             lifespan="on",
             log_config=None,

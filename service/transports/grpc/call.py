@@ -1,6 +1,7 @@
 """Decodes a `ModelInferRequest` and encodes its reply, by the rules of the v2 dialect."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from modelpool.runtime.core.errors import InvalidInputError
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.values import convert
-from modelpool.service.dialects.call import Reply
+from modelpool.service.dialects.call import Reply, Target
+from modelpool.service.dialects.merging import Mergeable
 from modelpool.service.dialects.v2 import V2Call
 from modelpool.service.dialects.v2_inputs import as_input, checked_shape, declared_spec, refuse_shared_memory, whole
-from modelpool.service.formats.raw_tensors import read_raw, write_raw
+from modelpool.service.formats.raw_tensors import DATATYPES, read_raw, write_raw
 from modelpool.service.transports.grpc.messages import message_class, parameters_of
 
 _Request, _Response = message_class("ModelInferRequest"), message_class("ModelInferResponse")
@@ -21,17 +23,67 @@ _Request, _Response = message_class("ModelInferRequest"), message_class("ModelIn
 _CONTENTS = {"BOOL": ("bool", "?"), "FP32": ("fp32", "f4"), "FP64": ("fp64", "f8"), "BYTES": ("bytes", "O")}
 _CONTENTS |= {f"{sign}INT{bits}": (f"{sign}int".lower(), "i8") for sign in ("", "U") for bits in (8, 16, 32)}
 _CONTENTS |= {"INT64": ("int64", "i8"), "UINT64": ("uint64", "u8")}
+_RAW_SIZES = {
+    DATATYPES[name]: np.dtype(name).itemsize for name in DATATYPES if name not in ("string", "bytes", "bfloat16")
+}
 
 
 class GrpcCall(V2Call):
     is_raw = True
+    seconds_left: float | None = None
+    """Until the call's own deadline."""
+    _request: Any = None
 
-    def __init__(self, body: bytes, seconds_left: float | None) -> None:
-        self.size, self._body, self._seconds_left = len(body), body, seconds_left
+    def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
+        self.size, self._body = len(body), body
+
+    @staticmethod
+    def parse_for_merging(text: bytes) -> Mergeable:
+        """Its form is the message itself, less its id and its rows."""
+        try:
+            request = _Request.FromString(text)
+        except DecodeError:
+            raise ValueError from None
+        own_id, raw, (rows,) = request.id, [*request.raw_input_contents], {one.shape[0] for one in request.inputs}
+        request.ClearField("id")
+        request.ClearField("raw_input_contents")
+        contents: list[Any] = []
+        for at, tensor in enumerate(request.inputs):
+            if raw:
+                contents.append(raw[at])
+                count = len(raw[at]) / _RAW_SIZES[tensor.datatype]
+            else:
+                ((field, values),) = tensor.contents.ListFields()
+                contents.append((field.name, [*values]))
+                count = len(values)
+                tensor.ClearField("contents")
+            if count != math.prod(tensor.shape) or rows < 1:
+                raise ValueError
+            tensor.shape[0] = 0
+        if len(raw) not in (0, len(contents)):
+            raise ValueError
+        return (request.SerializeToString(deterministic=True), bool(raw)), rows, own_id, contents
+
+    def merge(self, bodies: Sequence[bytes], parsed: Sequence[Mergeable]) -> None:
+        self._request = request = _Request.FromString(bodies[0])
+        for at, tensor in enumerate(request.inputs):
+            tensor.shape[0], contents = sum(one[1] for one in parsed), [one[3][at] for one in parsed]
+            if request.raw_input_contents:
+                request.raw_input_contents[at] = b"".join(contents)
+            else:
+                for field, values in contents[1:]:
+                    getattr(tensor.contents, field).extend(values)
+
+    def can_be_merged(self) -> bool:
+        return not (self.trace or self.options)
+
+    def write_own_reply(self, body: Any, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply:
+        self._id = body
+        return self.write_reply(model, method, outputs, None)
 
     def read_options(self) -> None:
         try:
-            self._request = request = _Request.FromString(self._body)
+            self._request = request = self._request or _Request.FromString(self._body)
         except DecodeError as error:
             raise InvalidInputError("the message is not a ModelInferRequest") from error
         self._body, self._id = b"", request.id
@@ -41,8 +93,8 @@ class GrpcCall(V2Call):
             self._read_parameters(parameters_of(request))
         if request.outputs:
             self._read_outputs((output.name, parameters_of(output)) for output in request.outputs)
-        if self._seconds_left is not None:
-            self.timeout = min(self.timeout or math.inf, max(self._seconds_left, 1e-6))
+        if self.seconds_left is not None:
+            self.timeout = min(self.timeout or math.inf, max(self.seconds_left, 1e-6))
 
     def input_names(self) -> list[str]:
         return [tensor.name for tensor in self._request.inputs]

@@ -26,13 +26,10 @@ from modelpool.runtime.core.errors import (
     TooLargeError,
 )
 from modelpool.service.access.byte_budget import SMALL
-from modelpool.service.dialects.call import Reply
-from modelpool.service.errors import GRPC_CODES, CallerLeftError, status_of
+from modelpool.service.errors import GRPC_CODES, status_of
 from modelpool.service.inference import open_inference
-from modelpool.service.inference.infer import infer
 from modelpool.service.inference.state import Service
-from modelpool.service.observers.record import Record
-from modelpool.service.transports.grpc.call import GrpcCall
+from modelpool.service.transports.grpc.batches import Batches, GrpcRequest
 from modelpool.service.transports.grpc.connections import MAX_CALLS, Connections
 from modelpool.service.transports.grpc.messages import POOL, SERVICE, message_class, parameters_of
 from modelpool.service.transports.grpc.reads import MessageReader
@@ -90,13 +87,13 @@ async def start(service: Service) -> int:
 class _Calls:
     def __init__(self, service: Service, connections: Connections) -> None:
         self._service, self._keys, self._connections = service, service.keys, connections
-        self._reader = MessageReader(service.settings, connections)
+        self._reader, self._batches = MessageReader(service.settings, connections), Batches(service)
         self._reflection = reflection.aio.ReflectionServicer([SERVICE.full_name, _HEALTH_SERVICE], POOL)
         self._reflection_slots = asyncio.Semaphore(_MAX_REFLECTION_CALLS)
 
     async def handle(self, name: str, _: object, context: Any) -> bytes:
         headers = {key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str}
-        record = Record("gRPC", f"/{SERVICE.full_name}/{name}", b"", headers, None)
+        record = GrpcRequest("gRPC", f"/{SERVICE.full_name}/{name}", b"", headers, None)
         record.is_inference = name == "ModelInfer"
         try:
             if self._service.keeps_details or self._service.settings.access_log:
@@ -184,22 +181,12 @@ class _Calls:
         finally:
             timer.cancel()
 
-    async def _infer(self, record: Record, context: Any) -> bytes:
-        answer: asyncio.Future[Reply | Exception] = asyncio.get_running_loop().create_future()
+    async def _infer(self, request: GrpcRequest, context: Any) -> bytes:
         if (message := await self._reader.read(context)) is None:
             raise InvalidInputError("the call has no message")
-        call = GrpcCall(message, context.time_remaining())
-        del message  # the call frees it once it is parsed
-        inference = infer(
-            self._service, call, record, lambda result: None if answer.done() else answer.set_result(result)
-        )
-        try:
-            result = await answer
-        finally:
-            inference.end(CallerLeftError())
-        if isinstance(result, Exception):
-            raise result
-        return result[1]
+        request.body, request.seconds_left = message, context.time_remaining()
+        del message
+        return await self._batches.infer(request)
 
     async def _answer(self, name: str, context: Any) -> bytes:
         request = await self._read_unary(context, message_class(f"{name}Request"))

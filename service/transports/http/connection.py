@@ -15,10 +15,10 @@ from uvicorn.server import ServerState
 from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.routes import Match, match_route
 from modelpool.service.transports.http.base_connection import BaseConnection, Request
+from modelpool.service.transports.http.batches import Batches
 from modelpool.service.transports.http.cycle import Cycle
 from modelpool.service.transports.http.direct import Direct
 from modelpool.service.transports.http.gateway import Gateway
-from modelpool.service.transports.http.turn import Turn
 
 MAX_HEAD_BYTES = 64 * 1024
 _NOT_HTTP = 400, "invalid_input", "the request is not valid HTTP/1.1"
@@ -34,9 +34,9 @@ class _Url(NamedTuple):
 class Connection(BaseConnection):
     """uvicorn makes one for each socket. httptools calls the `on_` methods."""
 
-    def __init__(self, gateway: Gateway, turn: Turn, config: Config, server_state: ServerState, **_: Any) -> None:
+    def __init__(self, gateway: Gateway, batches: Batches, config: Config, server_state: ServerState, **_: Any) -> None:
         super().__init__(gateway, server_state)
-        self._start = turn.add
+        self._start = batches.add
         self._url: list[bytes] = []
         self._fields: dict[bytes, bytes] = {}
         # Methods of ours would cost a tenth of a small request.

@@ -1,40 +1,28 @@
-"""Gathers the small requests that arrive in one turn of the event loop, so that they go on as batches."""
+"""Lets direct requests in, and sends the replies of those that were answered together."""
 
-import asyncio
 from collections.abc import Sequence
 
 from modelpool.service.dialects.call import JSON_TYPE, Reply
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.formats.compression import is_worth_compressing
-from modelpool.service.inference.batches import LARGEST_MERGED, infer_all
+from modelpool.service.inference.turn import Turn
 from modelpool.service.transports.http.direct import Direct
 from modelpool.service.transports.http.gateway import Gateway, as_headers
 
 _ONLY_JSON = [JSON_TYPE]
-_FULL = 32
 
 
-class Turn:
+class Batches:
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._requests: list[Direct] = []
-        self._is_due = False
-        self._expects_company = False
-        """Whether the last turn brought several requests. If not, a request need not wait for others."""
+        self._gateway, self._turn = gateway, Turn(gateway.service, self)
 
     def add(self, request: Direct) -> None:
         try:
             self._gateway.admit(request)
         except Exception as error:  # noqa: BLE001 - every failure gets the one error shape
             self._gateway.respond(request, error)
-            return
-        if (self._is_due or self._expects_company) and len(request.body) <= LARGEST_MERGED:
-            self._requests.append(request)
         else:
-            self.infer_alone(request)
-        if not self._is_due:
-            self._is_due = True
-            asyncio.get_running_loop().call_soon(self._end)
+            self._turn.add(request)
 
     def infer_alone(self, request: Direct) -> None:
         try:
@@ -77,15 +65,3 @@ class Turn:
         # Writes come last and together, since each one leaves the processor's caches cold.
         for transport, message in messages:
             transport.write(message)
-
-    def _end(self, waiting: int = 0) -> None:
-        """While each look at the sockets brings more, it looks again, since a batch costs as much as ten requests."""
-        if waiting < len(self._requests) < _FULL and len(self._requests) > 1:
-            asyncio.get_running_loop().call_soon(self._end, len(self._requests))
-            return
-        requests, self._requests, self._is_due = self._requests, [], False
-        self._expects_company = len(requests) > self._expects_company
-        if len(requests) == 1:
-            self.infer_alone(requests[0])
-        elif requests:
-            infer_all(self._gateway.service, self, requests)
