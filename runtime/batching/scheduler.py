@@ -93,18 +93,20 @@ class Scheduler:
             if (work := claimant.start()).give_way:
                 self._giving_way.add(work.give_way)
             if work.await_elsewhere:
-                work.await_elsewhere(partial(self._launch, claimant, work, cpus, self._clock()))
+                work.await_elsewhere(partial(self._resume, claimant, work, cpus, self._clock()))
             else:
-                self._launch(claimant, work, cpus, self._clock(), False)
+                self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
 
-    def _launch(self, claimant: Claimant, work: Work, cpus: int, started: float, ends_at_once: bool) -> None:
+    def _resume(self, claimant: Claimant, work: Work, cpus: int, started: float, ends_at_once: bool) -> None:
+        claimant.usage += cpus * (self._clock() - started)
         if ends_at_once:
             work.run()
-            self._finish(claimant, work, cpus, self._clock() - started)
+            self._finish(claimant, work, cpus, 0)
         else:
-            self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus, started)
+            self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
 
-    def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int, started: float) -> None:
+    def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int) -> None:
+        started = self._clock()
         work.run()
         ended = claimant, work, cpus, self._clock() - started
         try:

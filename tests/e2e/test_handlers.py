@@ -45,6 +45,19 @@ def predict(order: str) -> dict:
         raise KeyError("a secret")
     return {"echo": order}
 """
+BRIEF = """
+import os, time
+
+def predict(orders: list[str]) -> dict:
+    with open(os.environ["CALLERS"], "a") as file:
+        print(*orders, file=file)
+    time.sleep({"hang": 99, "dawdle": 0.4}.get(orders[0], 0))
+    if orders == ["crash"]:
+        os._exit(3)
+    if orders == ["refuse"]:
+        raise ValueError("not that")
+    return {"echo": orders, "count": len(orders)}
+"""
 OBJECTS = """
 from pydantic import BaseModel
 
@@ -107,6 +120,9 @@ def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("handlers")
     around(home / "one", 1)
     write(around(home / "ten", 10) / "handler.py", "\ufeff" + AROUND.replace("\n", "\r\n"))
+    write(around(home / "apart", 1) / "model.toml", "isolate = true")
+    write(home / "brief/handler.py", BRIEF)
+    write(home / "brief/model.toml", "timeout = 1\nclones = 2")
     write(home / "mischief/handler.py", MISCHIEF)
     write(home / "mischief/model.toml", "clones = 2")
     write(home / "rules/handler.py", RULES)
@@ -116,7 +132,9 @@ def server(tmp_path_factory):
     write(tasks.image_classifier(home / "see") / "handler.py", ON_A_TASK)
     models.save(models.build(DOUBLE), home / "lone.onnx")
     write(home / "lone.handler.py", "import numpy as np\ndef before(x: np.ndarray):\n    x += 1\n    return {'x': x}")
-    with serving(home, "--trust-models", "--cpus", "2") as server:
+    callers = tmp_path_factory.mktemp("callers") / "log"
+    with serving(home, "--trust-models", "--cpus", "2", env={"CALLERS": str(callers)}) as server:
+        server.callers = callers
         yield server
 
 
@@ -187,12 +205,15 @@ def test_objects_go_in_and_out(server):
     assert_error(server.predict("objects", [{"item": "tea"}]), 400, "0.count: Field required")
 
 
-def test_the_model_is_batched_between_the_functions(server):
+@pytest.mark.parametrize(("model", "is_batched"), [("one", False), ("apart", True)])
+def test_the_model_is_batched_between_the_functions_unless_the_worker_runs_it(server, model, is_batched):
     requests = [{"amount": [number], "country": ["x"]} for number in range(40)]
+    before = server.metric("modelpool_batch_size_sum", model=model)
     for _ in range(4):
-        assert [one["gain"] for one in server.at_once("one", requests)] == [[7 * number + 2] for number in range(40)]
-    assert server.meta("one")["pool"]["largest_batch"] > 1
-    trace = server.get(f"/traces/{server.predict('one', ROW, trace=True).json()['trace_id']}").json()
+        assert [one["gain"] for one in server.at_once(model, requests)] == [[7 * number + 2] for number in range(40)]
+    assert (server.meta(model)["pool"]["largest_batch"] > 1) == is_batched
+    assert server.metric("modelpool_batch_size_sum", model=model) == before + 160
+    trace = server.get(f"/traces/{server.predict(model, ROW, trace=True).json()['trace_id']}").json()
     assert [one["name"] for one in trace["stages"] if "queue" not in one["name"]] == [
         "decode",
         "before",
@@ -216,6 +237,21 @@ def test_a_failure_harms_no_other_request(server, order):
     )
     assert {"crash": "exit status 3", "exit": "SystemExit", "raise": 'handler.py", line 13'}[order] in server.log
     assert "heard" in server.log
+
+
+@pytest.mark.parametrize(
+    ("order", "code"),
+    [("crash", "internal"), ("refuse", "invalid_input"), ("hang", "deadline_exceeded"), ("dawdle", None)],
+)
+def test_each_of_a_batch_of_calls_runs_once_and_has_its_own_outcome(server, order, code):
+    orders = [[order] if number == 5 else [f"n{number}"] * (1 + number % 3) for number in range(14)]
+    for _ in range(6):  # until calls are known to be brief again
+        server.at_once("brief", [["warm"]] * 30)
+    server.callers.write_text("")
+    replies = server.at_once("brief", orders)
+    assert replies.pop(5).get("code") == code
+    assert replies == [{"echo": one, "count": len(one)} for one in orders if one != [order]]
+    assert sorted(server.callers.read_text().splitlines()) == sorted(map(" ".join, orders))
 
 
 def test_a_hang_ends_at_the_deadline_and_holds_up_nobody(server):

@@ -116,6 +116,7 @@ class Server(httpx.Client):
 
     def at_once(self, model, requests):
         """The outputs, or the errors, for inputs that the server finds waiting all together."""
+        key = {name: value for name, value in self.headers.items() if name == "authorization"}
         with ExitStack() as stack:
             connections = [stack.enter_context(self.sending("/nothing", b"{}")) for _ in requests]
             for connection in connections:
@@ -123,7 +124,7 @@ class Server(httpx.Client):
             self.process.send_signal(signal.SIGSTOP)
             for connection, inputs in zip(connections, requests, strict=True):
                 body = json.dumps({"inputs": inputs}, default=np.ndarray.tolist).encode()
-                connection.request("POST", f"/models/{model}/predict", body)
+                connection.request("POST", f"/models/{model}/predict", body, key)
             self.process.send_signal(signal.SIGCONT)
             replies = [json.load(connection.getresponse()) for connection in connections]
         return [reply.get("outputs", reply) for reply in replies]

@@ -60,6 +60,15 @@ class Connection(BaseConnection):
         self._last_read = size = len(data)
         self._bytes_without_progress += size
         self._bytes_unmeasured += size
+        if not self._parse(data):
+            return
+        if self._bytes_without_progress > MAX_HEAD_BYTES:
+            self._refuse(_TOO_LONG)
+        elif self._incoming is not None or len(self._requests) > 1:
+            self._advance()
+
+    def _parse(self, data: bytes | memoryview) -> bool:
+        """Returns whether it was valid."""
         while data:
             try:
                 self._parser.feed_data(data)
@@ -68,11 +77,8 @@ class Connection(BaseConnection):
                 data = memoryview(data)[upgrade.args[0] :] if self._ignore_upgrade() else b""
             except httptools.HttpParserError as error:
                 self._refuse(_TOO_LONG if isinstance(error.__context__, OverflowError) else _NOT_HTTP)
-                return
-        if self._bytes_without_progress > MAX_HEAD_BYTES:
-            self._refuse(_TOO_LONG)
-        elif self._incoming is not None or len(self._requests) > 1:
-            self._advance()
+                break
+        return not self._refusal
 
     def on_headers_complete(self) -> None:
         parser, fields, url = self._parser, self._fields, b"".join(self._url)
@@ -129,10 +135,8 @@ class Connection(BaseConnection):
 
     def _ignore_upgrade(self) -> bool:
         """Java's client offers HTTP/2 this way. The parser stops at the offer, so parse the head again without it."""
-        verb, headers = (
-            self._parser.get_method(),
-            [pair for pair in self._fields.items() if pair[0].lower() != b"upgrade"],
-        )
+        verb = self._parser.get_method()
+        headers = [pair for pair in self._fields.items() if pair[0].lower() != b"upgrade"]
         if verb == b"CONNECT":
             self._refuse((400, "invalid_input", "this server is not a proxy"))
             return False
@@ -140,10 +144,7 @@ class Connection(BaseConnection):
         self._parser = httptools.HttpRequestParser(self)
         self._url.clear()
         self._fields.clear()
-        last_read = self._last_read
-        self.data_received(head)
-        self._last_read, self._bytes_unmeasured = last_read, self._bytes_unmeasured + last_read
-        return not self._refusal
+        return self._parse(head)
 
 
 @lru_cache(maxsize=256)
