@@ -107,6 +107,32 @@ def test_the_standard_sampler_decides(home):
     assert all(len(receiver.children(root.span_id)) == 4 for root in roots)
 
 
+@pytest.mark.parametrize(("sampler", "expected"), [("always_on", 2), ("traceidratio", 1), ("parentbased_always_on", 0)])
+def test_only_a_parent_based_sampler_follows_a_caller_that_is_not_sampled(home, sampler, expected):
+    with exporting(home, OTEL_TRACES_SAMPLER=sampler, OTEL_TRACES_SAMPLER_ARG="0.5") as (server, receiver):
+        for parent in (f"{TRACE[:16]}{'1' * 16}-{PARENT}-00", f"{TRACE[:16]}{'e' * 16}-{PARENT}-00"):
+            server.post("/models/m/predict", json={"inputs": [[1, 1]]}, headers={"traceparent": f"00-{parent}"})
+        server.post(
+            "/models/m/predict", json={"inputs": [[1, 1]]}, headers={"traceparent": f"00-{'2' * 32}-{'3' * 16}-01"}
+        )
+        eventually(lambda: receiver.children(bytes.fromhex("3" * 16)))
+    assert sum(span.parent_span_id.hex() == PARENT for span in receiver.spans) == expected
+
+
+def test_each_request_of_a_batch_has_its_handlers_steps(tmp_path):
+    models.save(models.scale(2), tmp_path / "m/model.onnx")
+    (tmp_path / "m/handler.py").write_text(
+        "def before(x: list[list[float]]): return {'x': x}\ndef after(y): return {'y': y}"
+    )
+    with exporting(tmp_path / "m", MODELPOOL_TRUST_MODELS="1") as (server, receiver):
+        for _ in range(2):
+            server.at_once("m", [[[1, 1]]] * 6)
+        eventually(lambda: sum(span.name == "encode" for span in receiver.spans) == 12)
+    steps = [receiver.children(span.span_id) for span in receiver.spans if span.name == "run"]
+    assert [[*one] for one in steps if one] == [["before", "run", "after"]] * 12
+    assert len({one["before"].start_time_unix_nano // 10_000 for one in steps if one}) > 6
+
+
 def test_a_collector_that_is_away_costs_no_request(home):
     with serving(
         home, "--shutdown-grace", 0, env={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}

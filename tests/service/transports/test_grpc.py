@@ -1,6 +1,7 @@
 """gRPC follows the rules that HTTP does. tests/service/dialects has Triton's and KServe's own clients."""
 
 import json
+import random
 import signal
 import socket
 import sys
@@ -104,6 +105,36 @@ def test_typed_contents_come_back_whole(infer, model):
 def test_an_error_has_its_code_and_its_cause(infer, message, code, cause):
     got, details = refusal(infer, message)
     assert (got, cause in details) == (code, True), details
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_calls_that_arrive_together_get_what_they_get_alone(server, infer, seed):
+    choices = random.Random(seed)
+
+    def message(number):
+        rows, is_wrong = choices.choice([1, 1, 2]), choices.random() < 0.1
+        width = choices.choice([63, 64]) if is_wrong else 64
+        values = [choices.randrange(17) for _ in range(rows * width - (is_wrong and width == 64))]
+        one = request("forest", "FP32", "fp32_contents", values, "X", [rows, width])
+        one.id = f"call {number}"
+        if choices.random() < 0.5:
+            one.inputs[0].ClearField("contents")
+            one.raw_input_contents.append(np.float32(values).tobytes())
+        if choices.random() < 0.2:
+            one.outputs.add(name=choices.choice(["label", "nothing"]))
+        return one
+
+    def outcome(call):
+        return (call.code(), call.details()) if call.exception() else call.result()
+
+    messages = [*map(message, range(150))]
+    expected = [outcome(infer.future(one)) for one in messages]
+    runs = server.metric("modelpool_batch_size_count", model="forest")
+    server.process.send_signal(signal.SIGSTOP)
+    calls = [*map(infer.future, messages)]
+    server.process.send_signal(signal.SIGCONT)
+    assert [*map(outcome, calls)] == expected
+    assert server.metric("modelpool_batch_size_count", model="forest") - runs < 100
 
 
 def test_tasks_handlers_and_pipelines(server, infer):

@@ -1,8 +1,11 @@
 """Models and inputs that are easy to get wrong, on one server, against the libraries called directly."""
 
+import json
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import lightgbm
 import mlflow
@@ -27,6 +30,7 @@ from modelpool.runtime import LoadError, load
 from support import own_code
 from support.server import assert_error
 from support.shelf import assert_close
+from support.wire import connected, request
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.random((300, 2)).round(6)
@@ -79,6 +83,63 @@ def test_a_lightgbm_file_that_is_cut_short_is_refused(tmp_path, kept):
     (tmp_path / "cut.txt").write_text("".join(text.partition("end of parameters")[:2]) + kept)
     with pytest.raises(LoadError, match=r"not a whole|cut short"):
         load(tmp_path / "cut.txt")
+
+
+DAMAGE = """
+import pathlib, random, re, sys
+from modelpool.runtime import ModelpoolError, load
+
+text, choices, refused = pathlib.Path(sys.argv[1]).read_text(), random.Random(0), 0
+numbers = [found.span() for found in re.finditer(r"(?<=[= :])-?\\d+(?=\\s)", text.partition("end of trees")[0])]
+for start, end in choices.choices(numbers, k=int(sys.argv[2])):
+    other = choices.choice(["", "0", "1", "2", "-1", "-9", "7", "99999999", "x", "1 1"])
+    try:
+        with load((text[:start] + other + text[end:]).encode(), engine="lightgbm") as program:
+            program.predictor().run({"plan": ["basic", "pro", None] * 9, "spend": [n / 27 for n in range(27)]})
+    except ModelpoolError:
+        refused += 1
+print(refused)
+"""
+
+
+@pytest.mark.parametrize("options", [{"objective": "multiclass", "num_class": 3}, {"linear_tree": True}])
+def test_a_damaged_lightgbm_file_never_crashes_or_hangs_the_server(tmp_path, options):
+    options |= {"verbose": -1, "num_leaves": 4, "min_data_per_group": 5}
+    lightgbm.train(options, lightgbm.Dataset(CODED, PRICE // 2), 2).save_model(path := tmp_path / "model.txt")
+    assert 50 < int(subprocess.check_output([sys.executable, "-c", DAMAGE, path, "300"], timeout=100).split()[-1]) < 300
+
+
+def test_each_request_of_a_batch_counts_its_own_unseen_values(shelf):
+    name = shelf.file(lightgbm.LGBMRegressor(**LIGHT).fit(CODED, PRICE).booster_, "txt")
+    plans = [["basic"], ["gold", "pro", "tin"], ["pro", "pro"], ["gold"]] * 3
+    bodies = [json.dumps({"instances": [{"plan": plan, "spend": 1} for plan in one]}).encode() for one in plans]
+    with ExitStack() as stack:
+        wires = [stack.enter_context(connected(shelf.server)) for _ in bodies]
+        for _ in range(3):
+            shelf.server.process.send_signal(signal.SIGSTOP)
+            for wire, body in zip(wires, bodies, strict=True):
+                wire.send(request(f"/models/{name}/predict", body))
+            shelf.server.process.send_signal(signal.SIGCONT)
+            replies = [wire.whole_reply() for wire in wires]
+            assert [one[1].get("x-unseen") for one in replies] == [None, "plan=2", None, "plan=1"] * 3
+    assert [json.loads(one[2]).get("unseen") for one in replies[:2]] == [None, {"plan": 2}]
+    assert shelf.server.meta(name)["pool"]["largest_batch"] > 1
+
+
+@pytest.mark.parametrize("form", ["instances", "dataframe_split", "csv"])
+def test_a_table_of_many_parts_keeps_its_rows_in_order(shelf, form):
+    model = lightgbm.LGBMRegressor(**LIGHT).fit(CODED, PRICE)
+    table = CODED.sample(20_000, replace=True, random_state=0).reset_index(drop=True).reset_index(names="id")
+    body = {
+        "instances": {"json": {"instances": table.to_dict("records")}},
+        "dataframe_split": {"json": {"dataframe_split": table.to_dict("split")}},
+        "csv": {"content": table.to_csv(index=False), "headers": {"content-type": "text/csv"}},
+    }[form]
+    outputs = shelf.server.post(f"/models/{shelf.file(model.booster_, 'txt')}/predict?keep=id", **body).json()[
+        "outputs"
+    ]
+    assert [*map(int, outputs["id"])] == [*range(20_000)]
+    np.testing.assert_allclose(outputs["prediction"], model.predict(table.drop(columns="id")))
 
 
 @pytest.mark.parametrize("kind", ["encoder", "after_own_step", "after_own_array", "histogram", "lightgbm", "xgboost"])
