@@ -6,6 +6,7 @@ from modelpool.runtime.core.errors import LoadError
 
 # A feature's values, if they are categories or may be an ordered category's codes.
 _MAYBE_CODES = re.compile(r"^feature_infos=(?:.* )?(?:-?\d+(?::|\s)|\[0:\d+\])", re.MULTILINE)
+_SIZES = ("max_feature_idx", "num_class", "num_tree_per_iteration")
 _FOR_EACH_SPLIT = ("split_feature", "threshold", "decision_type", "left_child", "right_child")
 
 
@@ -15,10 +16,12 @@ def checked(text: str) -> str:
     head, *trees = text.partition("\nend of trees")[0].split("\nTree=")
     try:
         header = _fields(head)
-        classes = {*header["num_class"], *header["num_tree_per_iteration"], *re.findall(r" num_class:(\S*)", head)}
-        features, (outputs,) = int(*header["max_feature_idx"]) + 1, map(int, classes)
-        is_sound = outputs > 0 and len(trees) % outputs == 0 and len(header.get("tree_sizes", trees)) == len(trees)
-        is_sound = is_sound and all(_is_a_tree(_fields(tree), features) for tree in trees)
+        (last_feature,), (outputs,), (trees_a_round,) = (map(int, header[name]) for name in _SIZES)
+        stated = {*map(int, re.findall(r" num_class:(\S*)", head))}
+        is_sound = outputs > 0 and stated | {trees_a_round} == {outputs} and len(trees) % outputs == 0
+        is_sound = is_sound and len(header.get("tree_sizes", trees)) == len(trees)
+        is_sound = is_sound and header.get("objective", ["none"])[0].isidentifier()
+        is_sound = is_sound and all(_is_a_tree(_fields(tree), last_feature + 1) for tree in trees)
     except (ValueError, LookupError, TypeError):
         is_sound = False
     if not is_sound:
