@@ -14,7 +14,7 @@ from benchmarks import HERE, platform_loads, race, report, tables_and_python, te
 from benchmarks.contenders import CONTENDERS, Contender, modelpool
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment
-from benchmarks.loads import LOADS, engine_call, expected_outputs, inputs_for, model_path
+from benchmarks.loads import LOADS, engine_call, expected_outputs, model_path, varied
 from benchmarks.process import CORES, free_port, running
 from benchmarks.race import ENGINE_ALONE
 from benchmarks.tuned import tuned_copy
@@ -47,7 +47,7 @@ def launch(contender: Contender, load_name: str, setting: str, model: Path):
 def measure(contender: Contender, load_name: str, setting: str, seconds: int) -> dict[str, float]:
     load = LOADS[load_name]
     path, style = contender.binary if load.binary else contender.json
-    message, expected = style(inputs_for(load.model)), expected_outputs(load.model)
+    messages, expected = varied(load.model, style), expected_outputs(load.model)
     model, note, tolerance = model_path(load.model), None, 1e-4
     if contender.tolerance:
         model, note = tuned_copy(
@@ -55,15 +55,15 @@ def measure(contender: Contender, load_name: str, setting: str, seconds: int) ->
         )
         tolerance = contender.tolerance * max(abs(array).max() for array in expected.values())
     with launch(contender, load_name, setting, model) as server:
-        answer = server.first_answer(path, message)
+        answer = server.first_answer(path, messages[0])
         start_s = time.monotonic() - server.started
         if contender.runs_model:
             wire.check_outputs(answer, expected, tolerance)
         server.settle()
-        server.wrk(path, message, load.connections, 1)
+        server.wrk(path, messages, load.connections, 1)
         server.settle()
         cpu = server.cpu_seconds()
-        result = server.wrk(path, message, load.connections, seconds)
+        result = server.wrk(path, messages, load.connections, seconds)
         cpu, pss_mb = server.cpu_seconds() - cpu, server.pss_mb()
     if result["non_2xx"] or result["socket_errors"]:
         raise RuntimeError(f"requests failed under load: {result}")

@@ -100,9 +100,8 @@ PEERS = {
 CONTENDERS = {
     "modelpool": modelpool(),
     "modelpool-v2": replace(modelpool(), json=V2, binary=V2_BINARY, settings="1 - - - 1"),
-    "modelpool-key": replace(
-        modelpool(), json=("/predict", wire.with_key), settings="1 - - - -", env={"MODELPOOL_API_KEY": wire.KEY}
-    ),
+    "modelpool-v1": replace(modelpool(), json=("/v1/models/model:predict", wire.instances), settings="1 - - - -"),
+    "modelpool-invocations": replace(modelpool(), json=("/invocations", wire.instances), settings="1 - - - -"),
     "modelpool-tuned": replace(
         modelpool(),
         environment="modelpool-openvino",

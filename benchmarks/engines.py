@@ -23,14 +23,14 @@ def prepare(path: Path):
 
 
 def compare(path: Path) -> str:
-    served, direct, message = [], [], wire.npy({"x": ROWS})
+    served, direct, messages = [], [], [wire.npy({"x": ROWS + shift}) for shift in range(8)]
     with modelpool(path, "--trust-models", program=Path(sys.executable).with_name("modelpool")) as server:
-        (answer,) = wire.read_outputs(server.answer("/predict", message)).values()
+        (answer,) = wire.read_outputs(server.answer("/predict", messages[0])).values()
         np.testing.assert_allclose(answer, prepare(path)().ravel(), rtol=1e-3, atol=1e-4)
-        server.wrk("/predict", message, 2 * CORES, 1)
+        server.wrk("/predict", messages, 2 * CORES, 1)
         for _ in range(RUNS):
             server.settle()
-            result = server.wrk("/predict", message, 2 * CORES, SECONDS)
+            result = server.wrk("/predict", messages, 2 * CORES, SECONDS)
             served.append((result["requests"] - result["non_2xx"]) / result["seconds"])
             direct.append(calls_a_second(partial(prepare, path), SECONDS))
         engine = server.json("/models")["models"][0]["engine"]

@@ -9,7 +9,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks import wire
-from benchmarks.loads import inputs_for, model_path
+from benchmarks.loads import model_path, varied_inputs
 from benchmarks.process import modelpool
 
 RUNS, SECONDS = 3, 2
@@ -17,13 +17,13 @@ RUNS, SECONDS = 3, 2
 
 def under_load(rows: int, connections: int, copies: int) -> tuple[float, float, float]:
     """CPU milliseconds a request, MB of memory, and seconds until ready."""
-    message = wire.native({"X": np.repeat(inputs_for("forest")["X"], rows, 0)})
+    messages = [wire.native({"X": np.repeat(one["X"], rows, 0)}) for one in varied_inputs("forest")[: 4 + 2000 // rows]]
     with tempfile.TemporaryDirectory() as folder:
         for index in range(copies):
             shutil.copy(model_path("forest"), Path(folder, f"m{index}.onnx"))
         with modelpool(folder) as server:
             start_s, cpu = time.monotonic() - server.started, server.cpu_seconds()
-            result = server.wrk("/models/m0/predict", message, connections, SECONDS)
+            result = server.wrk("/models/m0/predict", messages, connections, SECONDS)
             if result["non_2xx"] or result["socket_errors"]:
                 raise RuntimeError(f"requests failed under load: {result}")
             return 1e3 * (server.cpu_seconds() - cpu) / result["requests"], server.pss_mb(), start_s

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -9,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import BUILD, HERE
+from benchmarks.wire import Message, Tensors
 
+_VARIANTS = {"forest": 20_000, "minilm": 1000, "resnet50": 8}
 EXPORTERS = ["torch==2.13.0", "transformers", "scikit-learn", "skl2onnx"]
 
 
@@ -40,18 +43,29 @@ def model_path(name: str) -> Path:
     return path
 
 
-def tokens(rows: int, length: int) -> dict[str, np.ndarray]:
-    ids = np.random.default_rng(0).integers(1000, 20000, (rows, length))
+def tokens(rows: int, length: int, seed: int = 0) -> dict[str, np.ndarray]:
+    ids = np.random.default_rng(seed).integers(1000, 20000, (rows, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def inputs_for(model: str) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(0)
+def inputs_for(model: str, seed: int = 0) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(seed)
     if model == "forest":
-        return {"X": random.integers(0, 17, (1, 64)).astype(np.float32)}
+        return {"X": (random.integers(0, 65, (1, 64)) / 4).astype(np.float32)}
     if model == "minilm":
-        return tokens(1, 32)
+        return tokens(1, 32, seed)
     return {"pixel_values": random.standard_normal((1, 3, 224, 224), dtype=np.float32)}
+
+
+@cache
+def varied_inputs(model: str) -> list[dict[str, np.ndarray]]:
+    """The first is the one whose answer is checked."""
+    return [inputs_for(model, seed) for seed in range(_VARIANTS[model])]
+
+
+@cache
+def varied(model: str, style: Callable[[Tensors], Message]) -> list[Message]:
+    return [*map(style, varied_inputs(model))]
 
 
 def engine_outputs(path: Path, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,9 +1,12 @@
-"""gRPC against its peers, and what a shadow, spans and the payload log cost the callers."""
+"""gRPC against its peers, and what a key, a trial, spans and the payload log cost the callers."""
 
 import json
 import shutil
+from dataclasses import replace
 from functools import cache, partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 
@@ -11,8 +14,8 @@ from benchmarks import BUILD, wire
 from benchmarks.contenders import CONTENDERS
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment, modelpool_packages
-from benchmarks.loads import LOADS, engine_call, expected_outputs, inputs_for, model_path
-from benchmarks.process import CORES, free_port
+from benchmarks.loads import LOADS, engine_call, expected_outputs, model_path, varied, varied_inputs
+from benchmarks.process import CORES, HOST
 from benchmarks.race import Entrant, Race
 from modelpool.service.transports.grpc.messages import message_class
 
@@ -22,12 +25,12 @@ INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 def grpc_race(name: str) -> Race:
     load = LOADS[name]
-    ((input_name, array),), (last, expected) = (
-        inputs_for(load.model).items(),
-        [*expected_outputs(load.model).items()][-1],
-    )
+    last, expected = [*expected_outputs(load.model).items()][-1]
 
-    def message(raw: bool) -> wire.Message:
+    def messages(raw: bool) -> list[wire.Message]:
+        return [message(raw, *one.popitem()) for one in map(dict, varied_inputs(load.model)[:8])]
+
+    def message(raw: bool, input_name: str, array: np.ndarray) -> wire.Message:
         request = message_class("ModelInferRequest")(model_name="model", raw_input_contents=[array.tobytes()] * raw)
         tensor = request.inputs.add(name=input_name, datatype="FP32", shape=array.shape)
         if not raw:
@@ -50,22 +53,35 @@ def grpc_race(name: str) -> Race:
         threads = 1 if load.model == "forest" else CORES // max(1, int(workers))
         env = {key: value.replace("{workers}", workers).replace("{batch}", batch) for key, value in peer.env.items()}
         env |= {"MODEL": str(model_path(load.model)), "WORKERS": workers, "BATCH": batch, "ORT_THREADS": str(threads)}
-        programs, messages = partial(environment, peer.environment, peer.packages), [message(peer_name != "MLServer")]
+        programs, own = partial(environment, peer.environment, peer.packages), messages(peer_name != "MLServer")
         servers[peer_name] = Entrant(
-            programs, peer.command, INFER, read, env | {"GRPC_PORT": "{port2}", "WIRE": "json"}, messages
+            programs, peer.command, INFER, read, env | {"GRPC_PORT": "{port2}", "WIRE": "json"}, own
         )
     alone = partial(calls_a_second, partial(engine_call, load.model, 1)) if load.model == "resnet50" else None
-    return Race(load.connections, [message(True)], expected, servers, alone=alone)
+    return Race(load.connections, messages(True), expected, servers, alone=alone)
 
 
 @cache
-def with_a_candidate(model: str, share: int) -> Path:
-    shutil.rmtree(home := BUILD / f"shadow/{model}-{share}", ignore_errors=True)
+def with_a_candidate(model: str, mode: str, share: float) -> Path:
+    shutil.rmtree(home := BUILD / f"trials/{model}-{mode}-{share}", ignore_errors=True)
     for place in ("1", "candidates/2"):
         (home / place).mkdir(parents=True)
         shutil.copy(model_path(model), home / place / "model.onnx")
-    (home / "model.toml").write_text(f'trial = {{ version = 2, mode = "shadow", share = {share} }}')
+    (home / "model.toml").write_text(f'trial = {{ version = 2, mode = "{mode}", share = {share} }}')
     return home
+
+
+class _Collector(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["content-length"]))
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+
+
+@cache
+def collector() -> int:
+    """The port of one that drops its spans. With none, the exporter would wait, and encode only a few of them."""
+    Thread(target=(server := HTTPServer((HOST, 0), _Collector)).serve_forever, daemon=True).start()
+    return server.server_port
 
 
 def cost_race(model: str, connections: int) -> Race:
@@ -76,16 +92,19 @@ def cost_race(model: str, connections: int) -> Race:
         return Entrant(OURS, command, "/predict", lambda reply: json.loads(reply)["outputs"][name], env)
 
     servers = {
-        "no trial": entrant(str(with_a_candidate(model, 0))),
-        "a shadow at 100%": entrant(str(with_a_candidate(model, 1))),
+        "the model alone": entrant(str(model_path(model))),
+        "a shadow at 100%": entrant(str(with_a_candidate(model, "shadow", 1))),
     }
     if model == "forest":
-        otel = {"OTEL_SDK_DISABLED": "false", "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+        otel = {"OTEL_SDK_DISABLED": "false", "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{HOST}:{collector()}"}
         otel |= {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.01"}
-        servers["spans and the payload log at 1%"] = entrant(
-            f"{with_a_candidate(model, 0)} --payload-log log --payload-sample 0.01", **otel
+        logged, canary = "--payload-log log --payload-sample 0.01", with_a_candidate(model, "canary", 0.05)
+        keyed = partial(replace, messages=varied(model, wire.with_key))
+        servers["a key and a 5% canary"] = keyed(entrant(str(canary), MODELPOOL_API_KEY=wire.KEY))
+        servers["those, with spans and the payload log at 1%"] = keyed(
+            entrant(f"{canary} {logged}", MODELPOOL_API_KEY=wire.KEY, **otel)
         )
-    return Race(connections, [wire.native(inputs_for(model))], expected, servers)
+    return Race(connections, varied(model, wire.native), expected, servers)
 
 
 RACES = {

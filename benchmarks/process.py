@@ -16,6 +16,7 @@ import psutil
 
 from benchmarks import BUILD, HERE
 from benchmarks.environments import environment, modelpool_packages
+from benchmarks.traffic import for_wrk
 from benchmarks.wire import Message
 
 HOST = "127.0.0.1"
@@ -77,11 +78,10 @@ class Server:
             if self.cpu_seconds() - before < 0.035:
                 return
 
-    def wrk(self, path: str, message: Message, connections: int, seconds: int) -> dict[str, float]:
-        (body := self.scratch / "body").write_bytes(message[0])
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", HERE / "post.lua"]
-        headers = [word for header in message[1].items() for word in header]
-        output = subprocess.check_output([*command, f"http://{HOST}:{self.port}{path}", "--", body, *headers])
+    def wrk(self, path: str, messages: Sequence[Message], connections: int, seconds: int) -> dict[str, float]:
+        (file := self.scratch / "requests").write_bytes(b"".join(for_wrk(f"{HOST}:{self.port}", path, messages)))
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", HERE / "requests.lua"]
+        output = subprocess.check_output([*command, f"http://{HOST}:{self.port}", "--", file])
         return json.loads(output.splitlines()[-1])
 
     def kill(self) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks import HERE, http2
 from benchmarks.process import HOST, Server, free_port, running
+from benchmarks.traffic import through_an_ingress
 from benchmarks.wire import Message
 
 ENGINE_ALONE = "engine-alone"
@@ -36,8 +37,6 @@ class Entrant:
 
 @dataclass(frozen=True)
 class Race:
-    """Several messages are each sent once. A single one is repeated by wrk."""
-
     connections: int
     messages: Sequence[Message]
     expected: object
@@ -47,6 +46,8 @@ class Race:
     """In each request."""
     alone: Callable[[int], float] | None = None
     """Items a second with no server, given the seconds to take."""
+    sends_each_once: bool = False
+    """In place of sending them round and round, where their costs differ."""
     is_long: bool = False
     """Whether a turn takes each server over a minute, so that there is only one."""
 
@@ -73,7 +74,7 @@ def send_each(server: Server, path: str, messages: Sequence[Message], connection
 
     with ThreadPoolExecutor(connections) as threads:
         began = time.perf_counter()
-        times = list(threads.map(timed, messages))
+        times = list(threads.map(timed, through_an_ingress(messages, len(messages))))
     p50, p99 = np.percentile(times, [50, 99])
     return {"requests": len(times), "seconds": time.perf_counter() - began, "p50_ms": p50, "p99_ms": p99}
 
@@ -91,14 +92,14 @@ def measure(race: Race, entrant: Entrant, seconds: int) -> dict[str, float]:
         np.testing.assert_allclose(np.ravel(answer), np.ravel(race.expected), atol=entrant.tolerance, rtol=0)
         server.settle()
         if grpc_url:
-            result = http2.load(server, grpc_url, messages[0][0], race.connections, seconds)
-        elif len(messages) > 1:
+            result = http2.load(server, grpc_url, messages, race.connections, seconds)
+        elif race.sends_each_once:
             send_each(server, entrant.path, messages[: max(2, len(messages) // 16)], race.connections)
             result = send_each(server, entrant.path, messages, race.connections)
         else:
-            server.wrk(entrant.path, messages[0], race.connections, 1)
+            server.wrk(entrant.path, messages, race.connections, 1)
             server.settle()
-            result = server.wrk(entrant.path, messages[0], race.connections, seconds)
+            result = server.wrk(entrant.path, messages, race.connections, seconds)
         if result.get("non_2xx") or result.get("socket_errors"):
             raise RuntimeError(f"requests failed under load: {result}")
         return result | {"rps": race.items * result["requests"] / result["seconds"], "pss_mb": server.pss_mb()}

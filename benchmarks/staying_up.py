@@ -75,7 +75,7 @@ def overload(seconds: int = 20) -> None:
 
         def capacity() -> float:
             server.settle()
-            result = server.wrk(path, message, 4, 6)
+            result = server.wrk(path, [message], 4, 6)
             return result["requests"] / result["seconds"]
 
         before, peak = capacity(), 0.0

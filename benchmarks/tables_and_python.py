@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import BUILD, HERE, ROOT, wire
 from benchmarks.contenders import CONTENDERS, INFER, MLSERVER, UVICORN
 from benchmarks.environments import environment, modelpool_packages
-from benchmarks.loads import engine_outputs, expected_outputs, inputs_for, model_path
+from benchmarks.loads import engine_outputs, expected_outputs, model_path, varied, varied_inputs
 from benchmarks.race import Entrant, Race
 from benchmarks.servers.forest_handler import after, before
 
@@ -25,11 +25,11 @@ TABLES = BUILD / "models/tables"
 
 @cache
 def made() -> dict:
-    """A row, and each model's answer to it."""
+    """For each model, rows to send, and its answer to the first."""
     subprocess.run(
         [OURS() / "python", HERE / "make_tables.py", TABLES], check=True, env={"PYTHONPATH": str(ROOT / "tests")}
     )
-    return json.loads((TABLES / "row.json").read_text())
+    return json.loads((TABLES / "rows.json").read_text())
 
 
 def output(name: str):
@@ -37,11 +37,15 @@ def output(name: str):
 
 
 def row_race(file: str) -> Race:
-    row, model = made()["row"], str(TABLES / file)
-    columns = [
-        {"name": name, "shape": [1], "datatype": "BYTES" if isinstance(value, str) else "FP64", "data": [value]}
-        for name, value in row.items()
-    ]
+    rows, model = made()[file]["rows"], str(TABLES / file)
+
+    def as_tensors(row: dict) -> wire.Message:
+        columns = [
+            {"name": name, "shape": [1], "datatype": "BYTES" if isinstance(value, str) else "FP64", "data": [value]}
+            for name, value in row.items()
+        ]
+        return json.dumps({"inputs": columns}).encode(), JSON
+
     mlserver = MLSERVER | {
         "MODEL_IMPLEMENTATION": "mlserver_table_app.Runtime",
         "PARALLEL_WORKERS": "0",
@@ -50,6 +54,13 @@ def row_race(file: str) -> Race:
     shared = {"MODEL": model, "OMP_NUM_THREADS": "1"}
     servers = {
         "modelpool": Entrant(OURS, SERVE + model, "/predict", output("probabilities")),
+        "mosec": Entrant(
+            partial(environment, "mosec-tables", f"{LIBRARIES} mosec==0.9.8 orjson"),
+            CONTENDERS["mosec"].command.replace("mosec_app", "mosec_table_app"),
+            "/inference",
+            output("probabilities"),
+            shared,
+        ),
         "FastAPI": Entrant(
             partial(environment, "fastapi-tables", f"{LIBRARIES} fastapi uvicorn[standard]"),
             UVICORN.replace("{workers}", "2") + " table_app:app",
@@ -63,10 +74,12 @@ def row_race(file: str) -> Race:
             INFER,
             lambda reply: json.loads(reply)["outputs"][0]["data"],
             shared | {f"MLSERVER_{name}": value for name, value in mlserver.items()},
-            [(json.dumps({"inputs": columns}).encode(), JSON)],
+            [*map(as_tensors, rows)],
         ),
     }
-    return Race(32, [(json.dumps({"instances": [row]}).encode(), JSON)], made()[file], servers)
+    return Race(
+        32, [(json.dumps({"instances": [row]}).encode(), JSON) for row in rows], made()[file]["expected"], servers
+    )
 
 
 def parquet_race() -> Race:
@@ -84,7 +97,7 @@ def parquet_race() -> Race:
 
     servers = {"modelpool": Entrant(OURS, f"{SERVE}{TABLES}/booster.txt", "/predict", read)}
     message = (TABLES / "many.parquet").read_bytes(), kinds
-    return Race(1, [message] * 6, made()["booster.txt"], servers, 100_000, alone)
+    return Race(1, [message] * 6, made()["booster.txt"]["expected"], servers, 100_000, alone, sends_each_once=True)
 
 
 @cache
@@ -101,16 +114,14 @@ def steps_folder() -> Path:
 
 
 def handler_race() -> Race:
-    pixels = (inputs_for("forest")["X"] / 16).tolist()
-    expected = after(engine_outputs(model_path("forest"), before(pixels))["probabilities"])["confidence"]
-    body = json.dumps({"pixels": pixels}).encode(), JSON
-    ours = json.dumps({"inputs": {"pixels": pixels}}).encode(), JSON
+    bodies = [{"pixels": (one["X"] / 16).tolist()} for one in varied_inputs("forest")]
+    expected = after(engine_outputs(model_path("forest"), before(**bodies[0]))["probabilities"])["confidence"]
+    ours = [(json.dumps({"inputs": body}).encode(), JSON) for body in bodies]
     servers = {
-        "modelpool": Entrant(
-            OURS, f"{SERVE}{steps_folder()}/handled", "/predict", output("confidence"), messages=[ours]
-        )
+        "modelpool": Entrant(OURS, f"{SERVE}{steps_folder()}/handled", "/predict", output("confidence"), messages=ours)
     }
     for name, app, batch in (
+        ("mosec", "mosec_app", "16"),
         ("FastAPI", "plain_app", "1"),
         ("BentoML", "bentoml_app", "1"),
         ("LitServe", "litserve_app", "16"),
@@ -119,22 +130,25 @@ def handler_race() -> Race:
         command = peer.command.replace("{workers}", "2").replace(app, f"handled_{app}")
         settings = {"MODEL": str(model_path("forest")), "WORKERS": "2", "BATCH": batch, "ORT_THREADS": "1"}
         programs = partial(environment, peer.environment, peer.packages)
-        servers[name] = Entrant(programs, command, "/predict", lambda reply: json.loads(reply)["confidence"], settings)
-    return Race(32, [body], expected, servers)
+        servers[name] = Entrant(
+            programs, command, peer.json[0], lambda reply: json.loads(reply)["confidence"], settings
+        )
+    return Race(32, [(json.dumps(body).encode(), JSON) for body in bodies], expected, servers)
 
 
-def pipeline_race() -> Race:
+def pipeline_race(connections: int) -> Race:
     def entrant(name: str, label: str) -> Entrant:
         return Entrant(OURS, f"{SERVE}{steps_folder()}", f"/models/{name}/predict", output(label))
 
     servers = {"the forest alone": entrant("forest", "label"), "a pipeline of two forests": entrant("chain", "label 2")}
-    return Race(1, [wire.native(inputs_for("forest"))], expected_outputs("forest")["label"], servers)
+    return Race(connections, varied("forest", wire.native), expected_outputs("forest")["label"], servers)
 
 
 RACES = {
-    "W9": partial(row_race, "booster.txt"),
+    "W9": partial(row_race, "numbers.txt"),
+    "W9-flights": partial(row_race, "booster.txt"),
     "W10": partial(row_race, "pipeline.joblib"),
     "W11": parquet_race,
     "W12": handler_race,
-    "W13": pipeline_race,
+    "W13": partial(pipeline_race, 32),
 }

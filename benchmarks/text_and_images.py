@@ -17,6 +17,7 @@ from benchmarks import BUILD, HERE, wire
 from benchmarks.contenders import FASTAPI, LISTEN
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment, modelpool_packages
+from benchmarks.loads import varied
 from benchmarks.race import Entrant, Race
 from modelpool.runtime import load
 
@@ -143,30 +144,36 @@ def text_race(requests: list[list[str]], connections: int) -> Race:
     if connections == 1:  # as the peers do here, it gives one run both CPUs
         ours = servers["modelpool"]
         servers["modelpool --clones 1"] = replace(ours, command=f"{ours.command} --clones 1")
-    return Race(connections, messages, expected, servers, each, alone if connections > 1 else None, is_long=each > 1)
+    is_busy = connections > 1
+    return Race(connections, messages, expected, servers, each, alone if is_busy else None, is_busy, each > 1)
+
+
+def photo(seed: int) -> bytes:
+    noise = np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8)
+    Image.fromarray(noise).resize((640, 480), Image.Resampling.BICUBIC).save(stream := io.BytesIO(), "JPEG", quality=90)
+    return stream.getvalue()
 
 
 def image_race() -> Race:
-    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    Image.fromarray(noise).resize((640, 480), Image.Resampling.BICUBIC).save(stream := io.BytesIO(), "JPEG", quality=90)
     with load(exported(RESNET)) as program:
-        expected = program.predictor().run([[stream.getvalue()]])["scores"]
+        expected = program.predictor().run([[photo(0)]])["scores"]
 
     def scores(reply: bytes) -> object:
         return json.loads(reply)["outputs"]["scores"]
 
     ours = Entrant(OURS, f"{{bin}}/modelpool serve --port {{port}} {exported(RESNET)}", "/predict", scores)
-    tensor = wire.npy({"pixel_values": np.zeros((1, 3, 224, 224), np.float32)})
     servers = {
         "modelpool": ours,
-        "modelpool, from a tensor as in W5": replace(ours, read=lambda _: expected, messages=[tensor]),
+        "modelpool, from a tensor as in W5": replace(
+            ours, read=lambda _: expected, messages=varied("resnet50", wire.npy)
+        ),
     }
-    return Race(4, [(stream.getvalue(), {"content-type": "image/jpeg"})], expected, servers)
+    return Race(4, [(photo(seed), {"content-type": "image/jpeg"}) for seed in range(8)], expected, servers)
 
 
 RACES = {
     "W6": lambda: text_race([[text] for text in texts(256)], 32),
     "W7": lambda: text_race([texts(2048)[at::32] for at in range(32)], 32),
-    "W6-lone": lambda: text_race([["A cat sat on the mat."]], 1),
+    "W6-lone": lambda: text_race([[" ".join(text.split()[:7])] for text in texts(256)], 1),
     "W8": image_race,
 }

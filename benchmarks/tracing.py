@@ -39,7 +39,7 @@ def many_traces() -> None:
         example, done = (server.answer("/models/digits/example"), {}), 0
         for total in (1000, 10_000):
             while done < total:
-                done += server.wrk("/predict?trace=true", example, 4, 2)["requests"]
+                done += server.wrk("/predict?trace=true", [example], 4, 2)["requests"]
             server.settle()
             files = sum(1 for _ in server.scratch.rglob("*"))
             print(f"after {done} traces: {server.pss_mb():.1f} MB, {files} files in the temporary and cache folders")

@@ -30,6 +30,11 @@ def native(inputs: Tensors) -> Message:
     return _json({"inputs": {name: array.tolist() for name, array in inputs.items()}})
 
 
+def instances(inputs: Tensors) -> Message:
+    (array,) = inputs.values()
+    return _json({"instances": array.tolist()})
+
+
 def with_key(inputs: Tensors) -> Message:
     body, headers = native(inputs)
     return body, headers | {"Authorization": f"Bearer {KEY}"}
@@ -90,6 +95,8 @@ def read_outputs(body: bytes) -> Tensors:
     answer = dict(np.load(io.BytesIO(body))) if body.startswith(b"PK") else json.loads(body)
     if isinstance(answer, list):
         (answer,) = answer
+    if "predictions" in answer:
+        (answer,) = answer["predictions"]
     answer = answer.get("outputs", answer)
     if isinstance(answer, list):
         answer = {tensor["name"]: tensor["data"] for tensor in answer}
