@@ -26,7 +26,7 @@ from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.core.values import conform_all, only_asked
 from modelpool.runtime.engines import choose_engine
-from modelpool.runtime.engines.contract import HandlerSignature, LoadOptions, Runner, WorkerModel
+from modelpool.runtime.engines.contract import HandlerSignature, LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.python.parameters import UserFunction, like_the_models
 from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_MODEL, METHOD
 from modelpool.runtime.engines.python.results import as_outputs
@@ -50,11 +50,11 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> "Handler":
         raise LoadError(_summary(error, source)) from error
 
 
-def _own_copy(options: LoadOptions) -> Runner | None:
+def _own_copy(options: LoadOptions) -> Model | None:
     if options.wrapped_file is None:
         return None
     engine = choose_engine(options.wrapped_file, None).import_module()
-    return engine.load(options.wrapped_file, options, Phases()).runner()
+    return engine.load(options.wrapped_file, options, Phases())
 
 
 class Handler(WorkerModel):
@@ -62,8 +62,9 @@ class Handler(WorkerModel):
     step_ends: dict[str, float]
     keeps_no_state = True  # a handler's variables are meant to last, so there is nothing to check
 
-    def __init__(self, path: Path, wrapped: Sequence[MethodSpec], model: Runner | None) -> None:
+    def __init__(self, path: Path, wrapped: Sequence[MethodSpec], model: Model | None) -> None:
         self._path, self._wrapped, self._model, module = path, wrapped, model, _import(path)
+        self._runner = model.runner() if model else None
         self._functions = {name: UserFunction(name, module[name]) for name in _FUNCTIONS if name in module}
         if not self._functions or ("predict" in module) == bool(wrapped):
             own = [name for name, value in module.items() if getattr(value, "__module__", None) == "handler"]
@@ -97,10 +98,14 @@ class Handler(WorkerModel):
             summary, is_a_lookup = _summary(error, self._path), isinstance(error, LookupError)
             raise HandlerFailedError(traceback.format_exc(), summary, is_for_any_input, is_a_lookup) from None
 
+    def shrink(self) -> None:
+        if self._model:
+            self._model.shrink()
+
     def _answer(self, values: Values, outputs: Sequence[str]) -> Values:
         """A request's whole way."""
         functions, ends = self._functions, self.step_ends
-        if self._model is None:
+        if self._runner is None:
             for function in functions.values():
                 values = values | (result := function(values))
             ends[METHOD] = perf_counter()
@@ -111,7 +116,7 @@ class Handler(WorkerModel):
         else:
             method = self._wrapped[0]
             inputs = {name: values[name] for name in method.inputs_by_name if name in values}
-        answer, ends["run"] = self._model.run(method.name, inputs, method.output_names), perf_counter()
+        answer, ends["run"] = self._runner.run(method.name, inputs, method.output_names), perf_counter()
         if "after" in functions:
             answer, ends["after"] = self._after(values | answer), perf_counter()
         return only_asked(answer, outputs)
