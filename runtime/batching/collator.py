@@ -51,7 +51,6 @@ class Collator:
         self.row_axes: dict[str, list[int]] = {}
         """For each output that has been measured, the axes that follow the request's rows."""
         self._names = [spec.name for spec in method.required_inputs]
-        self.untyped = [spec.name for spec in method.inputs if spec.untyped]
         self._optional_columns = [one.name for one in method.inputs if one.optional and one.nullable and not one.unused]
         self._joinable = {*self._names, *self._optional_columns}
 
@@ -76,8 +75,6 @@ class Collator:
         job.rows = rows or 1
         if batchable and rows and self.covers(inputs) and "params" not in job.options:
             job.key = (job.outputs, *[inputs[name].shape[1:] for name in self._names])
-            if self.untyped:  # joining booleans or text with numbers would change their type
-                job.key = job.key, *[inputs[name].dtype.kind for name in self.untyped if name in inputs]
             if self._optional_columns:
                 job.key = job.key, frozenset(inputs)
 

@@ -115,7 +115,7 @@ class Pool(Servable):
         """Merging pays only where a run costs little beside its request."""
         is_bounded = self.program.bounded_cost or self.program._batching is not None
         is_cheap = is_bounded and self.cost is not None and self.cost < _MOST_COST_TO_MERGE
-        can_join = method is self.info.bare and self.batcher.enabled and not self.batcher.collator.untyped
+        can_join = method is self.info.bare and self.batcher.enabled
         return self.max_batch if is_cheap and can_join else 0
 
     def cancel(self, job: Job) -> None:

@@ -90,8 +90,8 @@ def _probe(
         collator.row_axes = probe.row_axes()
     if reason := "batching is set to off" if settings.batching == "off" else collator.obstacle():
         return Batcher(collator, False, reason)
-    if (known := program._batching) and (known.is_safe or settings.batching == "auto"):
-        batcher = Batcher(collator, *known)
+    if (known := program._batching) and (known.is_safe or settings.batching == "auto" or not known.can_be_forced):
+        batcher = Batcher(collator, known.is_safe, known.reason)
         batcher.pays = known.is_safe
     elif probe is None:
         return unproven(collator, settings.batching, "no made-up input ran; add an example file")

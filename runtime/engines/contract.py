@@ -66,6 +66,7 @@ class HandlerSignature(NamedTuple):
 class Batching(NamedTuple):
     is_safe: bool
     reason: str
+    can_be_forced: bool = True
 
 
 class Runner(ABC):

@@ -6,6 +6,7 @@ from modelpool.runtime.core.errors import LoadError
 
 # A feature's values, if they are categories or may be an ordered category's codes.
 _MAYBE_CODES = re.compile(r"^feature_infos=(?:.* )?(?:-?\d+(?::|\s)|\[0:\d+\])", re.MULTILINE)
+_PARAMETERS = re.compile(r"(?:(?:\[\w+: .*\])?\n)*+end of parameters\n")
 _SIZES = ("max_feature_idx", "num_class", "num_tree_per_iteration")
 _FOR_EACH_SPLIT = ("split_feature", "threshold", "decision_type", "left_child", "right_child")
 
@@ -21,11 +22,13 @@ def checked(text: str) -> str:
         is_sound = outputs > 0 and stated | {trees_a_round} == {outputs} and len(trees) % outputs == 0
         is_sound = is_sound and len(header.get("tree_sizes", trees)) == len(trees)
         is_sound = is_sound and header.get("objective", ["none"])[0].isidentifier()
+        is_sound = is_sound and "\0" not in text and "\r" not in text
+        is_sound = is_sound and bool(_PARAMETERS.match(text.partition("\nparameters:\n")[2]))
         is_sound = is_sound and all(_is_a_tree(_fields(tree), last_feature + 1) for tree in trees)
     except (ValueError, LookupError, TypeError):
         is_sound = False
     if not is_sound:
-        raise LoadError("its trees don't hold together, so it may be damaged; save or copy it again")
+        raise LoadError("its trees or its parameters don't hold together, so it may be damaged; save or copy it again")
     return re.sub(r"\ntree_sizes=.*", "", text, count=1).rstrip() + "\n"
 
 
@@ -45,7 +48,9 @@ def _check_whole(text: str) -> None:
 
 
 def _fields(text: str) -> dict[str, list[str]]:
-    return {name: values.split() for name, _, values in (line.partition("=") for line in text.split("\n"))}
+    """LightGBM splits only at spaces."""
+    lines = (line.partition("=") for line in text.split("\n"))
+    return {name: [*filter(None, values.split(" "))] for name, _, values in lines}
 
 
 def _is_a_tree(tree: dict[str, list[str]], features: int) -> bool:

@@ -53,6 +53,10 @@ class EstimatorModel(TableModel):
         declare_types(inputs.columns, options)
         for one in inputs.columns if suspect and not inputs.dict_keys else ():
             one.is_untyped = not one.is_stated and not one.is_unused and (one.is_guessed or "float" in one.dtype)
+        if untyped := [one.name for one in inputs.columns if one.is_untyped]:
+            # Another caller's 1.5 would rule out that this one's 4 is an integer.
+            reason = f"{self.batching.reason}, and state the `column_types` of {quote(untyped)}"
+            self.batching = Batching(False, reason, can_be_forced=False)
         *before, (last_name, last) = steps_of(estimator)
         self._outputs = EstimatorOutputs(last, options.mlflow.predict_fn if options.mlflow else "predict")
         stages: list[Stage] = [

@@ -161,10 +161,14 @@ def test_a_pipeline_of_texts_takes_a_csv_with_any_header(shelf):
     assert_close(reply.json()["outputs"]["prediction"], model.predict(texts))
 
 
-def test_a_batch_does_not_change_the_type_that_was_sent(shelf):
+def test_requests_share_a_run_only_once_their_types_are_stated(shelf):
     model = own(own_code.total, Ridge()).fit(pd.DataFrame({"a": [1, 0, 1], "b": [1, 1, 0]}), Y)
     name = shelf.pickled(model, 'batching = "on"')
     rows = [{"a": True, "b": True}, {"a": 1.5, "b": 1.0}]
     expected = [model.predict(pd.DataFrame([row])) for row in rows]
     with ThreadPoolExecutor(8) as threads:
         [*threads.map(lambda at: shelf.check(name, [rows[at]], prediction=expected[at]), [0, 1] * 30)]
+    pool = shelf.server.meta(name)["pool"]
+    assert (pool["largest_batch"], "column_types" in pool["batching_reason"]) == (1, True)
+    stated = shelf.pickled(model, 'batching = "on"\ncolumn_types = { a = "int64", b = "int64" }')
+    assert shelf.server.meta(stated)["pool"]["batching"]

@@ -91,8 +91,9 @@ from modelpool.runtime import ModelpoolError, load
 
 text, choices, refused = pathlib.Path(sys.argv[1]).read_text(), random.Random(0), 0
 numbers = [found.span() for found in re.finditer(r"(?<=[= :])-?\\d+(?=\\s)", text.partition("end of trees")[0])]
-for start, end in choices.choices(numbers, k=int(sys.argv[2])):
-    other = choices.choice(["", "0", "1", "2", "-1", "-9", "7", "99999999", "x", "1 1"])
+settings = [found.span() for found in re.finditer(r": .*\\]|(?<=\\[)\\w\\w", text)]
+for start, end in choices.choices(numbers, k=int(sys.argv[2])) + choices.choices(settings, k=30):
+    other = choices.choice(["", "0", "1", "2", "-1", "-9", "7", "99999999", "x", "1 1", "\\r", "\\0"])
     try:
         with load((text[:start] + other + text[end:]).encode(), engine="lightgbm") as program:
             program.predictor().run({"plan": ["basic", "pro", None] * 9, "spend": [n / 27 for n in range(27)]})
@@ -106,7 +107,7 @@ print(refused)
 def test_a_damaged_lightgbm_file_never_crashes_or_hangs_the_server(tmp_path, options):
     options |= {"verbose": -1, "num_leaves": 4, "min_data_per_group": 5}
     lightgbm.train(options, lightgbm.Dataset(CODED, PRICE // 2), 2).save_model(path := tmp_path / "model.txt")
-    assert 50 < int(subprocess.check_output([sys.executable, "-c", DAMAGE, path, "300"], timeout=100).split()[-1]) < 300
+    assert 50 < int(subprocess.check_output([sys.executable, "-c", DAMAGE, path, "300"], timeout=100).split()[-1]) < 330
 
 
 def test_each_request_of_a_batch_counts_its_own_unseen_values(shelf):
