@@ -11,7 +11,7 @@ COPY service service
 RUN python -m venv /opt/modelpool \
     && /opt/modelpool/bin/pip uninstall --quiet --yes setuptools \
     && /opt/modelpool/bin/pip install --quiet --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
-COPY deploy/entrypoint /opt/modelpool/bin/
+COPY service/image/entrypoint /opt/modelpool/bin/
 
 FROM install AS install-cpu
 RUN /opt/modelpool/bin/pip uninstall --quiet --yes pip

@@ -51,7 +51,7 @@ def train(data: Path) -> tuple[float, int]:
     with subprocess.Popen([*command, data.with_suffix(".onnx")], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max([peak, *(one.memory_info().rss for one in psutil.Process(process.pid).children())])
+                peak = max([peak, *(one.memory_info().rss for one in psutil.Process(process.pid).children(recursive=True))])
             sleep(0.1)
     if process.returncode:
         raise RuntimeError("training failed")

@@ -9,7 +9,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from modelpool.runtime.core.errors import LoadError
 from modelpool.runtime.core.settings import AnyCase, CommaList, Count, PoolOptions, Seconds, explain
-from modelpool.runtime.system.cache import DEFAULT_CACHE_BYTES, Cache, users_cache_folder
+from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.system.cache import DEFAULT_CACHE_BYTES, Cache, EnvironmentCache, users_cache_folder
 from modelpool.runtime.system.cgroup import memory_limit
 
 
@@ -47,7 +48,7 @@ class Settings(BaseSettings, PoolOptions):
     grpc_port: int | None = Field(None, ge=0, le=65535, description="A port to serve gRPC on. Default: none.")
     default_source: str | None = Field(None, description="What to serve with no SOURCE. Default: the demo model.")
     default_model: str | None = Field(None, description="The model for requests that name none.")
-    trust_models: bool = Field(False, description="Load what can run code: pickles, handlers and .pt2.")
+    trust_models: bool = Field(False, description="Run models' code: pickles, handlers, .pt2 and installs.")
     strict_readiness: bool = Field(False, description="Be unready while any model has failed.")
     cpus: Count | None = Field(None, description="Threads that may run at once, over all models. Default: all allowed.")
     max_body: Size = Field(ByteSize(64 * 2**20), description="The largest request body, such as 64MiB.")
@@ -69,6 +70,9 @@ class Settings(BaseSettings, PoolOptions):
         description="Where optimised models are kept. Default: the user's cache folder.",
     )
     cache_size: ByteSize = Field(ByteSize(DEFAULT_CACHE_BYTES), description="The load cache's bound; 0 turns it off.")
+    environments_dir: Path | None = Field(
+        None, description="Where models' own environments are kept. Default: environments, in --cache-dir."
+    )
     trace_sample: float = Field(0, ge=0, le=1, description="The share of requests to trace, from 0 to 1.")
     max_traces: Count = Field(256, description="The most traces that are kept.")
     max_trace_bytes: Size = Field(ByteSize(32 * 2**20), description="The most that the kept traces may take.")
@@ -91,8 +95,15 @@ class Settings(BaseSettings, PoolOptions):
     payload_log_size: Size = Field(ByteSize(2**30), description="The most that the payload log's files take.")
 
 
-def cache_of(settings: Settings) -> Cache | None:
-    return Cache(settings.cache_dir.expanduser(), settings.cache_size) if settings.cache_size else None
+def load_options(settings: Settings) -> LoadOptions:
+    folder, bound = settings.cache_dir.expanduser().absolute(), settings.cache_size
+    environments = (settings.environments_dir or folder / "environments").expanduser().absolute()
+    return LoadOptions(
+        cache=Cache(folder, bound) if bound else None,
+        environments=EnvironmentCache(environments, bound),
+        max_scratch=settings.max_scratch,
+        trust=settings.trust_models,
+    )
 
 
 def read_settings(**given: Any) -> Settings:

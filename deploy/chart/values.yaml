@@ -6,7 +6,7 @@ image:
 
 replicas: 2 # unless autoscaling is on
 
-# Any mix of these. With none, the demo model is served.
+# Any mix of these. With none, an image from `modelpool pack` serves its own models, and any other the demo.
 models:
   sources: [] # such as hf://ORG/REPO
   volume: {} # such as {persistentVolumeClaim: {claimName: models}}; it is watched for new versions
@@ -71,6 +71,7 @@ ingress:
   annotations: {}
 
 serviceAccountName: "" # an existing one, for a cloud's workload identity
+podLabels: {} # such as azure.workload.identity/use
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []

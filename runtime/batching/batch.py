@@ -39,6 +39,9 @@ class Batch:
             self.outcomes = [error] * len(self.jobs)
         self.ended_at = perf_counter()
 
+    def is_waiting(self) -> bool:
+        return self.predictor is not None and self.predictor.is_waiting()
+
     def discard(self, job: Job) -> bool:
         """Returns whether the job was still wanted. Once none is, the run is stopped if the engine can."""
         if job in self.cancelled or job not in self.jobs:

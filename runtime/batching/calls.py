@@ -21,7 +21,7 @@ from modelpool.runtime.engines.python.protocol import METHOD
 from modelpool.runtime.workers.remote import SentCalls
 
 _MOST_BYTES_IN_A_MESSAGE = 2**20
-_GRACE = 1  # after its deadline, since replacing a worker takes longer than that, and loses the handler's variables
+GRACE = 1  # after its deadline, since replacing a worker takes longer than that, and loses the handler's variables
 _MOST_BYTES_FROM_THE_LOOP = 32 * 1024  # which the worker's socket takes without a wait
 _LONGEST_WAIT_ON_THE_LOOP = 0.02
 _BRIEF_CALL = 500e-6
@@ -42,8 +42,11 @@ class CallPool(Pool):
             raise NotMergeableError
         job.key, job.rows, job.size = True, job.requests, size_of(job.inputs)  # any calls can share a message
         (self._spare if job.spare else self._queue).add(job)
-        self._scheduler.wake(self)
+        self._wake()
         return True
+
+    def _wake(self) -> None:
+        self._scheduler.wake(self)
 
     def start(self) -> Work:
         queue = self._queue if self._queue.jobs else self._spare
@@ -52,7 +55,8 @@ class CallPool(Pool):
         self._batches.add(batch)
         on_slow = partial(asyncio.get_running_loop().call_soon_threadsafe, self._hand_out, batch)
         await_elsewhere = batch.await_worker if batch.send_at_once() else None
-        return Work(partial(batch.run_calls, on_slow), partial(self._end_calls, batch), None, await_elsewhere)
+        run, finish = partial(batch.run_calls, on_slow), partial(self._end_calls, batch)
+        return Work(run, finish, None, await_elsewhere, batch.is_waiting)
 
     def _end_calls(self, batch: "_Calls") -> None:
         self._take_back(batch)
@@ -124,7 +128,7 @@ class _Calls(Batch):
             self.most_run = min(self.most_run, len(self.ended) + 1)
             on_slow()
             deadlines = [job.deadline for job in self.jobs for _ in range(job.requests)]
-            return any(perf_counter() > deadline + _GRACE for deadline in deadlines[len(self.ended) : self.most_run])
+            return any(perf_counter() > deadline + GRACE for deadline in deadlines[len(self.ended) : self.most_run])
 
         self.ended, self.most_run = [], sum(job.requests for job in self.jobs)
         try:

@@ -194,7 +194,9 @@ class Pool(Servable):
         jobs = queue.take(self._share(), self.max_batch, self._batch_bytes, likely_end)
         batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._idle.pop() if self._idle else None)
         self._batches.add(batch)
-        return Work(batch.run, partial(self._end, batch), partial(self._give_way, batch) if jobs[0].spare else None)
+        give_way = partial(self._give_way, batch) if jobs[0].spare else None
+        is_waiting = batch.is_waiting if self.program.may_wait else None
+        return Work(batch.run, partial(self._end, batch), give_way, None, is_waiting)
 
     def _batcher_of(self, job: Job) -> Batcher:
         return self.padded if job.pads else self.batcher

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 Result = TypeVar("Result")
 _LOOP_WINDOW, _BUSY_LOOP = 0.05, 0.7
+_SECONDS_BETWEEN_LOOKS, _MOST_THAT_WAIT = 0.002, 4096
 
 
 class Work(NamedTuple):
@@ -22,6 +23,8 @@ class Work(NamedTuple):
     """For work that is only on spare capacity: makes it end early."""
     await_elsewhere: Callable[[Callable[[bool], None]], None] | None = None
     """For work that another process has begun. It calls back later, with whether `run` would now end at once."""
+    is_waiting: Callable[[], bool] | None = None
+    """For a user's code, which may wait for the network. Once it is seen to, others get its CPUs."""
 
 
 class Claimant(Protocol):
@@ -53,6 +56,9 @@ class Scheduler:
         self._loop_watch, self._is_loop_busy = (clock(), time.thread_time()), False
         self._chores = _Chores()
         self._threads = ThreadPoolExecutor(cpus, "modelpool-run")
+        self._may_wait: dict[Work, int] = {}
+        """The CPUs that such work still holds."""
+        self._waiting_threads, self._is_looking = ThreadPoolExecutor(_MOST_THAT_WAIT, "modelpool-wait"), False
 
     def wake(self, claimant: Claimant) -> None:
         """Say that a claimant may have work to start."""
@@ -76,6 +82,7 @@ class Scheduler:
 
     def close(self) -> None:
         self._threads.shutdown()
+        self._waiting_threads.shutdown()
 
     def _dispatch(self) -> None:
         while (self._free or self._giving_way) and self._waiting:
@@ -87,15 +94,37 @@ class Scheduler:
             if cpus > self._free:
                 if self._giving_way and not claimant.has_only_spare_work():
                     self._giving_way.pop()()
-                return  # nobody overtakes, or a wide run would never find its CPUs free together
+                break  # nobody overtakes, or a wide run would never find its CPUs free together
             self._free -= cpus
             self._least_usage = claimant.usage
             if (work := claimant.start()).give_way:
                 self._giving_way.add(work.give_way)
+            if work.is_waiting:
+                self._may_wait[work] = cpus
             if work.await_elsewhere:
                 work.await_elsewhere(partial(self._resume, claimant, work, cpus, self._clock()))
             else:
-                self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
+                self._submit(claimant, work, cpus)
+        if self._waiting and self._may_wait and not self._is_looking:
+            self._is_looking = True
+            asyncio.get_running_loop().call_soon(self._take_cpus_that_wait)
+
+    def _take_cpus_that_wait(self) -> None:
+        """Only while someone lacks a CPU, since looking costs a system call or two."""
+        if not any(claimant.cpus_wanted() for claimant in self._waiting):
+            self._is_looking = False
+            return
+        for work in [work for work in self._may_wait if work.is_waiting and work.is_waiting()]:
+            self._free += self._may_wait.pop(work)
+        self._dispatch()
+        asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_LOOKS, self._take_cpus_that_wait)
+
+    def _submit(self, claimant: Claimant, work: Work, cpus: int) -> None:
+        threads = self._waiting_threads if work.is_waiting else self._threads
+        threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
+
+    def _release(self, work: Work, cpus: int) -> None:
+        self._free += self._may_wait.pop(work, 0) if work.is_waiting else cpus
 
     def _resume(self, claimant: Claimant, work: Work, cpus: int, started: float, ends_at_once: bool) -> None:
         claimant.usage += cpus * (self._clock() - started)
@@ -103,7 +132,7 @@ class Scheduler:
             work.run()
             self._finish(claimant, work, cpus, 0)
         else:
-            self._threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
+            self._submit(claimant, work, cpus)
 
     def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int) -> None:
         started = self._clock()
@@ -112,12 +141,12 @@ class Scheduler:
         try:
             loop.call_soon_threadsafe(self._finish, *ended)
         except RuntimeError:  # the loop has closed, as a test client's does after each request
-            self._free += cpus
+            self._release(work, cpus)
             with suppress(RuntimeError):
                 work.finish()
 
     def _finish(self, claimant: Claimant, work: Work, cpus: int, seconds: float) -> None:
-        self._free += cpus
+        self._release(work, cpus)
         claimant.usage += cpus * seconds
         self._giving_way.discard(work.give_way)
         work.finish()

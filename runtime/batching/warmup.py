@@ -22,7 +22,7 @@ from modelpool.runtime.library.predictor import Predictor
 from modelpool.runtime.library.program import Program
 from modelpool.runtime.library.samples import find_sample
 from modelpool.runtime.sources.manifest import Manifest
-from modelpool.runtime.system.memory import trim_allocator
+from modelpool.runtime.system.allocator import trim_allocator
 
 _WORK_FOR_A_THREAD = 0.01
 _MOST_THREADS = 8

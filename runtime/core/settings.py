@@ -46,6 +46,8 @@ Seconds = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_not_boolean)]
 Batching = Annotated[Literal["auto", "on", "off"], AnyCase]
 Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_precision)]
 TUNABLE = ("engine", "precision", "clones", "threads", "batching")
+MAX_OVERLAPPING_CALLS = 1024
+"""In one of a handler's workers."""
 _LIVE = ("timeout", "max_queue", "version", "keep_versions", "trial")
 
 
@@ -125,6 +127,7 @@ class ModelSettings(TaskSettings, PoolOptions):
     version: Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)] | None = None
     keep_versions: Count = 1
     trial: ExperimentSettings | None = None
+    concurrency: Count = Field(1, le=MAX_OVERLAPPING_CALLS)
     columns: tuple[str, ...] = ()
     column_types: Annotated[tuple[tuple[str, Annotated[str, AnyCase]], ...], BeforeValidator(_pairs)] = ()
 

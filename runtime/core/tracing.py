@@ -4,7 +4,7 @@ import uuid
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
 
@@ -174,7 +174,7 @@ def assemble(
                 clock = round(clock + duration, 3)
                 continue
         stages.append(Stage(name, clock, clock := round(clock + duration, 3)))
-    started_at = (ended_at or datetime.now(UTC)) - timedelta(microseconds=clock + overhead)
+    started_at = (ended_at or datetime.now(timezone.utc)) - timedelta(microseconds=clock + overhead)
     return Trace(trace_id, *names, started_at, stages, profile.timing, operators, round(overhead))
 
 

@@ -20,9 +20,10 @@ from modelpool.runtime.core.specs import MAX_RANK, Array, MethodSpec, TensorSpec
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MOST_TEXTS_MEASURED = 1024  # since this is done on the event loop
 _FIRST_INEXACT_INTEGER = 2**53
-# numpy keeps its error state in the context, and copying one costs a tenth of what `errstate` does.
-_OVERFLOW_RAISES = contextvars.Context()
-_OVERFLOW_RAISES.run(np.seterr, over="raise", invalid="ignore", under="ignore")
+# numpy 2 keeps its error state in the context, and copying one costs a tenth of what `errstate` does.
+with np.errstate(over="raise", invalid="ignore", under="ignore"):
+    _OVERFLOW_RAISES = contextvars.copy_context()
+_IS_NUMPY_1 = np.__version__.startswith("1.")  # as in a worker with an old environment
 
 
 class Unconverted:
@@ -242,7 +243,7 @@ def _round(spec: TensorSpec, array: Array) -> Array:
     try:
         rounded = _OVERFLOW_RAISES.copy().run(array.astype, spec.numpy_dtype)
         # bfloat16's cast raises no overflow flag.
-        if spec.dtype != "bfloat16" or (np.isinf(rounded) == np.isinf(array)).all():
+        if not (spec.dtype == "bfloat16" or _IS_NUMPY_1) or (np.isinf(rounded) == np.isinf(array)).all():
             return rounded
     except FloatingPointError:
         pass

@@ -10,11 +10,12 @@ from typing import cast
 
 from modelpool.runtime.core.errors import NEEDS_TRUST, LoadError, missing_extra, quote, unknown
 from modelpool.runtime.engines.contract import EngineModule, LoadOptions
+from modelpool.runtime.engines.mlflow import FILE as MLMODEL
 from modelpool.runtime.engines.onnx.graph import external_files
 from modelpool.runtime.engines.tabular.files import OWN_SUFFIXES, PICKLES, is_table_model
 
 # Runtimes read these once, as they are imported.
-os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", MLFLOW_DISABLE_TELEMETRY="true")
 
 _WEIGHTS_SUFFIXES = {".json": ".pdiparams", ".pdmodel": ".pdiparams", ".xml": ".bin"}
 _COMMON_SUFFIXES = (".json", ".xml")
@@ -23,7 +24,6 @@ _KERAS = 'keras.saving.load_model(PATH).export("model.onnx", format="onnx")'
 _TORCH = 'torch.onnx.export(model, (example,), "model.onnx", dynamic_shapes=({0: "rows"},))'
 CONVERSIONS = {".h5": _KERAS, ".keras": _KERAS, ".pt": _TORCH, ".pth": _TORCH}
 CONVERSIONS[".pb"] = "python -m tf2onnx.convert --saved-model FOLDER --output model.onnx"
-CONVERSIONS[".cbm"] = 'catboost.CatBoost().load_model(PATH).save_model("model.onnx", format="onnx")'
 _FIRST_SHARD = re.compile(r"model-00001-of-(\d{5})\.safetensors")
 
 
@@ -40,16 +40,23 @@ class Engine:
     devices: tuple[str, ...] = ("cpu",)
     takes_providers: bool = False
     package: str | None = None
+    requires: tuple[str, ...] = ()
+    """What it needs in a version's own environment. An engine with nothing here always runs in the server's."""
+    preload: tuple[str, ...] = ()
+    """The modules that its workers share. They must be safe to import before a fork."""
 
     def is_installed(self) -> bool:
         return find_spec(self.package or self.name) is not None
 
+    def runs_code(self, source: Path | bytes) -> bool:
+        return (_format_of(source) if isinstance(source, Path) else self.suffixes[0]) in self.suffixes_that_run_code
+
     def check(self, source: Path | bytes, options: LoadOptions) -> None:
-        suffix = source.suffix.lower() if isinstance(source, Path) else self.suffixes[0]
-        if suffix in self.suffixes_that_run_code and not options.trust:
-            instead = "; or save it as skops.io.dump(model, 'model.skops'), which is not a pickle" * (suffix in PICKLES)
+        if self.runs_code(source) and not options.trust:
+            as_skops = "; or save it as skops.io.dump(model, 'model.skops'), which is not a pickle"
+            instead = as_skops if self.suffixes_that_run_code == PICKLES else ""
             raise LoadError(f"loading it can run any code, so it {NEEDS_TRUST}{instead}")
-        if not self.is_installed():
+        if not self.is_installed() and options.environment is None:
             raise LoadError(f"it {missing_extra(self.name)}")
         for kind, asked, able in (
             ("precision", options.precision, self.precisions),
@@ -80,18 +87,47 @@ ENGINES = {
         Engine("onert", "onert.engine", (".circle", ".tflite")),
         Engine("openvino", "openvino.engine", (".xml", ".onnx"), precisions=("float32", "bfloat16")),
         Engine("torch", "torch.engine", (".pt2",), suffixes_that_run_code=(".pt2",), devices=("cpu", "cuda")),
-        Engine("sklearn", "tabular.sklearn_engine", (".skops", *PICKLES), suffixes_that_run_code=PICKLES),
-        Engine("xgboost", "tabular.xgboost_engine", (".ubj", ".json", ".xgb")),
-        Engine("lightgbm", "tabular.lightgbm_engine", (".txt", ".lgb"), needs_workers=False),
+        Engine(
+            "sklearn",
+            "tabular.sklearn_engine",
+            (".skops", *PICKLES),
+            suffixes_that_run_code=PICKLES,
+            requires=("scikit-learn", "pandas"),
+            preload=("joblib", "pandas", "sklearn.ensemble", f"{__name__}.tabular.sklearn_engine"),
+        ),
+        Engine(
+            "xgboost", "tabular.xgboost_engine", (".ubj", ".json", ".xgb"), requires=("xgboost",), preload=("xgboost",)
+        ),
+        Engine(
+            "lightgbm",
+            "tabular.lightgbm_engine",
+            (".txt", ".lgb"),
+            needs_workers=False,
+            requires=("lightgbm",),
+            preload=("lightgbm",),
+        ),
+        Engine("catboost", "tabular.catboost_engine", (".cbm",), requires=("catboost",), preload=("catboost",)),
+        Engine(
+            "mlflow",
+            "pyfunc",
+            (MLMODEL,),
+            suffixes_that_run_code=(MLMODEL,),
+            requires=("mlflow", "pandas"),
+            preload=("pandas", "mlflow.pyfunc"),
+        ),
     ]
 }
 PYTHON = Engine("python", "python.engine", (".py",))
 """A version's manifest says which file is its handler, so this one is not chosen by a suffix."""
 
 
+def _format_of(path: Path) -> str:
+    return MLMODEL if path.name == MLMODEL else path.suffix.lower()
+
+
 def engines_for(path: Path) -> list[Engine]:
     """The default comes first."""
-    suffix = ".onnx" if path.suffix.lower() == _EXPORTED else path.suffix.lower()
+    suffix = ".onnx" if path.suffix.lower() == _EXPORTED else _format_of(path)
     if suffix == ".json":
         return [ENGINES["xgboost" if _is_xgboost_json(path) else "paddle"]]
     return [engine for engine in ENGINES.values() if suffix in engine.suffixes]
@@ -101,7 +137,7 @@ def is_graph(path: Path) -> bool:
     """Whether it is a model in any format but the tabular libraries', whose suffixes stray files have too."""
     if (suffix := path.suffix.lower()) in _COMMON_SUFFIXES:
         return _weights_of(path).exists()
-    return suffix not in (_EXPORTED, ".txt", *OWN_SUFFIXES) and bool(engines_for(path))
+    return suffix not in ("", _EXPORTED, ".txt", *OWN_SUFFIXES) and bool(engines_for(path))
 
 
 def _is_xgboost_json(path: Path) -> bool:

@@ -9,23 +9,45 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.mlflow import MlflowModel
-from modelpool.runtime.system.cache import Cache
+
+if TYPE_CHECKING:  # a worker has only the standard library and numpy
+    from modelpool.runtime.system.cache import Cache, Entry, EnvironmentCache
 
 Verification: TypeAlias = Literal["minimal", "full"]
 _RANDOM = re.compile("rand|dropout|bernoulli|multinomial|uniform|gauss|gumbel|poisson|exponential|normal(?!i)", re.I)
 
 
 @dataclass(frozen=True)
+class Environment:
+    """A virtual environment for a version's workers."""
+
+    entry: "Entry"
+    python: str
+    """Its version."""
+    packages: Mapping[str, str]
+    origin: str
+    """The name of the file that asked for it."""
+
+    @property
+    def executable(self) -> Path:
+        return self.entry.folder / "bin" / "python"
+
+
+@dataclass(frozen=True)
 class LoadOptions:
     verification: Verification = "minimal"
     threads: int = 1
-    cache: Cache | None = None
+    cache: "Cache | None" = None
+    environments: "EnvironmentCache | None" = None
+    """Without it, they are kept in the user's cache folder."""
+    environment: Environment | None = None
+    """The version's own, if the server's doesn't satisfy it."""
     max_scratch: int | None = None
     """A cap on the scratch memory of all the engine's runs together, if it can have one."""
     isolate: bool = False
@@ -43,6 +65,8 @@ class LoadOptions:
     """For a handler, the methods of the model that it wraps, the default first."""
     wrapped_file: bytes | None = None
     """That model as ONNX, if it is so quick that the worker should run a copy, and save a request its second trip."""
+    concurrency: int = 1
+    """For a handler, how many calls of its plain functions may run at once."""
     mlflow: MlflowModel | None = None
 
     def declared_columns(self) -> list[str]:
@@ -61,6 +85,8 @@ class HandlerSignature(NamedTuple):
     """None if it takes every value."""
     answers_alone: bool
     """Whether its worker can take a request all the way."""
+    is_async: bool
+    """Whether any of its functions is."""
 
 
 class Batching(NamedTuple):
@@ -89,6 +115,10 @@ class Runner(ABC):
     def shrink(self) -> None:
         """Free this clone's own scratch memory."""
 
+    def is_waiting(self) -> bool:
+        """For any thread: whether the run in progress is using no CPU just now."""
+        return False
+
     def interrupt(self) -> None:
         """Stop the run in progress, if the runtime can."""
 
@@ -110,6 +140,8 @@ class Model(ABC):
     """Inputs that run, where made-up ones might not."""
     keeps_no_state: bool = False
     """Whether that needs no check."""
+    may_wait: bool = False
+    """Whether it is a user's code, which may wait for the network."""
     handler: HandlerSignature | None = None
 
     @abstractmethod

@@ -13,7 +13,10 @@ from modelpool.runtime.core.values import conform
 FILE = "MLmodel"
 SECOND_PROBABILITY = "probabilities[1]"
 """What MLflow gives for a Booster of two classes, in place of a whole output."""
-_FLAVOURS = ("sklearn", "xgboost", "lightgbm", "onnx")
+PYFUNC = "python_function"
+BODY, PREDICTIONS = "body", "predictions"
+"""For a PYFUNC model: the input that is a whole body of MLflow's, and the output that is MLflow's own reply."""
+_FLAVOURS = ("sklearn", "xgboost", "lightgbm", "onnx", PYFUNC)
 _TYPES = {"double": "float64", "float": "float32", "long": "int64", "integer": "int32", "boolean": "bool"}
 
 
@@ -28,6 +31,10 @@ class MlflowModel:
     predict_fn: str
     params: dict[str, dict[str, Any]]
     """Each one's `type`, `shape` and `default`."""
+    inputs: list[dict[str, Any]]
+    """As the signature lists them."""
+    python: str | None
+    """The version that saved it, such as 3.11."""
 
     def with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every param of the signature, once a request's own are checked against it."""
@@ -56,12 +63,14 @@ def read_mlmodel(folder: Path) -> MlflowModel | None:
         columns = [one for one in inputs if one.get("name") is not None and one["type"] != "tensor"]
         return MlflowModel(
             name,
-            flavour.get("pickled_model") or flavour["data"],
+            FILE if name == PYFUNC else flavour.get("pickled_model") or flavour["data"],
             {str(one["name"]): _TYPES.get(one["type"], one["type"]) for one in columns},
             frozenset(str(one["name"]) for one in columns if not one.get("required", not one.get("optional"))),
             str(flavour.get("model_class", "Booster")),
-            flavours.get("python_function", {}).get("predict_fn", "predict"),
+            flavours.get(PYFUNC, {}).get("predict_fn", "predict"),
             {one["name"]: one for one in params},
+            inputs,
+            ".".join(str(flavours.get(PYFUNC, {}).get("python_version", "")).split(".")[:2]) or None,
         )
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise LoadError(f"{FILE} is not as MLflow writes it: {' '.join(repr(error).split())[:200]}") from error

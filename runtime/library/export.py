@@ -13,6 +13,7 @@ from modelpool.runtime.sources.pretrained import CONFIG, DESCRIPTIONS, GRAPHS, r
 from modelpool.runtime.system.cache import Cache, kept
 from modelpool.runtime.system.cgroup import cpu_budget
 from modelpool.runtime.system.fingerprint import digest
+from modelpool.runtime.workers.forking import Launch
 from modelpool.runtime.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def export(source: Path, target: Path) -> None:
         if (source / name).is_file():
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)
-    with closing(Worker(cpu_budget())) as worker:
+    with closing(Worker(Launch(cpu_budget()))) as worker:
         try:
             logger.info("exporting %s, step 1 of 3: reading the weights", quote(architectures[0]))
             worker.call(f"{__package__}.exporter:Exporter", source, target)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from modelpool.runtime.engines.contract import LoadOptions, Verification
 from modelpool.runtime.library.program import Program
-from modelpool.runtime.system.cache import Cache, users_cache_folder
+from modelpool.runtime.system.cache import Cache, EnvironmentCache, users_cache_folder
 from modelpool.runtime.system.cgroup import cpu_budget
 
 
@@ -34,10 +35,11 @@ def load(
     in bytes, the scratch memory of all runs in the process together.
 
     `isolate` runs the model in worker processes even if its engine needs none. `trust` allows formats whose loading can
-    run code. `providers`, `device` and `precision` are for the engines that have them, and an error on the others.
+    run code, and installs. `providers`, `device` and `precision` are for the engines that have them, and an error on the others.
     """
     # Clients and workers import this package too, and need none of these.
     from modelpool.runtime.core.settings import PoolOptions, read_settings
+    from modelpool.runtime.environments.building import ENVIRONMENTS, environment_for
     from modelpool.runtime.library.opening import open_program
     from modelpool.runtime.library.tuned import apply_tuning
     from modelpool.runtime.sources.layout import one_version
@@ -59,6 +61,9 @@ def load(
         cache_dir = cache_dir or (users_cache_folder() if needs_export(manifest.main) else None)
     cache = None if cache_dir is None else Cache(Path(cache_dir))
     options = LoadOptions(threads=settings.threads or 1, cache=cache, max_scratch=max_scratch, trust=trust)
+    if manifest:
+        environments = cache and EnvironmentCache(cache.folder / ENVIRONMENTS)
+        options = replace(options, environment=environment_for(manifest, replace(options, environments=environments)))
     program = open_program(manifest or bytes(source), settings, options)  # type: ignore[arg-type]
     try:
         program._add_task(settings)

@@ -12,15 +12,18 @@ from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.engines.mlflow import MlflowModel, read_mlmodel
 from modelpool.runtime.library.export import Exported
 from modelpool.runtime.library.program import Program, default_method
+from modelpool.runtime.sources.handler_code import names_mentioned_by
 from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.sources.pretrained import needs_export
-from modelpool.runtime.system.memory import trim_allocator
+from modelpool.runtime.system.allocator import trim_allocator
 from modelpool.runtime.workers.remote import RemoteModel
 
 if TYPE_CHECKING:
     from modelpool.runtime.core.settings import ModelSettings
 
 _LFS_POINTER = b"version https://git-lfs"
+# Handlers that import one of these share its memory.
+_SHARED_BY_HANDLERS = (("pandas", "pandas"), ("pydantic", "pydantic.main"), ("sklearn", "sklearn.ensemble"))
 
 
 def open_program(stored: Manifest | bytes, settings: "ModelSettings", base: LoadOptions) -> Program:
@@ -32,13 +35,14 @@ def open_program(stored: Manifest | bytes, settings: "ModelSettings", base: Load
         with phases("verify"):
             engine = choose_engine(source, settings.engine)
             weight_bytes = _checked_size(stored)
+            options = options if engine.requires else replace(options, environment=None)
             engine.check(source, options)
             if isinstance(stored, Manifest):
                 options = replace(options, files=stored.modules, mlflow=_mlflow_model_of(stored.main))
         if isinstance(stored, Manifest) and needs_export(source):
             with phases("export"):
                 source = (exported := Exported(stored, options.cache)).path
-        if engine.needs_workers or options.isolate:
+        if engine.needs_workers or options.isolate or options.environment:
             model: Model = RemoteModel(engine, source, options, phases)
         else:
             with phases("import"):
@@ -61,8 +65,10 @@ def open_handler(manifest: Manifest, wrapped: ModelInfo | None, base: LoadOption
     assert manifest.handler is not None
     methods = tuple(sorted(wrapped.methods.values(), key=lambda one: one is not wrapped.default)) if wrapped else ()
     options, phases = replace(base, files=manifest.handler_files, wraps=methods), Phases()
+    imported = names_mentioned_by(manifest.handler)
+    engine = replace(PYTHON, preload=tuple(module for name, module in _SHARED_BY_HANDLERS if name in imported))
     try:
-        model = RemoteModel(PYTHON, manifest.handler, options, phases)
+        model = RemoteModel(engine, manifest.handler, options, phases)
     except OSError as error:
         raise LoadError(f"{Path(error.filename or manifest.handler).name}: {error.strerror}") from error
     return Program(model, PYTHON.name, options, phases, manifest.size)

@@ -13,6 +13,7 @@ from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.engines.contract import Runner
 from modelpool.runtime.library.handles import InputHandle, OutputHandle
 from modelpool.runtime.system.memory import measure_release
+from modelpool.runtime.workers.call_stream import CallStream
 from modelpool.runtime.workers.hosted import Calls
 from modelpool.runtime.workers.remote import RemoteRunner, SentCalls
 
@@ -100,6 +101,14 @@ class Predictor:
     def send_calls(self, calls: Sequence[Calls], give_up: Callable[[], bool]) -> SentCalls:
         """For a handler: see `RemoteRunner.send_calls`."""
         return cast(RemoteRunner, self._open_runner()).send_calls(calls, give_up)
+
+    def stream_calls(self) -> CallStream:
+        """For a handler whose calls overlap. The caller closes the result."""
+        return cast(RemoteRunner, self._open_runner()).stream_calls()
+
+    def is_waiting(self) -> bool:
+        """From another thread, whether the run in progress is using no CPU just now."""
+        return (runner := self._runner) is not None and runner.is_waiting()
 
     def input(self, name: str | int, *, method: str | None = None) -> InputHandle:
         spec = self._method(method)

@@ -16,7 +16,8 @@ from modelpool.runtime.core.tracing import Operator
 from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.library.predictor import Predictor
 from modelpool.runtime.library.samples import find_sample
-from modelpool.runtime.system.memory import measure_release, trim_allocator
+from modelpool.runtime.system.allocator import trim_allocator
+from modelpool.runtime.system.memory import measure_release
 from modelpool.runtime.workers.remote import RemoteModel
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Program:
         self.weight_bytes = weight_bytes
         self._info = ModelInfo(engine, model.methods, default := default_method(model), default, model.properties)
         self.shares_weights = model.shares_weights
-        self.bounded_cost = model.bounded_cost
+        self.bounded_cost, self.may_wait = model.bounded_cost, model.may_wait
         self._batching, self._example, self._handler = model.batching, model.example, model.handler
         self._model: Model | None = model
         self._predictors: weakref.WeakSet[Predictor] = weakref.WeakSet()

@@ -10,6 +10,7 @@ from modelpool.runtime.core.servable import Limits, Servable, ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.stats import RunStats
 from modelpool.runtime.core.tracing import Operator
+from modelpool.runtime.engines.contract import Environment
 from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.pipeline import Pipeline
 from modelpool.runtime.sources.layout import StoredVersion
@@ -18,10 +19,10 @@ from modelpool.runtime.sources.layout import StoredVersion
 class LoadedVersion(ServableHandle):
     """Only the event loop's thread calls it, except where a method says that it blocks."""
 
-    def __init__(self, stored: StoredVersion, servable: Servable, limits: Limits, pools: Sequence[Pool]) -> None:
+    def __init__(self, stored: StoredVersion, servable: Servable, limits: Limits, pools: Sequence[Pool], environment: Environment | None = None) -> None:
         """The model's pool comes first, and then the handler's. A pipeline has none."""
         super().__init__(stored.name, str(stored.number), servable, limits)
-        self.stored, self.pools = stored, pools
+        self.stored, self.pools, self.environment = stored, pools, environment
         self.warning = servable.info.warning or stored.manifest.warning
         self._pipeline = servable if isinstance(servable, Pipeline) else None
         self._composite = servable if isinstance(servable, Composite) else None
@@ -51,7 +52,7 @@ class LoadedVersion(ServableHandle):
 
     def rows_first(self, method: str, inputs: Values, outputs: Values) -> Values:
         """A request's outputs with its rows on their first axis. Raises if that can't be done."""
-        if not self._composite or method != self.info.default.name:
+        if method != self.info.default.name or not (self._composite or self.info.default.is_open_ended):
             return self.pools[0].rows_first(method, outputs, count_rows(inputs))
         rows = count_rows({name: one for name, one in inputs.items() if getattr(one, "shape", None)})
         for name, value in outputs.items() if rows else ():
@@ -69,13 +70,15 @@ class LoadedVersion(ServableHandle):
         return await pool.plan(pool.info.methods.get(method.name, pool.info.bare))
 
     def describe(self) -> dict[str, Any]:
-        """How it is run and was loaded, as the metadata's `pool`, `load` and `steps`."""
+        """How it is run and was loaded, as the metadata's `pool`, `load`, `environment` and `steps`."""
         counts = {"queued": self.depth, "runs": self.stats.batch_size.count, "largest_batch": self.stats.largest_batch}
         if self._pipeline:
             pool = counts | {"batching_reason": "each step is batched by its own model"}
             return {"pool": pool, "load": {}, "steps": self._pipeline.describe_steps()}
         pool, load = self.pools[0].describe()
-        return {"pool": pool | counts, "load": load}
+        own = self.environment
+        environment = own and {"python": own.python, "packages": own.packages, "from": own.origin}
+        return {"pool": pool | counts, "load": load, "environment": environment}
 
     def memory(self) -> dict[str, int | None]:
         """It blocks."""

@@ -18,7 +18,11 @@ from modelpool.runtime.batching.warmup import warm_up
 from modelpool.runtime.core.errors import ChangedLoadError, LoadError, ModelpoolError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, Servable
-from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.contract import Environment, LoadOptions
+from modelpool.runtime.environments.building import environment_for
+from modelpool.runtime.lifecycle.installs import Installs
+from modelpool.runtime.batching.overlap import OverlapPool
+from modelpool.runtime.core.settings import MAX_OVERLAPPING_CALLS
 from modelpool.runtime.library.opening import open_handler
 from modelpool.runtime.library.samples import read_example
 from modelpool.runtime.library.tuned import apply_tuning
@@ -47,12 +51,12 @@ class Loader:
     """For pipelines. The repository sets it."""
 
     def __init__(self, scheduler: Scheduler, options: LoadOptions) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.installs = scheduler, Installs(options)
         self._options = options
         self._threads, self._turn = ThreadPoolExecutor(_MOST_LOADS, "modelpool-load"), asyncio.Lock()
 
     async def load(
-        self, stored: StoredVersion, before: ModelInfo | None, older: Sequence[StoredVersion]
+        self, stored: StoredVersion, before: ModelInfo | None, older: Sequence[StoredVersion], environment: Environment | None
     ) -> LoadedVersion:
         """`before` is from the version that last served. `older` would serve in this one's place, best first."""
         manifest, limits = stored.manifest, Limits(stored.settings.timeout, stored.settings.max_queue)
@@ -63,16 +67,19 @@ class Loader:
                 f"{manifest.handler.name}: it runs on the server, so it needs your consent (--trust-models)"
             )
         servable: Servable | None = None
+        options = replace(self._options, environment=environment)
+        # Without a requirements file the environment has only what the model's pickle needs.
+        for_the_handler = options if manifest.requirements else self._options
         pools, changed = [], f"{manifest.main.name}: it changed while it was being loaded"
         try:
             if manifest.kind == "pipeline":
                 servable = await self._open_pipeline(stored, limits)
             elif manifest.kind == "model":
-                pool, servable = await self._in_turn(partial(self._open_model, stored, limits, before, older))
+                pool, servable = await self._in_turn(partial(self._open_model, stored, options, limits, before, older))
                 pools.append(pool)
             if manifest.handler:
-                info = await self._try_handler(stored, limits, servable, before)
-                pools.append(await self._in_turn(partial(self._open_handler, stored, limits, servable)))
+                info = await self._try_handler(stored, for_the_handler, limits, servable, before)
+                pools.append(await self._in_turn(partial(self._open_handler, stored, for_the_handler, limits, servable)))
                 pools[-1].stats = pools[0].stats  # the worker may run the model itself
                 servable = with_handler(servable, pools[-1])
                 servable.info = info
@@ -85,12 +92,15 @@ class Loader:
                 raise ChangedLoadError(changed) from error
             raise
         assert servable is not None
-        return LoadedVersion(stored, servable, limits, pools)
+        return LoadedVersion(stored, servable, limits, pools, environment)
 
     async def unload(self, loaded: LoadedVersion) -> None:
         await asyncio.to_thread(loaded.servable.close)
+        if loaded.environment:
+            await asyncio.to_thread(self.installs.release, loaded.environment)
 
     def close(self) -> None:
+        self.installs.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _in_turn(self, function: Callable[[], Result]) -> Result:
@@ -113,10 +123,10 @@ class Loader:
             release(leases)
 
     def _open_model(
-        self, stored: StoredVersion, limits: Limits, before: ModelInfo | None, older: Sequence[StoredVersion]
+        self, stored: StoredVersion, options: LoadOptions, limits: Limits, before: ModelInfo | None, older: Sequence[StoredVersion]
     ) -> tuple[Pool, Servable]:
         with ExitStack() as undo:
-            undo.callback((pool := self._warm_up(stored)).close)
+            undo.callback((pool := self._warm_up(stored, options)).close)
             pool.limits = limits
             if before is None and pool.info.only_nan:  # or a restart would let in a version that was refused
                 earlier = filter(None, map(self._info_of, older))
@@ -131,11 +141,11 @@ class Loader:
         return pool, servable
 
     async def _try_handler(
-        self, stored: StoredVersion, limits: Limits, model: Servable | None, before: ModelInfo | None
+        self, stored: StoredVersion, options: LoadOptions, limits: Limits, model: Servable | None, before: ModelInfo | None
     ) -> ModelInfo:
         """In a worker of its own, so that the trial leaves nothing in the variables of the one that serves."""
         alone = replace(stored, settings=stored.settings.model_copy(update={"clones": 1}))
-        handler = await self._in_turn(partial(self._open_handler, alone, limits, model))
+        handler = await self._in_turn(partial(self._open_handler, alone, options, limits, model))
         try:
             path = stored.manifest.example if model is None else None
             example = read_example(path, handler.info.default) if path else None
@@ -143,20 +153,23 @@ class Loader:
         finally:
             await asyncio.to_thread(handler.close)
 
-    def _open_handler(self, stored: StoredVersion, limits: Limits, model: Servable | None) -> Pool:
+    def _open_handler(self, stored: StoredVersion, options: LoadOptions, limits: Limits, model: Servable | None) -> Pool:
         """It has one worker unless `clones` is set, since each has its own copy of the handler's variables."""
         threads = 1 if model else min(stored.settings.threads or 1, self.scheduler.cpus)
-        options = replace(self._options, threads=threads, wrapped_file=_file_to_copy(stored, model))
+        copy, concurrency = None if options.environment else _file_to_copy(stored, model), stored.settings.concurrency
+        options = replace(options, threads=threads, wrapped_file=copy, concurrency=concurrency)
         program = open_handler(stored.manifest, model.info if model else None, options)
         batcher = Batcher(Collator(program.method()), False, "a handler sees one request at a time")
         settings = stored.settings.model_copy(update={"clones": stored.settings.clones or 1})
-        pool = CallPool(program, program._info, settings, self.scheduler, None, batcher)
+        arguments = program, program._info, settings, self.scheduler, None, batcher
+        most_calls = MAX_OVERLAPPING_CALLS if program._handler and program._handler.is_async else concurrency
+        pool = OverlapPool(*arguments, most_calls=most_calls) if most_calls > 1 else CallPool(*arguments)
         pool.limits = limits
         return pool
 
-    def _warm_up(self, stored: StoredVersion) -> Pool:
+    def _warm_up(self, stored: StoredVersion, options: LoadOptions) -> Pool:
         settings, objection = apply_tuning(stored.settings, stored.manifest, self.scheduler.cpus)
-        pool = warm_up(stored.manifest, settings, self.scheduler, self._options)
+        pool = warm_up(stored.manifest, settings, self.scheduler, options)
         if objection:
             logger.warning("%s runs with the exact defaults, since %s", quote(stored.name), objection)
         if settings.tuned:
@@ -164,8 +177,10 @@ class Loader:
         return pool
 
     def _info_of(self, stored: StoredVersion) -> ModelInfo | None:
-        with suppress(ModelpoolError), closing(self._warm_up(stored)) as pool:
-            return pool.info
+        with suppress(ModelpoolError):
+            options = replace(self._options, environment=environment_for(stored.manifest, self._options))
+            with closing(self._warm_up(stored, options)) as pool:
+                return pool.info
         return None
 
 

@@ -33,6 +33,7 @@ class VersionStatus:
     error: str | None = None
     candidate: bool = False
     warning: str | None = None
+    progress: str | None = None
 
 
 class ServedModel(Versions):
@@ -174,6 +175,10 @@ class ServedModel(Versions):
             idle = self.requested.unloaded or self.resting or self.waits_for_room
             if not idle or not self.unloading:
                 rows.append(self._row(upcoming, "unloaded" if idle else "loading", problem))
+        for number, progress in self.installing.items():
+            if stored := self.listing.versions.get(number):
+                rows = [row for row in rows if (row.version, row.state) != (str(number), "loading")]
+                rows.append(replace(self._row(stored, "loading"), progress=progress))
         rows += [self._row(stored, "unloading") for stored in self.unloading.values()]
         rows += [self._row(one.stored, "failed", one.reason) for _, one in sorted(self.failures.items(), reverse=True)]
         waiting = sorted(candidates - {int(row.version) for row in rows if row.version}, reverse=True)
@@ -207,7 +212,8 @@ class ServedModel(Versions):
             return OverloadedError(
                 f"model {quote(self.name)} can't load: models in use leave no room (--memory-budget)"
             )
-        return DeadlineExceededError(f"the model is still loading after the timeout of {seconds:g} seconds")
+        doing = "installing its environment" if self.installing else "loading"
+        return DeadlineExceededError(f"the model is still {doing} after the timeout of {seconds:g} seconds")
 
     def _problem(self) -> str | None:
         listing = self.listing

@@ -31,6 +31,7 @@ from modelpool.runtime.sources.places import normal_name
 from modelpool.runtime.sources.scanner import Listing, Scanner
 from modelpool.runtime.sources.source import Source
 
+_SECONDS_BETWEEN_LOOKS = 0.1
 _GONE = Listing(problem="its files are gone, or can't be read")
 
 
@@ -61,21 +62,31 @@ class Repository:
             raise LoadError(f"--default-model: {unknown('model', self._default_model, self.models)}")
 
     async def start(self, strict: bool) -> None:
-        """Load every model that fits. If `strict`, raises as soon as one that was named directly won't load."""
+        """Load every model that fits. If `strict`, raises as soon as one that was named directly won't load.
+
+        Once another model is ready, it doesn't wait for one in a folder whose environment is being installed.
+        """
 
         async def settle(model: ServedModel) -> None:
             await model.settle()
             if strict and model.listing.required and (status := model.status()[0]).state == "failed":
                 raise LoadError(status.error)
 
-        settling: list[asyncio.Task[None]] = []
+        def holds_up_the_start(model: ServedModel) -> bool:
+            return model.listing.required or not model.installing or not any(one.ready for one in self.models.values())
+
+        settling: dict[asyncio.Task[None], ServedModel] = {}
         try:
             for model in sorted(self.models.values(), key=lambda model: not model.listing.required):
-                settling.append(asyncio.create_task(settle(model)))
-                await asyncio.wait(settling[-1:], timeout=LONGEST_TURN)
+                settling[task := asyncio.create_task(settle(model))] = model
+                await asyncio.wait([task], timeout=LONGEST_TURN)
                 if any(task.done() and task.exception() for task in settling):
                     break
-            await asyncio.gather(*settling)
+            while any(task.done() or holds_up_the_start(model) for task, model in settling.items()):
+                ended, _ = await asyncio.wait(settling, timeout=_SECONDS_BETWEEN_LOOKS, return_when="FIRST_EXCEPTION")
+                for task in ended:
+                    del settling[task]
+                await asyncio.gather(*ended)
         finally:
             for task in settling:
                 task.cancel()
@@ -104,6 +115,7 @@ class Repository:
     async def try_out(self, stored: StoredVersion, seconds_for_room: float) -> ModelInfo:
         """Loads a version beside those that serve, as the next of its model, and frees it again."""
         self.budget.check_fits(stored.size)
+        environment = await self._loader.installs.provide(stored)
         deadline = monotonic() + seconds_for_room
         try:
             await self.budget.reserve(stored.size, lambda: monotonic() < deadline)
@@ -111,7 +123,7 @@ class Repository:
             raise OverloadedError(f"the version can't be tried out: {Failure.for_room(stored).reason}") from None
         try:
             before = model.last_info if (model := self.models.get(stored.name)) else None
-            await self._loader.unload(loaded := await self._loader.load(stored, before, ()))
+            await self._loader.unload(loaded := await self._loader.load(stored, before, (), environment))
         finally:
             self.budget.release(stored.size)
         return loaded.info
@@ -166,6 +178,8 @@ class Repository:
             raise NotReadyError("no model has loaded; see /models")
         if strict and failed:
             raise NotReadyError(f"these models failed to load: {quote(failed)}")
+        if strict and (late := [model.name for model in states if model.installing and not model.events["loaded"]]):
+            raise NotReadyError(f"these models are still installing: {quote(late)}")
 
     async def rescan(self) -> None:
         """Look at the sources again, and begin to act on what has changed."""

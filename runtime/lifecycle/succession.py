@@ -33,6 +33,8 @@ def missing_files(new: StoredVersion, last: LastLoad, is_meant: bool) -> LoadErr
     is_the_same = (new.number, new.folder) == (last.stored.number, last.stored.folder)
     has_own_handler = old.handler is not None and old.handler.parent == last.stored.folder
     watched = (*old.descriptions, *old.handler_files) if is_the_same else () if has_own_handler else old.handler_files
+    if old.requirements and (is_the_same or old.requirements.parent != last.stored.folder):
+        watched = (*watched, old.requirements)
     lost = [path.name for path in watched if path not in now.stamps and not path.exists()]
     if is_the_same and old.main not in now.stamps:
         lost.append(old.main.name)

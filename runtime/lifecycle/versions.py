@@ -5,6 +5,9 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from functools import partial
+
+from modelpool.runtime.lifecycle.installs import SupersededError
 
 from modelpool.runtime.core.errors import ChangedLoadError, LoadError, ModelpoolError, OverloadedError, quote
 from modelpool.runtime.core.methods import ModelInfo
@@ -12,7 +15,7 @@ from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.failures import Failure
 from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.loader import Loader
-from modelpool.runtime.lifecycle.policy import AdminRequests, Held, decide
+from modelpool.runtime.lifecycle.policy import AdminRequests, Held, decide, wanted_versions
 from modelpool.runtime.lifecycle.succession import LastLoad, missing_abilities, missing_files
 from modelpool.runtime.releases.changes import changes_between
 from modelpool.runtime.releases.experiment import Experiment
@@ -67,6 +70,11 @@ class Versions:
     @property
     def demands(self) -> int:
         return len(self._waiting)
+
+    @property
+    def installing(self) -> dict[int, str]:
+        """The progress of each version whose environment is being installed."""
+        return self._loader.installs.progress(self.name)
 
     def is_busy(self) -> bool:
         return bool(self._waiting or self.loading or self.unloading)
@@ -202,13 +210,16 @@ class Versions:
             if baseline and (refusal := missing_files(stored, baseline, is_meant)):
                 raise refusal
             self._budget.check_fits(stored.size)
+            environment = await self._loader.installs.provide(stored, partial(self._is_superseded, stored))
             self.waits_for_room = True
             await self._budget.reserve(stored.size, lambda: bool(self._waiting) and not self.ready, overdraft)
             self.waits_for_room, reserved = False, stored.size
-            loaded = await self._loader.load(stored, self.last_info, older)
+            loaded = await self._loader.load(stored, self.last_info, older, environment)
             if baseline and not is_meant and (refusal := missing_abilities(loaded.info, baseline)):
                 await self._loader.unload(loaded)
                 raise refusal
+        except SupersededError:
+            pass
         except OverloadedError:
             self.resting = not self.ready
             if self.ready:
@@ -226,6 +237,14 @@ class Versions:
             self._budget.release(reserved)
             self.loading, self.waits_for_room = None, False
         self.reconcile()
+
+    def _is_superseded(self, stored: StoredVersion) -> bool:
+        """Whether a version that is installing should make way, since a model loads one version at a time."""
+        number, requested = stored.number, self.requested
+        if requested.unloaded or number in requested.withheld or self.listing.versions.get(number) != stored:
+            return True
+        wanted = wanted_versions(self.listing, self.held(), requested)
+        return next((one for one in wanted if one == number or one not in self.ready), number) != number
 
     async def _follow_a_change(self, stored: StoredVersion, error: LoadError) -> None:
         """Waits for the next scan. A handler that writes to its own folder would otherwise be loaded for ever."""

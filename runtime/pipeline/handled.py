@@ -17,6 +17,7 @@ from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.engines.contract import HandlerSignature
 from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_MODEL, METHOD
+from modelpool.runtime.engines.python.results import specs_of
 from modelpool.runtime.library.samples import guesses
 from modelpool.runtime.pipeline.composite import Composite
 from modelpool.runtime.pipeline.run import Step, Steps
@@ -89,7 +90,7 @@ async def try_handler(
             if inputs is example or _shows_a_fault(error, inputs is inherited, is_the_last_chance):
                 raise LoadError(f"the trial run failed: {why}") from error
         else:
-            method = replace(info.default, outputs=tuple(map(_spec_of, answer, answer.values())))
+            method = replace(info.default, outputs=specs_of(answer))
             methods, examples = {**info.methods, METHOD: method}, {**info.examples, METHOD: inputs}
             return replace(info, methods=methods, default=method, examples=examples)
     return replace(info, warning=f"its handler is untried, since made-up inputs didn't run: {why}")
@@ -143,10 +144,3 @@ def _made_up(info: ModelInfo, signature: HandlerSignature) -> list[Values]:
     tries = [guess | signature.examples for guess in guesses(method)]
     models_own = {name: value for name, value in models_own.items() if _fitting(method, tries[0] | {name: value})}
     return [*filter(None, [_fitting(method, tries[0] | models_own)] if models_own else []), *tries]
-
-
-def _spec_of(name: str, value: Any) -> TensorSpec:
-    """An empty list shows no type."""
-    if isinstance(value, np.ndarray) and value.size:
-        return TensorSpec(name, "string" if value.dtype.hasobject else value.dtype.name, (-1,) * value.ndim)
-    return TensorSpec(name, "string", (-1,) if isinstance(value, list | np.ndarray) else (), kind="json")

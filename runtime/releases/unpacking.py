@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, TooLargeError, quote
-from modelpool.runtime.engines import companions
+from modelpool.runtime.engines import companions, mlflow
 from modelpool.runtime.engines.tabular.files import PICKLES
 from modelpool.runtime.sources.manifest import MAX_FILES, is_model_file
 from modelpool.runtime.sources.places import HANDLER, INCOMPLETE
@@ -35,7 +35,8 @@ def unpack(upload: Path, filename: str | None, folder: Path, limit: int) -> None
         inner = entries[0].rename(upload.with_name("inner"))
         inner.replace(folder)
     models = [path for path in folder.iterdir() if is_model_file(path)]
-    if len(models) == 1 and not (folder / HANDLER).exists() and not _companions(folder, models[0]):
+    names_its_files = (folder / HANDLER).exists() or (folder / mlflow.FILE).exists()
+    if len(models) == 1 and not names_its_files and not _companions(folder, models[0]):
         models[0].rename(folder / f"model{models[0].suffix.lower()}")
     for model in filter(Path.exists, models):
         _companions(folder, model)

@@ -31,6 +31,10 @@ def names_mentioned_by(handler: Path) -> frozenset[str]:
     return _parse(handler).mentions
 
 
+def modules_imported_by(file: Path) -> set[str]:
+    return {name.removesuffix(".py") for name in _parse(file).mentions if name.endswith(".py")}
+
+
 def files_in(folder: Path, leaving_out: Collection[Path] = (), outer: tuple[Path, ...] = ()) -> Iterator[Path]:
     """All that code in a folder could open."""
     if (real := folder.resolve()) in outer or (folder / "pyvenv.cfg").exists():

@@ -187,7 +187,8 @@ def _is_a_shared_handler(manifest: Manifest) -> bool:
 def _is_in_place(version: StoredVersion) -> bool:
     """Whether it lies exactly where the layout puts it: `NAME/VERSION/model.*`, or `NAME/model.*`."""
     manifest, is_numbered = version.manifest, version.folder is None or is_version(version.folder.name)
-    return is_numbered and (manifest.kind != "model" or fold(manifest.main.stem).partition("-00001-")[0] == "model")
+    stem = fold(manifest.main.stem).partition("-00001-")[0]
+    return is_numbered and (manifest.kind != "model" or stem in ("model", fold(mlflow.FILE)))
 
 
 def _sort_out(versions: list[StoredVersion]) -> tuple[list[StoredVersion], list[StoredVersion]]:

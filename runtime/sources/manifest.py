@@ -17,6 +17,7 @@ from modelpool.runtime.sources.places import (
     EXAMPLE,
     HANDLER,
     PIPELINE,
+    REQUIREMENTS,
     SETTINGS,
     WITHDRAWN,
     entries_in,
@@ -24,6 +25,7 @@ from modelpool.runtime.sources.places import (
     is_version,
 )
 from modelpool.runtime.sources.pretrained import CONFIG, descriptions_of, weights_in
+from modelpool.runtime.sources.requirements import read_requirements
 
 MAX_FILES = 10_000
 Stamp: TypeAlias = tuple[int, ...] | None
@@ -42,10 +44,12 @@ class Manifest:
     descriptions: tuple[Path, ...] = ()
     """The files that give it a task or a signature: a tokeniser's, a processor's and MLflow's."""
     modules: tuple[Path, ...] = ()
-    """What a saved estimator may import."""
+    """What a saved estimator may import, or all the files of an MLflow `python_function` model."""
     handler: Path | None = None
     handler_files: tuple[Path, ...] = ()
     """The handler, its modules and its data."""
+    requirements: Path | None = None
+    """Only for a version with code or a table model. A graph runs on the server's engine."""
     example: Path | None = None
     settings: Path | None = field(default=None, compare=False)
     """Not compared, since some settings take effect with no reload."""
@@ -76,6 +80,8 @@ def read_version(folder: Path, home: Path | None = None) -> Manifest | None:
         choices = graphs
     elif handler and defines_predict(handler):
         choices = [handler]
+    elif (described := own.get(fold(mlflow.FILE))) and _is_pyfunc(described, _stamp(described)):
+        choices = [described]
     elif PIPELINE in own and not any(fold(path.stem) == "pipeline" for path in models):  # or it is their settings
         choices = [own[PIPELINE]]
     else:
@@ -85,9 +91,10 @@ def read_version(folder: Path, home: Path | None = None) -> Manifest | None:
     main = choices[0] / choices[0].name if choices[0].is_dir() else choices[0]  # as Triton keeps external weights
     handler_files = _files_for_code(handler.parent, HANDLER not in own or not home) if handler else ()
     has_modules = "code" in own or any(name.endswith(".py") and name != HANDLER for name in own)
-    modules = _files_for_code(folder, not home) if has_modules and _may_import(main) else ()
-    example = own.get(EXAMPLE) or shared.get(EXAMPLE)
-    manifest = _describe(main, handler, handler_files, modules, example, shared.get(SETTINGS))
+    runs_its_files = main.name == mlflow.FILE or (has_modules and _may_import(main))
+    modules = _files_for_code(folder, not home) if runs_its_files else ()
+    example, requirements = (own.get(name) or shared.get(name) for name in (EXAMPLE, REQUIREMENTS))
+    manifest = _describe(main, handler, handler_files, modules, requirements, example, shared.get(SETTINGS))
     unused = [path.name for path in (*models, own.get(PIPELINE)) if path and path not in (*choices, *manifest.stamps)]
     if len(choices) > 1:
         names = quote([path.name for path in choices])
@@ -102,8 +109,9 @@ def read_version(folder: Path, home: Path | None = None) -> Manifest | None:
 def read_lone_file(path: Path, siblings: Mapping[str, Path] | None = None) -> Manifest:
     """A model's file in a folder that it shares. Its settings, example and handler are named for it."""
     beside, stem = _by_name(path.parent) if siblings is None else siblings, fold(path.stem)
-    example, handler = (
-        beside.get(f"{stem}.{name}") or (beside.get(name) if stem == "model" else None) for name in (EXAMPLE, HANDLER)
+    example, handler, requirements = (
+        beside.get(f"{stem}.{name}") or (beside.get(name) if stem == "model" else None)
+        for name in (EXAMPLE, HANDLER, REQUIREMENTS)
     )
     modules = []
     if _may_import(path):
@@ -112,7 +120,7 @@ def read_lone_file(path: Path, siblings: Mapping[str, Path] | None = None) -> Ma
         modules = [file for file in files if file.suffix == ".py" and not file.name.lower().endswith(HANDLER)]
     main = handler if handler and not is_graph(path) and defines_predict(handler) else path
     handler_files = tuple(files_named_by(handler)) if handler else ()
-    manifest = _describe(main, handler, handler_files, tuple(modules), example, beside.get(f"{stem}.toml"))
+    manifest = _describe(main, handler, handler_files, tuple(modules), requirements, example, beside.get(f"{stem}.toml"))
     if handler is None and HANDLER in beside:
         return replace(manifest, warning=f"the {HANDLER} beside it is not run; name it {path.stem}.{HANDLER}")
     return manifest
@@ -132,6 +140,7 @@ def _describe(
     handler: Path | None,
     handler_files: tuple[Path, ...],
     modules: tuple[Path, ...],
+    requirements: Path | None,
     example: Path | None,
     settings: Path | None,
 ) -> Manifest:
@@ -148,6 +157,9 @@ def _describe(
     if max(len(handler_files), len(modules)) > MAX_FILES:
         problem = f"its folder has over {MAX_FILES} files; move those that its code doesn't open"
     files = main, *manifest.companions, *manifest.descriptions, *modules, *handler_files, *filter(None, [example])
+    if requirements and (handler or main.name == mlflow.FILE or is_table_model(main)):
+        manifest, read = replace(manifest, requirements=requirements), read_requirements(requirements)
+        files, problem = (*files, *read.files, *read.copies.values()), problem or read.problem
     stamps = {path: _stamp(path) for path in files}
     return replace(manifest, example=example, settings=settings, stamps=stamps, problem=problem)
 
@@ -194,3 +206,10 @@ def _read_companions(path: Path, _stamp_as_key: Stamp) -> tuple[Path, ...]:
     with suppress(LoadError):  # loading it will say why
         return tuple(companions(path))
     return ()
+
+
+@lru_cache(maxsize=16384)
+def _is_pyfunc(path: Path, _stamp_as_key: Stamp) -> bool:
+    with suppress(LoadError, OSError):  # loading the model beside it will say why
+        return (described := mlflow.read_mlmodel(path.parent)) is not None and described.flavour == mlflow.PYFUNC
+    return False

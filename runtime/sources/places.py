@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 HANDLER, PIPELINE, SETTINGS, EXAMPLE = "handler.py", "pipeline.toml", "model.toml", "example.npz"
+REQUIREMENTS = "requirements.txt"
 CANDIDATES, WITHDRAWN = "candidates", "withdrawn"
 INCOMPLETE = ".incomplete"
 """In a bucket, marks a version that is still being written or moved."""

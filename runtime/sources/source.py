@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines import choose_engine, is_graph
+from modelpool.runtime.engines.mlflow import FILE as MLMODEL
 from modelpool.runtime.engines.mlflow import read_mlmodel
 from modelpool.runtime.sources import hub
 from modelpool.runtime.sources.places import HANDLER, PIPELINE, normal_name
@@ -45,7 +46,7 @@ def resolve(text: str, cache_folder: Path | None = None) -> Source:
     path = Path(location).expanduser().absolute()
     if not path.exists():
         raise LoadError(f"{quote(location)} doesn't exist; expected a model file, a folder or hf://ORG/REPO")
-    if path.name.lower() in (HANDLER, PIPELINE):
+    if path.name.lower() in (HANDLER, PIPELINE, MLMODEL.lower()):
         path = path.parent
     try:
         if not path.is_dir():

@@ -7,6 +7,8 @@ import select
 import tempfile
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from operator import getitem
+from pathlib import Path, PosixPath
 from typing import Any
 
 import numpy as np
@@ -30,13 +32,27 @@ def dumps(message: object, buffer_callback: Callable[[pickle.PickleBuffer], bool
 
 
 def _reduce_array(array: Any) -> Any:
-    """numpy's own way pickles each array's dtype as an object, which takes longer than a small model's run."""
-    if array.nbytes < _LARGE and array.dtype.kind in "fiub":
+    """numpy's own pickles name its private modules, which an old environment lacks. They are also slow for small arrays."""
+    if array.dtype.kind == "O":
+        return _of_objects, (array.shape, array.ravel().tolist())
+    if array.dtype.kind not in "fiubUSMm":
+        return array.__reduce_ex__(5)
+    if array.nbytes < _LARGE:
         return np.ndarray, (array.shape, array.dtype.str, bytearray(array.tobytes()))
-    return array.__reduce_ex__(5)
+    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.ravel().view(np.uint8)))
 
 
-_REDUCERS: dict[type, Any] = {np.ndarray: _reduce_array}
+def _of_objects(shape: tuple[int, ...], items: list[Any]) -> Any:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _path(text: str) -> Path:
+    """Python 3.13 pickles a path under a module that other versions lack."""
+    return Path(text)
+
+
+_REDUCERS: dict[type, Any] = {np.ndarray: _reduce_array, PosixPath: lambda path: (_path, (str(path),))}
+_REDUCERS |= dict.fromkeys(np.sctypeDict.values(), lambda scalar: (getitem, (np.asarray(scalar), ())))
 
 
 class Channel:

@@ -1,4 +1,4 @@
-"""The worker's side: `python -m modelpool.runtime.workers.child SOCKET MEMORY`."""
+"""A worker's side, once the fork server has made it."""
 
 import ctypes
 import fcntl
@@ -11,20 +11,21 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from modelpool.runtime.core.errors import EngineError, LoadError, ModelpoolError, TemporaryLoadError, is_temporary
-from modelpool.runtime.system.memory import trim_allocator, use_one_heap
+from modelpool.runtime.system.allocator import trim_allocator, use_one_heap
 from modelpool.runtime.workers.channel import Channel
+from modelpool.runtime.workers.journal import Journal
 
 
-def main() -> NoReturn:
-    """The first message makes the object that later messages call."""
-    _die_with_parent()
-    use_one_heap()
-    channel = Channel(int(sys.argv[1]), int(sys.argv[2]))
+def serve(channel: Channel, journal: Journal) -> NoReturn:
+    """The first message makes the object that later messages call. That gets both of these as attributes."""
+    _die_with_the_server()
     made: list[Any] = []
     try:
         kind, arguments = channel.receive()
         make = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
         channel.send(_attempt(lambda: made.append(make(*arguments))))
+        for one in made:
+            one.channel, one.journal = channel, journal
         trim_allocator()
         while True:
             name, arguments = channel.receive()
@@ -47,14 +48,9 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         return EngineError(f"the engine failed with {type(error).__name__}{cause}; see the server's log")
 
 
-def _die_with_parent() -> None:
-    """The kernel sends SIGIO when the parent's end of stdin closes, which ends even a call that holds the GIL."""
+def _die_with_the_server() -> None:
+    """The kernel sends SIGIO when the server's end of stdin closes, which ends even a call that holds the GIL."""
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
     libc = ctypes.CDLL(None)
     libc.signal(signal.SIGIO, libc._exit)  # macOS ignores it by default, and a Python handler would need the GIL
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, while the parent drains
-
-
-if __name__ == "__main__":
-    main()

@@ -18,13 +18,16 @@ LONGEST_START, _LONGEST_SHRINK = 600, 30
 class WorkerPool:
     """Any thread may call it. A caller takes whichever worker is free, so a slow start holds nobody up."""
 
-    def __init__(self, first: Worker, start: Callable[[Callable[[], bool]], Worker]) -> None:
-        """`start` makes a worker, unless the function that it is given says that none is wanted any more."""
-        self._start = start
+    def __init__(self, first: Worker, start: Callable[[Callable[[], bool]], Worker], on_demand: bool = False) -> None:
+        """`start` makes a worker, unless the function that it is given says that none is wanted any more.
+
+        With `on_demand`, a further worker starts only once a caller has found all the others busy.
+        """
+        self._start, self._on_demand = start, on_demand
         self._change = threading.Condition()
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()
-        self._wanted = 1
+        self._wanted = self._most = 1
         self._places = 0
         """Each has a thread, and a worker that is running, starting or awaited."""
         self._fault: str | None = None
@@ -33,9 +36,8 @@ class WorkerPool:
     def resize(self, wanted: int) -> None:
         """Spare workers that are idle have ended when this returns. 0 closes the workers."""
         with self._change:
-            self._wanted = wanted
-            while self._places < wanted:
-                self._add_place(None)
+            self._most = wanted
+            self._want(min(wanted, self._wanted) if self._on_demand else wanted)
             self._dismiss_spares()
             self._change.notify_all()
 
@@ -55,6 +57,8 @@ class WorkerPool:
                     raise ClosedError("this Program is closed")
                 if self._fault is not None and not self._busy:
                     raise NotReadyError(f"the model's worker can't be restarted: {self._fault}")
+                if self._wanted <= len(self._busy) < self._most:
+                    self._want(self._wanted + 1)
                 if give_up():
                     raise DeadlineExceededError("no worker came free in time")
                 self._change.wait(_FIRST_PAUSE)
@@ -94,6 +98,11 @@ class WorkerPool:
     def _dismiss_spares(self) -> None:
         while self._idle and len(self._idle) + len(self._busy) > self._wanted:
             self._idle.pop(0).close()
+
+    def _want(self, wanted: int) -> None:
+        self._wanted = wanted
+        while self._places < wanted:
+            self._add_place(None)
 
     def _add_place(self, worker: Worker | None) -> None:
         self._places += 1

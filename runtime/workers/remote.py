@@ -22,9 +22,10 @@ from modelpool.runtime.workers.hosted import Calls, HostedModel
 from modelpool.runtime.workers.pool import LONGEST_START, WorkerPool
 from modelpool.runtime.workers.private_copy import PrivateCopy
 from modelpool.runtime.workers.state_check import remembers
-from modelpool.runtime.workers.worker import Worker
+from modelpool.runtime.workers.worker import Worker, log_output
+from modelpool.runtime.workers.forking import Launch
+from modelpool.runtime.workers.call_stream import CallStream
 
-logger = logging.getLogger(__name__)
 
 # A worker takes seconds to replace, so a run that nobody wants any more gets this long to end by itself.
 _GRACE = 2
@@ -34,15 +35,20 @@ class RemoteModel(Model):
     def __init__(self, engine: Engine, source: Path | bytes, options: LoadOptions, phases: Phases) -> None:
         with phases("verify"):
             self._copy = PrivateCopy(source, engine.suffixes[0], options.cache, options.files)
-        start = partial(_start, engine, self._copy.path, replace(options, files=(), home=self._copy.path.parent))
+        self._environment = environment = options.environment
+        launch = Launch(options.threads, (HostedModel.__module__, *engine.preload), environment and environment.executable)
+        options = replace(options, files=(), home=self._copy.path.parent, environment=None, environments=None)
+        start = partial(_start, launch, engine, self._copy.path, replace(options, cache=None) if environment else options)
         first = start(lambda: False)
+        self._fork_server = first.fork_server  # kept, so that a worker that crashes is replaced quickly
         attributes, milliseconds = first.call("describe")
         vars(self).update(attributes)
         # ONNX Runtime maps its weights only from the cache.
         self.shares_weights &= engine.needs_workers or (engine.name == "onnxruntime" and options.cache is not None)
         for name, taken in milliseconds.items():
             phases.milliseconds[name] = round(phases.milliseconds.get(name, 0) + taken, 3)
-        self.workers = WorkerPool(first, start)
+        # With its imports shared, a worker starts quickly enough to wait until it is needed.
+        self.workers = WorkerPool(first, start, on_demand=bool(engine.requires))
         self._stop_workers = weakref.finalize(self, self.workers.resize, 0)
         self.keeps_state = dict.fromkeys(self.methods, False) if self.keeps_no_state else {}
         """For each method, once its first run has shown."""
@@ -76,26 +82,25 @@ class RemoteModel(Model):
     def close(self) -> None:
         self._stop_workers()
         self._copy.close()
+        self._fork_server = self._environment = None
 
 
-def _start(engine: Engine, path: Path, options: LoadOptions, unwanted: Callable[[], bool]) -> Worker:
-    worker, deadline = Worker(options.threads), monotonic() + LONGEST_START
+def _start(launch: Launch, engine: Engine, path: Path, options: LoadOptions, unwanted: Callable[[], bool]) -> Worker:
+    worker, deadline = Worker(launch), monotonic() + LONGEST_START
+    is_a_handler = engine.name == PYTHON.name
     try:
         worker.call(HostedModel, engine, path, options, give_up=lambda: unwanted() or monotonic() > deadline)
     except BaseException as error:
-        _log_output(worker, engine is PYTHON)
+        if is_a_handler:
+            log_output(worker)
         worker.close()
         if isinstance(error, EngineError | DeadlineExceededError):
-            cause = f"{path.name}:" if engine is PYTHON else "it may be damaged:"
+            cause = f"{path.name}:" if is_a_handler else "it may be damaged:"
             raise LoadError(f"{cause} while loading it, {error}") from error
         raise
-    _log_output(worker, engine is PYTHON)
+    if is_a_handler:
+        log_output(worker)
     return worker
-
-
-def _log_output(worker: Worker, is_the_users: bool = True) -> None:
-    if is_the_users and (text := worker.output().strip()):
-        logger.info("a handler printed: %s", text)
 
 
 class SentCalls:
@@ -105,7 +110,7 @@ class SentCalls:
         self._workers, self.worker = workers, (worker := workers.take(give_up))
         try:
             worker.journal.clear()
-            worker.send("run_each", worker.journal.descriptor, calls)
+            worker.send("run_each", calls)
         except BaseException:
             workers.take_back(worker)
             raise
@@ -127,7 +132,7 @@ class SentCalls:
         finally:
             try:
                 ended.extend(journal.read())
-                _log_output(self.worker)
+                log_output(self.worker)
             finally:
                 self._workers.take_back(self.worker)
 
@@ -136,6 +141,8 @@ class RemoteRunner(Runner):
     def __init__(self, model: RemoteModel) -> None:
         self._model = model
         self._abandoned_at = math.inf
+        self._worker: Worker | None = None
+        """The one that it last called."""
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         return cast(Values, self._call("run", method, inputs, outputs))
@@ -145,7 +152,15 @@ class RemoteRunner(Runner):
 
     def send_calls(self, calls: Sequence[Calls], give_up: Callable[[], bool]) -> "SentCalls":
         """Sends a handler's calls in one message. `give_up` is asked if no worker is free."""
-        return SentCalls(self._model.workers, calls, give_up)
+        self._worker = None
+        self._worker = (sent := SentCalls(self._model.workers, calls, give_up)).worker
+        return sent
+
+    def stream_calls(self) -> CallStream:
+        return CallStream(self._model.workers)
+
+    def is_waiting(self) -> bool:
+        return (worker := self._worker) is not None and worker.is_asleep()
 
     def clear_intermediates(self) -> None:
         self._model.workers.free_memory("clear_intermediates")
@@ -157,8 +172,9 @@ class RemoteRunner(Runner):
         self._model.count_clones(-1)
 
     def _call(self, what: str, method: str, inputs: Values, outputs: Sequence[str]) -> Any:
-        model, self._abandoned_at = self._model, math.inf
+        model, self._abandoned_at, self._worker = self._model, math.inf, None
         with model.workers.borrow(lambda: monotonic() > self._abandoned_at) as worker:
+            self._worker = worker
             call = partial(worker.call, give_up=lambda: monotonic() > self._abandoned_at + _GRACE)
             if method not in model.keeps_state:
                 spec = model.methods[method]

@@ -15,6 +15,7 @@ from typing import Any
 from modelpool.runtime.core.errors import DeadlineExceededError, DeviceError, EngineError, ModelpoolError
 from modelpool.runtime.engines.faults import plain
 from modelpool.runtime.workers.channel import Channel, shared_memory
+from modelpool.runtime.workers.forking import ForkedProcess, ForkServer, Launch, fork_server_for
 from modelpool.runtime.workers.journal import Journal
 
 logger = logging.getLogger(__name__)
@@ -28,30 +29,19 @@ _COMPLAINT = re.compile(r"^(?:\[(?!cpuinfo|threadpool)\w+\.cpp:\d+\]|Error durin
 class Worker:
     """One thread at a time may `call` or `close`. Any may `kill` or `wait`."""
 
-    def __init__(self, threads: int, background: bool = False) -> None:
+    def __init__(self, launch: Launch, background: bool = False) -> None:
         """A `background` one gets the CPU time that serving leaves, and is the first to go if memory runs out."""
         import fcntl  # Windows has none, and its clients import this package
 
         self.answers, self.journal = 0, Journal(shared_memory())
-        ours, theirs = socket.socketpair()
+        (ours, theirs), (self._lifeline, its_input) = socket.socketpair(), socket.socketpair()
         memory, self._output = shared_memory(), shared_memory()
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
         self.channel = Channel(ours.detach(), memory)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno()), str(memory)],
-                stdin=subprocess.PIPE,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=(theirs.fileno(), memory, self.journal.descriptor),
-                env=os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
-                # Out of reach of the terminal's Ctrl-C. Linux may ignore priorities between whole sessions.
-                process_group=0,
-            )
-        if background:
-            os.setpriority(os.PRIO_PROCESS, self._process.pid, 19)
-            with suppress(OSError):
-                Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
+        with theirs, its_input:
+            self.fork_server: ForkServer | None = fork_server_for(launch, self._output)
+            descriptors = its_input.fileno(), self._output, theirs.fileno(), memory, self.journal.descriptor
+            self._process = ForkedProcess(self.fork_server, descriptors, background)
 
     def call(self, what: str | type, *arguments: Any, give_up: Callable[[], bool] = lambda: False) -> Any:
         """The first call gives a class to make, or its `module:Name`; later ones name methods. Giving up kills it."""
@@ -59,8 +49,8 @@ class Worker:
         return self.answer(give_up)
 
     def send(self, what: str | type, *arguments: Any) -> None:
-        if os.lseek(self._output, 0, os.SEEK_END):
-            os.ftruncate(self._output, 0)
+        if self.answers:  # before that, its fork server may be saying why it can't start
+            self.forget_output()
         try:
             self.channel.send((what, arguments))
         except (EOFError, OSError):
@@ -76,9 +66,7 @@ class Worker:
                     raise DeadlineExceededError("the engine's worker process took too long, and was stopped")
             answer = self.channel.receive()
         except (EOFError, OSError):
-            answer = EngineError(f"the engine's worker process died ({self._fate()})")
-            if self._process.returncode == -signal.SIGKILL:  # which is how the system ends one for want of memory
-                answer.__cause__ = MemoryError()
+            answer = self.death()
         except BaseException:  # its answer would reach the next caller
             self.kill()
             raise
@@ -96,6 +84,13 @@ class Worker:
             os.pread(self._output, _MOST_OUTPUT, max(0, size - _MOST_OUTPUT)).decode(errors="replace") if size else ""
         )
 
+    def forget_output(self) -> None:
+        if os.lseek(self._output, 0, os.SEEK_END):
+            os.ftruncate(self._output, 0)
+
+    def is_asleep(self) -> bool:
+        return self._process.is_asleep()
+
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
@@ -108,16 +103,22 @@ class Worker:
 
     def close(self) -> None:
         self.kill()
-        if self._process.stdin and not self._process.stdin.closed:
-            self._process.stdin.close()
+        if not self.channel.connection.closed:
+            self._lifeline.close()
             self.channel.close()
             for descriptor in (self._output, self.journal.descriptor):
                 os.close(descriptor)
+        self.fork_server = None
 
-    def _fate(self) -> str:
+    def death(self) -> EngineError:
+        """Says how it ended, once its channel has closed."""
         self.kill()
-        status = self._process.returncode
-        return signal.strsignal(-status) or "a signal" if status < 0 else f"exit status {status}"
+        status = self._process.returncode or 0
+        fate = signal.strsignal(-status) or "a signal" if status < 0 else f"exit status {status}"
+        error = EngineError(f"the engine's worker process died ({fate})")
+        if status == -signal.SIGKILL:  # which is how the system ends one for want of memory
+            error.__cause__ = MemoryError()
+        return error
 
     def _explained(self, error: ModelpoolError) -> ModelpoolError:
         output = self.output()
@@ -127,3 +128,8 @@ class Worker:
         if complaint:
             error.args = (f"{error} ({plain(complaint[1])})",)
         return error
+
+
+def log_output(worker: Worker) -> None:
+    if text := worker.output().strip():
+        logger.info("a handler printed: %s", text)

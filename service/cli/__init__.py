@@ -7,11 +7,13 @@ from typing import Annotated
 import typer
 
 from modelpool.runtime.core.errors import ModelpoolError
-from modelpool.service.cli import export, inspect, key, predict, releases, serve, train, tune
+from modelpool.service.cli import export, inspect, key, pack, predict, releases, serve, train, tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve.serve, inspect.inspect, predict.predict, export.export, tune.tune, train.train, key.key):
     app.command()(command)
+for command in (pack.install, pack.pack):
+    app.command(rich_help_panel="Deploying")(command)
 for name in ("push", "shadow", "canary", "status", "promote", "rollback", "discard"):
     app.command(rich_help_panel="Releases")(getattr(releases, name))
 

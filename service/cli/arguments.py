@@ -7,7 +7,7 @@ import typer
 from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.sources.pretrained import needs_export
 from modelpool.runtime.system.cache import Cache
-from modelpool.service.settings import cache_of, read_settings
+from modelpool.service.settings import load_options, read_settings
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A model's file or folder, or hf://...")]
 TrustModels = Annotated[
@@ -17,4 +17,4 @@ TrustModels = Annotated[
 
 def cache_for(manifest: Manifest) -> Cache | None:
     """The server's own, so that one export does for both."""
-    return cache_of(read_settings()) if needs_export(manifest.main) else None
+    return load_options(read_settings()).cache if needs_export(manifest.main) else None

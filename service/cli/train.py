@@ -13,6 +13,7 @@ from modelpool.runtime.core.settings import explain
 from modelpool.runtime.releases.training_records import Report, TrainingOptions
 from modelpool.runtime.sources.layout import one_version
 from modelpool.runtime.system.cgroup import cpu_budget
+from modelpool.runtime.workers.forking import Launch
 from modelpool.runtime.workers.worker import Worker
 from modelpool.service.cli.arguments import File
 from modelpool.service.cli.flags import given, with_flags
@@ -39,7 +40,7 @@ def train(file: File, data: Data, out: Out, **flags: Any) -> None:
         raise ModelpoolError(f"the trained model has the same format, so its name must end in {model.suffix}")
     if out.exists() and out.samefile(model):
         raise ModelpoolError("the trained model would overwrite the original; give -o another name")
-    with closing(Worker(cpus)) as worker:
+    with closing(Worker(Launch(cpus))) as worker:
         worker.call(TRAINER, model, data, options, cpus)
         _follow(worker)
         report = _save(worker, out)

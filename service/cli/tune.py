@@ -38,6 +38,7 @@ def tune(
     trust_models: TrustModels = False,
 ) -> None:
     """Find the best way to run a model on this machine, and write it to the model's settings file."""
+    from modelpool.runtime.environments.building import environment_for
     from modelpool.runtime.library.tuned import identity
     from modelpool.runtime.sources.settings_file import set_line, written_in
     from modelpool.runtime.tools.tuning.search import Search
@@ -46,6 +47,7 @@ def tune(
     samples = example if example and (example.is_dir() or not is_zipfile(example)) else None
     found, cpus = replace(found, example=found.example if samples else example or found.example), cpus or cpu_budget()
     loading = LoadOptions(trust=trust_models, cache=cache_for(found))
+    loading = replace(loading, environment=environment_for(found, loading))
     options, path = read_settings(found.settings, PoolOptions()), stored.settings_path
     fixed, limit = written_in(path).keys() & TUNABLE, max_latency and max_latency / 1e3
     search = Search(found, options, fixed, cpus, loading, seconds, limit, tolerance, samples)

@@ -56,26 +56,14 @@ def _in_folder(folder: Path) -> dict[str, Path]:
 
 
 def _with_its_own(path: Path) -> dict[str, Path]:
-    """A file goes with what would be served with it: its weights, example, handler and task's files."""
+    from modelpool.runtime.sources.lone_files import as_a_folder
     from modelpool.runtime.sources.manifest import read_lone_file
-    from modelpool.runtime.sources.places import EXAMPLE, HANDLER, PIPELINE, SETTINGS
-    from modelpool.runtime.sources.pretrained import folder_of
+    from modelpool.runtime.sources.places import HANDLER, PIPELINE
 
     if not (path := path.absolute()).is_file():
         raise InvalidInputError(f"{path} doesn't exist")
-    if path.name.lower() in (HANDLER, PIPELINE):
+    if path.name.lower() in (HANDLER, PIPELINE, "mlmodel"):
         return _in_folder(path.parent)
     if (manifest := read_lone_file(path)).warning:
         raise InvalidInputError(f"{path.name}: {manifest.warning}, or move the model to another folder")
-    root = folder_of(path) or path.parent
-    names = {file: file.relative_to(root).as_posix() for file in manifest.descriptions}
-    names |= {
-        file: file.relative_to(path.parent).as_posix() for file in (*manifest.companions, *manifest.handler_files)
-    }
-    # An ONNX file names its weights inside itself. Other formats find theirs by the model's own name.
-    renamed = (path, *(manifest.companions if path.suffix.lower() != ".onnx" else ()))
-    names |= {file: f"model{file.suffix.lower()}" for file in renamed if manifest.kind == "model"}
-    places = (manifest.handler, HANDLER), (manifest.settings, SETTINGS), (manifest.example, EXAMPLE)
-    return {
-        name: file for file, name in (*names.items(), *places) if file and (file != manifest.handler or name == HANDLER)
-    }
+    return as_a_folder(manifest)

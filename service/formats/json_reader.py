@@ -15,7 +15,7 @@ from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quot
 from modelpool.runtime.core.npy import NPY_MAGIC, NPZ_MAGIC
 from modelpool.runtime.core.specs import MAX_RANK, TensorSpec
 from modelpool.runtime.core.values import Unconverted, conform, flatten
-from modelpool.runtime.system.memory import trim_allocator
+from modelpool.runtime.system.allocator import trim_allocator
 
 MAX_VALUES = 2**24 - 2  # simdjson counts an array's length in 24 bits
 MAX_FIELDS = 4096  # and finds a field by a linear search

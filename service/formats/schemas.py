@@ -61,6 +61,7 @@ class ModelStatus(Record):
     error: str | None
     candidate: bool = Field(False, description="Whether it answers only requests that name its version.")
     warning: str | None = Field(None, description="Inputs that have changed, or a file that is not served.")
+    progress: str | None = Field(None, description="While its environment is being installed, the latest step.")
 
 
 class ModelList(Record):
@@ -112,6 +113,12 @@ class LoadInfo(Record):
     phases_ms: dict[str, float] = {}
 
 
+class EnvironmentInfo(Record):
+    python: str
+    packages: dict[str, str] = Field(description="Each one's version.")
+    origin: str = Field(alias="from", description="The file that asked for it.")
+
+
 class MemoryInfo(Record):
     weights_bytes: int = Field(description="The size of the model's files.")
     scratch_bytes: int | None = Field(description="What the engine holds between runs. ONNX models share theirs.")
@@ -144,6 +151,7 @@ class Metadata(Record):
     methods: dict[str, Method]
     pool: PoolInfo
     load: LoadInfo
+    environment: EnvironmentInfo | None = Field(None, description="Null if it runs in the server's own.")
     memory: MemoryInfo
     properties: dict[str, str]
     warning: str | None = None

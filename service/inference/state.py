@@ -28,7 +28,7 @@ from modelpool.service.observers.payloads import PayloadLog
 from modelpool.service.observers.record import Observer, Record
 from modelpool.service.observers.sampler import Sampler
 from modelpool.service.observers.traces import TraceStore
-from modelpool.service.settings import Settings, cache_of
+from modelpool.service.settings import Settings, load_options
 from modelpool.service.training.jobs import Jobs
 
 if TYPE_CHECKING:
@@ -50,10 +50,7 @@ class Service:
         self.byte_budget = ByteBudget(settings.max_body, settings.max_queue_bytes)
         # One model may fill half of the byte budget, so that it can't shut the others out.
         self.scheduler = Scheduler(settings.cpus or cpu_budget(), max_queue_bytes=settings.max_queue_bytes / 2)
-        cache = cache_of(settings)
-        loader = Loader(
-            self.scheduler, LoadOptions(cache=cache, max_scratch=settings.max_scratch, trust=settings.trust_models)
-        )
+        loader = Loader(self.scheduler, load_options(settings))
         resolved = [
             resolve(source, settings.cache_dir.expanduser())
             for source in sources or [settings.default_source or str(DEMO)]

@@ -19,7 +19,7 @@ def banner(gateway: Gateway, url: str, admin_key: str | None) -> str:
     for name, model in models[:_MOST_MODELS_SHOWN]:
         status = model.status()[0]
         which = f"model {quote(name)}" if status.version is None else f"{name}, version {status.version}"
-        lines.append(f"  {which}: {status.error or status.state}")
+        lines.append(f"  {which}: {status.error or ('installing' if status.progress else status.state)}")
         if model.default:
             lines += map(_input_line, model.default.info.default.required_inputs)
     if len(models) > _MOST_MODELS_SHOWN:

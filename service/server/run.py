@@ -20,7 +20,7 @@ import uvloop
 from pydantic import SecretStr
 
 from modelpool.runtime.core.errors import LoadError, missing_extra
-from modelpool.runtime.system.memory import keep_freed_pages, use_one_heap
+from modelpool.runtime.system.allocator import keep_freed_pages, use_one_heap
 from modelpool.service.access.key_file import publishing_admin_key
 from modelpool.service.inference.state import Service
 from modelpool.service.observers import logs

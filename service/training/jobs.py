@@ -16,6 +16,7 @@ from modelpool.runtime.releases import candidates
 from modelpool.runtime.releases.training_records import Progress, TrainingOptions, TrainingRecord
 from modelpool.runtime.sources.layout import StoredVersion
 from modelpool.runtime.sources.stores import draft
+from modelpool.runtime.workers.forking import Launch
 from modelpool.runtime.workers.worker import Worker
 from modelpool.service.formats.schemas import Job
 
@@ -57,7 +58,7 @@ class Jobs:
             running = "".join(f" ({job.id})" for job in self._jobs.values() if job.state == "running")
             raise ConflictError(f"another job is running{running}; wait for it, or cancel it")
         try:
-            worker, self._busy = Worker(self._cpus, background=True), True
+            worker, self._busy = Worker(Launch(self._cpus), background=True), True
         except OSError as error:
             raise ConflictError(_cause(error)) from None
         self._cancelled = False

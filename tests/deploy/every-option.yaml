@@ -12,6 +12,7 @@ autoscaling: { enabled: true }
 serviceMonitor: { enabled: true, labels: { release: prometheus } }
 ingress: { enabled: true, className: haproxy, host: models.example.com, tlsSecretName: tls, annotations: { a: b } }
 serviceAccountName: reader
+podLabels: { azure.workload.identity/use: "true", app.kubernetes.io/name: other }
 podAnnotations: { a: b }
 nodeSelector: { pool: inference }
 tolerations: [{ key: inference, operator: Exists }]

@@ -125,19 +125,19 @@ def test_a_job_that_does_not_finish_leaves_nothing(home):
 
         job = start(server, FOR_A_LONG_TIME)
         assert_error(server.post("/models/digits/train", content=b"{}"), 409, "another job is running")
-        [worker] = psutil.Process(server.process.pid).children()
+        [worker] = server.workers()
         assert worker.nice() == 19
         eventually(lambda: server.get(job).json()["epochs"])
         assert server.delete(job).json()["state"] == "cancelled"
         assert not worker.is_running()
 
         job = start(server, FOR_A_LONG_TIME)
-        psutil.Process(server.process.pid).children()[0].kill()
+        server.workers()[0].kill()
         assert "died" in ended(server, job)["error"]
         assert_error(server.delete(job), 409, "already failed")
 
         start(server, FOR_A_LONG_TIME)
-        [worker] = psutil.Process(server.process.pid).children()
+        [worker] = server.workers()
     eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert files_in(home) == original
 

@@ -14,7 +14,7 @@ from support.traffic import traffic
 
 
 def workers(server, count):
-    return eventually(lambda: len(found := psutil.Process(server.process.pid).children()) == count and found)
+    return eventually(lambda: len(found := server.workers()) == count and found)
 
 
 def has_ended(process):
@@ -61,6 +61,14 @@ def test_no_worker_outlives_a_killed_server(isolated):
         eventually(lambda: max(worker.cpu_times().user for worker in crew) > 1.5)
         isolated.process.send_signal(signal.SIGKILL)
         eventually(lambda: all(map(has_ended, crew)))
+
+
+def test_workers_come_back_after_their_fork_server_is_killed(isolated):
+    (parent,), before = psutil.Process(isolated.process.pid).children(), workers(isolated, 2)
+    parent.kill()
+    eventually(lambda: all(map(has_ended, before)) and isolated.predict("slow", [3]).is_success)
+    isolated.post("/models/slow/unload")
+    eventually(lambda: not psutil.Process(isolated.process.pid).children())
 
 
 def test_large_and_odd_values_cross_unchanged():

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [os.environ.get("SERVER_PYTHON", sys.executable), "-m", "modelpool.service"]
@@ -132,6 +133,12 @@ class Server(httpx.Client):
     def hanging(self, model):
         """A request that keeps `models.slow` running for as long as its caller stays."""
         return self.sending(f"/models/{model}/predict", b'{"inputs": [1000000000000]}')
+
+    def workers(self):
+        """They are the children of its fork servers."""
+        with suppress(psutil.NoSuchProcess):
+            return [one for parent in psutil.Process(self.process.pid).children() for one in parent.children()]
+        return self.workers() if self.process.poll() is None else []
 
     def has_started(self):
         assert self.process.poll() is None, self.log

@@ -15,7 +15,10 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "modelpool.selector" . | nindent 8 }}
+        {{- $own := include "modelpool.selector" . | fromYaml }}
+        {{- range $name, $value := merge $own .Values.podLabels }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       enableServiceLinks: false

@@ -1,6 +1,8 @@
 """Runs a user's `handler.py`. One method takes a request all the way, where it can, and each function is one too."""
 
+import asyncio
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 import inspect
 import os
 import pickle
@@ -42,7 +44,7 @@ class _MisfitError(TypeError):
 def load(source: Path, options: LoadOptions, phases: Phases) -> "Handler":
     try:
         with phases("import"):
-            return Handler(source, options.wraps, _own_copy(options))
+            return Handler(source, options.wraps, _own_copy(options), options.concurrency)
     except ModelpoolError as error:
         raise LoadError(f"{source.name}: {error}") from None
     except BaseException as error:  # even `sys.exit`
@@ -60,9 +62,12 @@ def _own_copy(options: LoadOptions) -> Model | None:
 class Handler(WorkerModel):
     handler: HandlerSignature
     step_ends: dict[str, float]
+    may_wait = True
     keeps_no_state = True  # a handler's variables are meant to last, so there is nothing to check
 
-    def __init__(self, path: Path, wrapped: Sequence[MethodSpec], model: Model | None) -> None:
+    def __init__(self, path: Path, wrapped: Sequence[MethodSpec], model: Model | None, concurrency: int) -> None:
+        self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)  # since the module may make clients for it as it is imported
         self._path, self._wrapped, self._model, module = path, wrapped, model, _import(path)
         self._runner = model.runner() if model else None
         self._functions = {name: UserFunction(name, module[name]) for name in _FUNCTIONS if name in module}
@@ -74,8 +79,14 @@ class Handler(WorkerModel):
             )
         # It may also be a library's, as in `from joblib import load`.
         if Path(getattr(inspect.getmodule(module.get("load")), "__file__", None) or "").is_relative_to(path.parent):
-            module["load"](path.parent)
+            loaded = module["load"](path.parent)
+            if inspect.isawaitable(loaded):
+                self.loop.run_until_complete(loaded)
         self.handler = self._signature()
+        if self.handler.is_async or concurrency > 1:
+            threads = ThreadPoolExecutor(concurrency)
+            for function in self._functions.values():
+                function.threads = threads
         names = [*self._functions] * bool(wrapped) + [METHOD] * self.handler.answers_alone
         self.methods = {name: MethodSpec(name, self.handler.inputs, (), is_open_ended=True) for name in names}
 
@@ -86,9 +97,18 @@ class Handler(WorkerModel):
         raise NotImplementedError("a handler is timed as a step, and has no operators")
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
+        """For calls that don't overlap. Those never wait for the loop, so they need none."""
         self.step_ends = {}
         try:
-            return self._answer(inputs, outputs) if method == METHOD else self._step(method, inputs)
+            self.call(method, inputs, outputs, self.step_ends).send(None)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        raise AssertionError
+
+    async def call(self, method: str, inputs: Values, outputs: Sequence[str], ends: dict[str, float]) -> Values:
+        """It notes in `ends` when each step ends."""
+        try:
+            return await (self._answer(inputs, outputs, ends) if method == METHOD else self._step(method, inputs))
         except (InvalidInputError, TooLargeError, EngineError):
             raise
         except ValueError as error:
@@ -102,41 +122,41 @@ class Handler(WorkerModel):
         if self._model:
             self._model.shrink()
 
-    def _answer(self, values: Values, outputs: Sequence[str]) -> Values:
+    async def _answer(self, values: Values, outputs: Sequence[str], ends: dict[str, float]) -> Values:
         """A request's whole way."""
-        functions, ends = self._functions, self.step_ends
+        functions = self._functions
         if self._runner is None:
             for function in functions.values():
-                values = values | (result := function(values))
+                values = values | (result := await function(values))
             ends[METHOD] = perf_counter()
             return only_asked(as_outputs(result), outputs)
         if before := functions.get("before"):
-            method, inputs = self._for_the_model(result := before(values))
+            method, inputs = self._for_the_model(result := await before(values))
             values, ends["before"] = values | result, perf_counter()
         else:
             method = self._wrapped[0]
             inputs = {name: values[name] for name in method.inputs_by_name if name in values}
         answer, ends["run"] = self._runner.run(method.name, inputs, method.output_names), perf_counter()
         if "after" in functions:
-            answer, ends["after"] = self._after(values | answer), perf_counter()
+            answer, ends["after"] = await self._after(values | answer), perf_counter()
         return only_asked(answer, outputs)
 
-    def _step(self, name: str, values: Values) -> Values:
+    async def _step(self, name: str, values: Values) -> Values:
         """One function, with the model's run left to the server."""
         if name == "after":
             outputs, carried = values.pop(FOR_THE_MODEL), pickle.loads(values.pop(CARRIED)) if CARRIED in values else {}
-            return {ANSWER: self._after(values | carried | outputs)}
-        method, inputs = self._for_the_model(result := self._functions[name](values))
+            return {ANSWER: await self._after(values | carried | outputs)}
+        method, inputs = self._for_the_model(result := await self._functions[name](values))
         reads = self.handler.after_reads
         carried = result if reads is None else {name: result[name] for name in reads if name in result}
         return {FOR_THE_MODEL: (method.name, inputs)} | ({CARRIED: pickle.dumps(carried, 5)} if carried else {})
 
-    def _after(self, values: Values) -> Values:
+    async def _after(self, values: Values) -> Values:
         after = self._functions["after"]
         for one in after.parameters:
             if one.name not in values and not one.is_optional:
                 raise _MisfitError(f"`after` takes {quote(one.name)}, which neither `before` nor the model gives")
-        return as_outputs(after(values))
+        return as_outputs(await after(values))
 
     def _for_the_model(self, result: dict[str, Any]) -> tuple[MethodSpec, Values]:
         for method in self._wrapped:
@@ -171,6 +191,7 @@ class Handler(WorkerModel):
             method.name if method else None,
             None if takes_all else reads,
             self._model is not None or not self._wrapped,
+            any(one.is_async for one in self._functions.values()),
         )
 
 

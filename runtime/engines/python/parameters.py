@@ -1,6 +1,8 @@
 """A function's annotations as a model's inputs, and a request's values as its arguments."""
 
+import asyncio
 import inspect
+from concurrent.futures import Executor, Future
 import json
 import math
 import re
@@ -36,10 +38,14 @@ class Parameter:
 
 
 class UserFunction:
+    threads: Executor | None = None
+    """Where a plain function runs, if calls overlap."""
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        if inspect.iscoroutinefunction(function) or not callable(function):
-            raise LoadError(f"`{name}` must be a plain function, and not async")
+        if not callable(function):
+            raise LoadError(f"`{name}` must be a function")
         self.name, self._function = name, function
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         hints, given = get_type_hints(function, include_extras=True), inspect.signature(function).parameters.values()
         self.takes_all = any(one.kind is one.VAR_KEYWORD for one in given)
         self.parameters = [
@@ -57,17 +63,34 @@ class UserFunction:
             )
         return wanted
 
-    def __call__(self, values: Values) -> dict[str, Any]:
+    async def __call__(self, values: Values) -> dict[str, Any]:
         arguments = {}
         for one in self.parameters:
             if one.name in values:
                 arguments[one.name] = one.convert(values[one.name])
             elif one.make_default:
                 arguments[one.name] = one.make_default()
-        result = self._function(**(values | arguments if self.takes_all else arguments))
+        if self.takes_all:
+            arguments = values | arguments
+        if self.is_async:
+            result = await self._function(**arguments)
+        elif self.threads:
+            result = await _ended(self.threads.submit(partial(self._function, **arguments)))
+        else:
+            result = self._function(**arguments)
         if not isinstance(result, dict):
             raise TypeError(f"`{self.name}` must return a dict, not {type(result).__name__}")
         return result
+
+
+async def _ended(call: Future[Any]) -> Any:
+    """A thread can't be cancelled, so a call that has begun is awaited even then. That shows the server a hung one."""
+    try:
+        return await asyncio.wrap_future(call)
+    except asyncio.CancelledError:
+        if not call.cancel():
+            await asyncio.gather(asyncio.wrap_future(call), return_exceptions=True)
+        raise
 
 
 def _with_rules(given: inspect.Parameter, hint: Any) -> Parameter:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.core.specs import DTYPES, Values
+from modelpool.runtime.core.specs import DTYPES, TensorSpec, Values
 
 _BY_KINDS: dict[frozenset[type], str] = {frozenset(): "f8", frozenset({int, float}): "f8"}
 _BY_KINDS |= {frozenset({kind}): dtype for kind, dtype in {float: "f8", int: "i8", bool: "?", str: "O"}.items()}
@@ -64,3 +64,13 @@ def _json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return _json(value.tolist())
     raise TypeError(f"a handler must return arrays, lists or JSON values, not {type(value).__name__}")
+
+
+def specs_of(outputs: Values) -> tuple[TensorSpec, ...]:
+    """What one run shows of the outputs. An empty list shows no type."""
+    return tuple(
+        TensorSpec(name, "string" if value.dtype.hasobject else value.dtype.name, (-1,) * value.ndim)
+        if isinstance(value, np.ndarray) and value.size
+        else TensorSpec(name, "string", (-1,) if isinstance(value, list | np.ndarray) else (), kind="json")
+        for name, value in outputs.items()
+    )

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 PICKLES = (".joblib", ".pkl")
-OWN_SUFFIXES = (*PICKLES, ".skops", ".ubj", ".xgb", ".lgb")
+OWN_SUFFIXES = (*PICKLES, ".skops", ".ubj", ".xgb", ".lgb", ".cbm")
 _BEGINNINGS = {".json": re.compile(r'\s*\{\s*"(learner|Config)"\s*:'), ".txt": re.compile(r"tree\r?\nversion=v")}
 
 

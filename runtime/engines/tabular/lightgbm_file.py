@@ -6,7 +6,7 @@ from modelpool.runtime.core.errors import LoadError
 
 # A feature's values, if they are categories or may be an ordered category's codes.
 _MAYBE_CODES = re.compile(r"^feature_infos=(?:.* )?(?:-?\d+(?::|\s)|\[0:\d+\])", re.MULTILINE)
-_PARAMETERS = re.compile(r"(?:(?:\[\w+: .*\])?\n)*+end of parameters\n")
+_PARAMETERS = re.compile(r"(?:(?:\[\w+: .*\])?\n)*end of parameters\n")
 _SIZES = ("max_feature_idx", "num_class", "num_tree_per_iteration")
 _FOR_EACH_SPLIT = ("split_feature", "threshold", "decision_type", "left_child", "right_child")
 

@@ -8,7 +8,8 @@ from modelpool.runtime.core.errors import NEEDS_TRUST, LoadError, missing_extra,
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.tabular.files import is_pickle
-from modelpool.runtime.engines.tabular.versions import check_pickled_by, saved_versions
+from modelpool.runtime.engines.tabular.versions import check_pickled_by
+from modelpool.runtime.engines.tabular.saved_by import saved_versions
 
 _PACKAGES = {
     "imblearn": "imbalanced-learn",
@@ -54,9 +55,7 @@ def _open_skops(source: Path, trust: bool) -> Any:
 
 
 def _missing_module(name: str) -> LoadError:
-    if name in ("xgboost", "lightgbm"):
-        return LoadError(f"it uses the module {quote(name)}, and so {missing_extra(name)}")
     return LoadError(
-        f"it needs the module {quote(name)}: run pip install {_PACKAGES.get(name, name)} "
-        "or, if the module is your own, put its file beside the model"
+        f"it needs the module {quote(name)}: add {_PACKAGES.get(name, name)} to its requirements.txt "
+        "(NAME.requirements.txt beside a lone file) or, if the module is your own, put its file beside the model"
     )

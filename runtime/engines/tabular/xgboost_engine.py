@@ -19,7 +19,8 @@ from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.mlflow import SECOND_PROBABILITY
 from modelpool.runtime.engines.tabular.booster import BoosterModel, classified
 from modelpool.runtime.engines.tabular.column import Column, CutName, unnamed_columns
-from modelpool.runtime.engines.tabular.versions import check_written_by, xgboost_version
+from modelpool.runtime.engines.tabular.versions import check_written_by
+from modelpool.runtime.engines.tabular.saved_by import xgboost_version
 
 _PROBABILITIES = ("binary:logistic", "multi:softprob", "multi:softmax")
 # MLflow passes on the params that `predict` has, and drops the others.
@@ -35,7 +36,7 @@ _CATEGORY_TYPES = dict(enumerate(("int8", "uint8", "int16", "uint16", "int32", "
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
     with phases("prepare"), loading("XGBoost"):
         content = source.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        check_written_by("xgboost", xgboost_version(content[-128:]), xgboost.__version__)
+        check_written_by("xgboost", xgboost_version([content[-128:]]), xgboost.__version__)
         booster = xgboost.Booster({"nthread": options.threads}, model_file=bytearray(_without_leading_space(content)))
         trees = _Trees(booster, options)
     columns = columns_of(booster) if booster.feature_names else unnamed_columns(booster.num_features(), "f", options)

@@ -1,14 +1,15 @@
 """Files that older releases of the libraries really saved."""
 
 import json
-import subprocess
-import sys
+import shutil
 
 import numpy as np
 import pytest
 import xgboost
 
 from modelpool.runtime import LoadError, load
+from modelpool.runtime.engines.tabular.saved_by import saved_versions
+from support.old_models import run_in
 
 OLD = ["scikit-learn==1.3.2", "xgboost-cpu==2.1.1", "lightgbm==3.3.5", "skops==0.9.0", "numpy<2"]
 SAVE = """
@@ -21,12 +22,13 @@ forest = RandomForestClassifier(3).fit(X, y)
 joblib.dump(forest, "forest.joblib"); joblib.dump(forest, "zlib.joblib", 3); joblib.dump(forest, "xz.joblib", ("xz", 1))
 for protocol in (0, 2, 5):
     open(f"protocol{protocol}.pkl", "wb").write(pickle.dumps(forest, protocol))
-skops.io.dump(Ridge().fit(X, y), "ridge.skops")
+skops.io.dump(ridge := Ridge().fit(X, y), "ridge.skops")
 boosted = xgboost.XGBRegressor(n_estimators=3).fit(X, y)
 joblib.dump(boosted, "boosted.joblib"); boosted.save_model("boosted.ubj")
 light = lightgbm.LGBMRegressor(n_estimators=3).fit(X, y)
 joblib.dump(light, "light.joblib"); light.booster_.save_model("light.txt")
 answers = {"X": X, "boosted.ubj": boosted.predict(X), "light.txt": light.predict(X)}
+answers |= {"boosted.joblib": boosted.predict(X), "light.joblib": light.predict(X), "ridge.skops": ridge.predict(X)}
 json.dump({name: value.tolist() for name, value in answers.items()}, open("answers", "w"))
 """
 
@@ -34,25 +36,29 @@ json.dump({name: value.tolist() for name, value in answers.items()}, open("answe
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     home = tmp_path_factory.mktemp("old")
-    packages = [word for package in OLD for word in ("--with", package)]
-    uv = [sys.executable, "-m", "uv", "run", "--quiet", "--isolated", "--no-project", "--python", sys.executable]
-    subprocess.run([*uv, *packages, "python", "-I", "-c", SAVE], cwd=home, check=True)
+    run_in(home, OLD, SAVE)
     return home
 
 
+@pytest.mark.parametrize("name", ["forest.joblib", "zlib.joblib", "xz.joblib", *(f"protocol{n}.pkl" for n in (0, 2, 5))])
+def test_a_pickle_names_its_version_however_it_was_saved(old, name):
+    assert saved_versions(old / name) == {"scikit-learn": "1.3.2"}
+
+
 @pytest.mark.parametrize(
-    ("name", "requirement"),
-    [
-        *((f"{name}.joblib", "scikit-learn==1.3.2") for name in ("forest", "zlib", "xz")),
-        *((f"protocol{number}.pkl", "scikit-learn==1.3.2") for number in (0, 2, 5)),
-        ("ridge.skops", "scikit-learn==1.3.2"),
-        ("boosted.joblib", "xgboost==2.1.1"),
-        ("light.joblib", r"lightgbm==3\.\*"),
-    ],
+    ("name", "requirements"), [("boosted.joblib", None), ("light.joblib", "scikit-learn==1.3.2"), ("ridge.skops", "skops==0.9.0")]
 )
-def test_a_pickle_from_another_release_is_refused(old, name, requirement):
-    with pytest.raises(LoadError, match=f"run pip install '{requirement}'"):
-        load(old / name, trust=True)
+def test_a_pickle_from_another_release_gives_that_releases_answers(old, tmp_path, name, requirements):
+    answers, path = json.loads((old / "answers").read_text()), shutil.copy(old / name, tmp_path)
+    if requirements:
+        (tmp_path / name).with_suffix(".requirements.txt").write_text(requirements)
+    with load(path, trust=True, cache_dir=old / "cache") as program:
+        np.testing.assert_allclose(program.predictor()(np.array(answers["X"])), answers[name], rtol=1e-6)
+
+
+def test_without_consent_another_release_is_refused(old):
+    with pytest.raises(LoadError, match=r"scikit-learn==1\.3\.2.*--trust-models"):
+        load(old / "ridge.skops")
 
 
 @pytest.mark.parametrize("name", ["boosted.ubj", "light.txt"])
@@ -65,5 +71,5 @@ def test_a_librarys_own_file_from_an_earlier_release_gives_that_releases_answers
 def test_an_xgboost_file_from_a_later_release_is_refused(tmp_path):
     saved = json.loads(xgboost.train({}, xgboost.DMatrix(np.eye(2), [0, 1]), 1).save_raw("json"))
     (tmp_path / "new.json").write_text(json.dumps(saved | {"version": [99, 1, 0]}))
-    with pytest.raises(LoadError, match=r"run pip install 'xgboost==99\.1\.0'"):
+    with pytest.raises(LoadError, match=r"put xgboost==99\.1\.0 in its requirements"):
         load(tmp_path / "new.json")
