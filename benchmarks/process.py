@@ -79,7 +79,7 @@ class Server:
                 return
 
     def wrk(self, path: str, messages: Sequence[Message], connections: int, seconds: int) -> dict[str, float]:
-        (file := self.scratch / "requests").write_bytes(b"".join(for_wrk(f"{HOST}:{self.port}", path, messages)))
+        (file := self.scratch / f"requests-{connections}").write_bytes(b"".join(for_wrk(f"{HOST}:{self.port}", path, messages)))
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", HERE / "requests.lua"]
         output = subprocess.check_output([*command, f"http://{HOST}:{self.port}", "--", file])
         return json.loads(output.splitlines()[-1])

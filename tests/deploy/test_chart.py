@@ -108,3 +108,9 @@ def test_probes_follow_tls(kubectl, value, scheme):
     deployment = next(one for one in yaml.safe_load_all(render("--set", value)) if one["kind"] == "Deployment")
     container = deployment["spec"]["template"]["spec"]["containers"][0]
     assert {container[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "liveness", "readiness")} == {scheme}
+
+
+def test_pod_labels_are_added_and_leave_the_selector_whole():
+    deployment = next(one for one in yaml.safe_load_all(render(*EVERY_OPTION)) if one["kind"] == "Deployment")["spec"]
+    labels = deployment["selector"]["matchLabels"] | {"azure.workload.identity/use": "true"}
+    assert deployment["template"]["metadata"]["labels"] == labels

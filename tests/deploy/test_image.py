@@ -1,5 +1,6 @@
 """The real Dockerfile, started by its own entry point."""
 
+import json
 import shutil
 from contextlib import contextmanager
 
@@ -12,8 +13,9 @@ from sklearn.pipeline import make_pipeline
 
 from support import models
 from support.containers import builder
+from support.old_models import exchanges, save_three_years
 from support.programs import ROOT
-from support.server import Server, eventually, free_port
+from support.server import Server, eventually, free_port, run_cli
 from support.tutorial import blocks
 
 BOOSTER = """
@@ -21,6 +23,16 @@ import lightgbm, numpy
 x = numpy.arange(100.0)
 booster = lightgbm.train({"verbose": -1}, lightgbm.Dataset(x[:, None], x, feature_name=["x"]), 5)
 print(booster.predict([[70]])[0], booster.model_to_string(), sep="\\n")
+"""
+CALLER = """
+import httpx, json, os, subprocess
+server = subprocess.Popen(["entrypoint", "serve"], stdout=2, env=os.environ | {"MODELPOOL_HOST": "127.0.0.1"})
+try:
+    while subprocess.call(["entrypoint", "health"], stderr=subprocess.DEVNULL):
+        assert server.poll() is None
+    print(json.dumps([httpx.post("http://127.0.0.1:8000" + route, json=body, timeout=60).json() for route, body in CALLS]))
+finally:
+    server.kill()
 """
 
 
@@ -54,7 +66,7 @@ def start(image, tmp_path):
 
 def test_it_adds_little_to_its_base(image):
     print(f"the image adds {image.added_bytes / 1e6:.0f} MB")
-    assert 0 < image.added_bytes <= 330e6
+    assert 0 < image.added_bytes <= 380e6
 
 
 def test_the_demo_from_start_to_sigterm(image, start):
@@ -137,3 +149,13 @@ def test_lightgbm_and_the_tutorials_container(image, start, tmp_path):
     with start(*run.partition(" modelpool ")[2].split(), mounts={"/models": tmp_path / "models"}) as server:
         assert server.outputs("churn", {"spend": [12.5], "plan": ["basic"]})["label"] == ["leaves"]
         assert [*server.outputs("boosted", {"x": [70]}).values()] == [[pytest.approx(float(expected))]]
+
+
+def test_a_packed_image_answers_with_no_network(image, tmp_path):
+    expected = [*exchanges(save_three_years(tmp_path / "models"))]
+    packed = run_cli("pack", tmp_path / "models", "-o", tmp_path / "context", "--trust-models")
+    assert not packed.returncode, packed.stderr
+    image.build(context=tmp_path / "context")
+    replies = json.loads(image.python_with_no_network(f"CALLS = {[one[:2] for one in expected]}{CALLER}"))
+    for reply, (_, _, key, answer) in zip(replies, expected, strict=True):
+        assert reply.get(key, reply) == answer

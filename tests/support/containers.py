@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import uuid
 from contextlib import contextmanager
@@ -14,6 +15,12 @@ import psutil
 from support.programs import ROOT, call, need
 
 IMAGE = "localhost/modelpool:test"
+# A new network namespace's loopback starts down.
+WITH_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 def builder(scratch):
@@ -27,9 +34,9 @@ def options(user, env, mounts):
 
 
 class Docker:
-    def build(self, *options):
+    def build(self, *options, context=ROOT):
         """Returns the bytes that the image adds to its base."""
-        call("docker", "build", *options, "--tag", IMAGE, ROOT)
+        call("docker", "build", *options, "--tag", IMAGE, context)
         base = (ROOT / "Dockerfile").read_text().split()[1].partition("=")[2]
         du = ("docker", "run", "--rm", "--user=0", "--entrypoint=du")
         sizes = [int(call(*du, image, "-sxb", "/").split()[0]) for image in (IMAGE, base)]
@@ -55,6 +62,9 @@ class Docker:
     def python(self, code):
         return call("docker", "exec", self._name, "python", "-c", code)
 
+    def python_with_no_network(self, code):
+        return call("docker", "run", "--rm", "--network=none", "--read-only", "--entrypoint=python", IMAGE, "-c", code)
+
     def terminate(self):
         call("docker", "kill", "--signal=TERM", self._name)
 
@@ -67,13 +77,13 @@ class Buildah:
         self._command = [need("buildah", "buildah"), f"--root={scratch}/root", f"--runroot={scratch}/run"]
         self._base = self._make_base()
 
-    def build(self, *options):
+    def build(self, *options, context=ROOT):
         mounts = []
         if certificates := os.environ.get("PIP_CERT"):
             (self._scratch / "pip.conf").write_text("[global]\ncert = /run/ca.crt\n")
             mounts = [f"--volume={self._scratch}/pip.conf:/etc/pip.conf:ro", f"--volume={certificates}:/run/ca.crt:ro"]
         arguments = [f"--build-arg=BASE_IMAGE={self._base}", "--layers", *options, f"--tag={IMAGE}"]
-        self._call("build", "--pull-never", "--format=docker", "--isolation=chroot", *mounts, *arguments, ROOT)
+        self._call("build", "--pull-never", "--format=docker", "--isolation=chroot", *mounts, *arguments, context)
         self._config = json.loads(self._call("inspect", "--type=image", IMAGE))["Docker"]["config"]
         return self._size(IMAGE) - self._size(self._base)
 
@@ -102,6 +112,10 @@ class Buildah:
 
     def python(self, code):
         return call(*self._inside, "python", "-c", code)
+
+    def python_with_no_network(self, code):
+        run = *self._command, "run", "--isolation=chroot", self._call("from", "--pull-never", IMAGE)
+        return call("unshare", "--net", sys.executable, "-c", WITH_LOOPBACK, *run, "--", "python", "-c", code)
 
     def terminate(self):
         self._entry_point().terminate()

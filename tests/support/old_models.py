@@ -84,11 +84,16 @@ def save_three_years(home, python=sys.executable):
     return answers | json.loads(subprocess.check_output(newest, cwd=home))
 
 
-def check_three_years(server, answers):
+def exchanges(answers):
+    """For each model: a route, a body, and the key and value that its reply must have."""
     for name, expected in answers.items():
         if name == "pricer":
-            body = {"model": name, "dataframe_records": ROWS, "params": {"times": 3}}
-            assert server.post("/invocations", json=body).json() == {"predictions": expected}
+            yield "/invocations", {"model": name, "dataframe_records": ROWS, "params": {"times": 3}}, "predictions", expected
         else:
             rows = ROWS if name == "boosting" else [{"spend": row["spend"]} for row in ROWS]
-            assert server.post(f"/models/{name}/predict", json={"instances": rows}).json()["outputs"] == expected
+            yield f"/models/{name}/predict", {"instances": rows}, "outputs", expected
+
+
+def check_three_years(server, answers):
+    for route, body, key, expected in exchanges(answers):
+        assert server.post(route, json=body).json()[key] == expected
