@@ -27,7 +27,9 @@ ROW = json.dumps({"inputs": [[0.1, 0.2, 0.3, 0.4]]}).encode(), JSON
 
 
 def beside_a_waiting_handler() -> None:
-    waiting = [(json.dumps({"inputs": {"pixels": one["X"].tolist()}}).encode(), JSON) for one in varied_inputs("forest")]
+    waiting = [
+        (json.dumps({"inputs": {"pixels": one["X"].tolist()}}).encode(), JSON) for one in varied_inputs("forest")
+    ]
     idle, beside = [], []
     with modelpool(steps_folder(), "--trust-models") as server, ThreadPoolExecutor(1) as threads:
         for _ in range(RUNS):
@@ -52,9 +54,14 @@ def many_small_models(folder: Path) -> None:
 
 def time_to_load(folder: Path, against: str | None) -> None:
     """The base install has no scikit-learn, so it builds an environment once, and then finds it in the cache."""
-    programs = {"in the server's environment": OURS(), "in a cached one": environment("modelpool", modelpool_packages())}
+    programs = {
+        "in the server's environment": OURS(),
+        "in a cached one": environment("modelpool", modelpool_packages()),
+    }
     if against:
-        programs[f"at {against}"] = environment(f"tables-{against}", f"{modelpool_packages(against)} scikit-learn pandas pyarrow")
+        programs[f"at {against}"] = environment(
+            f"tables-{against}", f"{modelpool_packages(against)} scikit-learn pandas pyarrow"
+        )
     seconds = {name: [] for name in programs}
     for _ in range(RUNS):
         for name, where in programs.items():

@@ -80,7 +80,9 @@ class _Pyfunc(WorkerModel):
 
     def _as_mlflow_takes(self, inputs: Values) -> Any:
         if self._columns:
-            return pd.DataFrame({one.name: _series(one, inputs[one.name]) for one in self._columns if one.name in inputs})
+            return pd.DataFrame(
+                {one.name: _series(one, inputs[one.name]) for one in self._columns if one.name in inputs}
+            )
         if self._tensors:
             arrays = {name: one.astype(str) if one.dtype.hasobject else one.copy() for name, one in inputs.items()}
             return arrays if self._described.inputs[0].get("name") else arrays[MATRIX]

@@ -123,11 +123,9 @@ def _install(needs: Needs, python: Path, watcher: uv.Watcher, folder: Path) -> N
     # Inside the environment, so that a kill leaves nothing else behind.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         file, options = whole.write(Path(scratch)), ("--compile-bytecode", "--no-editable", *_ONLY_WHEELS)
+        run = partial(uv.run, folder=Path(scratch).absolute(), lines=whole.lines, watcher=watcher)
         try:
-            for arguments in (
-                ("venv", "--allow-existing", "--relocatable", "--no-project", "--python", python, folder.absolute()),
-                ("pip", "install", "--python", folder.absolute(), *options, "--requirement", file.name),
-            ):
-                uv.run(arguments, Path(scratch).absolute(), whole.lines, watcher)
+            run(["venv", "--allow-existing", "--relocatable", "--no-project", "--python", python, folder.absolute()])
+            run(["pip", "install", "--python", folder.absolute(), *options, "--requirement", file.name])
         except LoadError as error:
             raise type(error)(f"its environment can't be installed: {error}") from None

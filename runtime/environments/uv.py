@@ -59,7 +59,9 @@ def run(arguments: Sequence[str | Path], folder: Path, lines: Sequence[str], wat
     with (
         (log := folder / "log").open("w") as output,
         log.open(errors="replace") as news,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=folder, env=variables) as uv,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=folder, env=variables
+        ) as uv,
     ):
         deadline, rest, status = monotonic() + LONGEST_INSTALL, "", None
         try:
@@ -84,7 +86,7 @@ def run(arguments: Sequence[str | Path], folder: Path, lines: Sequence[str], wat
 
 def pip_setting(name: str) -> str | None:
     """uv doesn't read pip's settings, where a private index is often the only one that should be used."""
-    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", user_config_path("pip") / "pip.conf"]
+    files = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", user_config_path("pip") / "pip.conf"]
     settings = configparser.RawConfigParser()
     with suppress(configparser.Error):
         settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], "utf-8-sig")

@@ -35,7 +35,8 @@ def load(
     in bytes, the scratch memory of all runs in the process together.
 
     `isolate` runs the model in worker processes even if its engine needs none. `trust` allows formats whose loading can
-    run code, and installs. `providers`, `device` and `precision` are for the engines that have them, and an error on the others.
+    run code, and installs. `providers`, `device` and `precision` are for the engines that have them, and an error on
+    the others.
     """
     # Clients and workers import this package too, and need none of these.
     from modelpool.runtime.core.settings import PoolOptions, read_settings
@@ -62,7 +63,7 @@ def load(
     cache = None if cache_dir is None else Cache(Path(cache_dir))
     options = LoadOptions(threads=settings.threads or 1, cache=cache, max_scratch=max_scratch, trust=trust)
     if manifest:
-        environments = cache and EnvironmentCache(cache.folder / ENVIRONMENTS)
+        environments = EnvironmentCache(cache.folder / ENVIRONMENTS) if cache else None
         options = replace(options, environment=environment_for(manifest, replace(options, environments=environments)))
     program = open_program(manifest or bytes(source), settings, options)  # type: ignore[arg-type]
     try:

@@ -19,7 +19,14 @@ from modelpool.runtime.sources.layout import StoredVersion
 class LoadedVersion(ServableHandle):
     """Only the event loop's thread calls it, except where a method says that it blocks."""
 
-    def __init__(self, stored: StoredVersion, servable: Servable, limits: Limits, pools: Sequence[Pool], environment: Environment | None = None) -> None:
+    def __init__(
+        self,
+        stored: StoredVersion,
+        servable: Servable,
+        limits: Limits,
+        pools: Sequence[Pool],
+        environment: Environment | None = None,
+    ) -> None:
         """The model's pool comes first, and then the handler's. A pipeline has none."""
         super().__init__(stored.name, str(stored.number), servable, limits)
         self.stored, self.pools, self.environment = stored, pools, environment

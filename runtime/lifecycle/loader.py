@@ -12,20 +12,20 @@ from typing import TypeVar
 from modelpool.runtime.batching.batcher import Batcher
 from modelpool.runtime.batching.calls import CallPool
 from modelpool.runtime.batching.collator import Collator
+from modelpool.runtime.batching.overlap import OverlapPool
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.scheduler import Scheduler
 from modelpool.runtime.batching.warmup import warm_up
 from modelpool.runtime.core.errors import ChangedLoadError, LoadError, ModelpoolError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, Servable
+from modelpool.runtime.core.settings import MAX_OVERLAPPING_CALLS
 from modelpool.runtime.engines.contract import Environment, LoadOptions
 from modelpool.runtime.environments.building import environment_for
-from modelpool.runtime.lifecycle.installs import Installs
-from modelpool.runtime.batching.overlap import OverlapPool
-from modelpool.runtime.core.settings import MAX_OVERLAPPING_CALLS
 from modelpool.runtime.library.opening import open_handler
 from modelpool.runtime.library.samples import read_example
 from modelpool.runtime.library.tuned import apply_tuning
+from modelpool.runtime.lifecycle.installs import Installs
 from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.succession import check_successor
 from modelpool.runtime.pipeline.definition import read_definition
@@ -56,7 +56,11 @@ class Loader:
         self._threads, self._turn = ThreadPoolExecutor(_MOST_LOADS, "modelpool-load"), asyncio.Lock()
 
     async def load(
-        self, stored: StoredVersion, before: ModelInfo | None, older: Sequence[StoredVersion], environment: Environment | None
+        self,
+        stored: StoredVersion,
+        before: ModelInfo | None,
+        older: Sequence[StoredVersion],
+        environment: Environment | None,
     ) -> LoadedVersion:
         """`before` is from the version that last served. `older` would serve in this one's place, best first."""
         manifest, limits = stored.manifest, Limits(stored.settings.timeout, stored.settings.max_queue)
@@ -79,7 +83,9 @@ class Loader:
                 pools.append(pool)
             if manifest.handler:
                 info = await self._try_handler(stored, for_the_handler, limits, servable, before)
-                pools.append(await self._in_turn(partial(self._open_handler, stored, for_the_handler, limits, servable)))
+                pools.append(
+                    await self._in_turn(partial(self._open_handler, stored, for_the_handler, limits, servable))
+                )
                 pools[-1].stats = pools[0].stats  # the worker may run the model itself
                 servable = with_handler(servable, pools[-1])
                 servable.info = info
@@ -123,7 +129,12 @@ class Loader:
             release(leases)
 
     def _open_model(
-        self, stored: StoredVersion, options: LoadOptions, limits: Limits, before: ModelInfo | None, older: Sequence[StoredVersion]
+        self,
+        stored: StoredVersion,
+        options: LoadOptions,
+        limits: Limits,
+        before: ModelInfo | None,
+        older: Sequence[StoredVersion],
     ) -> tuple[Pool, Servable]:
         with ExitStack() as undo:
             undo.callback((pool := self._warm_up(stored, options)).close)
@@ -141,7 +152,12 @@ class Loader:
         return pool, servable
 
     async def _try_handler(
-        self, stored: StoredVersion, options: LoadOptions, limits: Limits, model: Servable | None, before: ModelInfo | None
+        self,
+        stored: StoredVersion,
+        options: LoadOptions,
+        limits: Limits,
+        model: Servable | None,
+        before: ModelInfo | None,
     ) -> ModelInfo:
         """In a worker of its own, so that the trial leaves nothing in the variables of the one that serves."""
         alone = replace(stored, settings=stored.settings.model_copy(update={"clones": 1}))
@@ -153,7 +169,9 @@ class Loader:
         finally:
             await asyncio.to_thread(handler.close)
 
-    def _open_handler(self, stored: StoredVersion, options: LoadOptions, limits: Limits, model: Servable | None) -> Pool:
+    def _open_handler(
+        self, stored: StoredVersion, options: LoadOptions, limits: Limits, model: Servable | None
+    ) -> Pool:
         """It has one worker unless `clones` is set, since each has its own copy of the handler's variables."""
         threads = 1 if model else min(stored.settings.threads or 1, self.scheduler.cpus)
         copy, concurrency = None if options.environment else _file_to_copy(stored, model), stored.settings.concurrency

@@ -7,12 +7,11 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
 
-from modelpool.runtime.lifecycle.installs import SupersededError
-
 from modelpool.runtime.core.errors import ChangedLoadError, LoadError, ModelpoolError, OverloadedError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.failures import Failure
+from modelpool.runtime.lifecycle.installs import SupersededError
 from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.loader import Loader
 from modelpool.runtime.lifecycle.policy import AdminRequests, Held, decide, wanted_versions

@@ -4,16 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from operator import itemgetter
 from time import perf_counter
-from typing import Any
-
-import numpy as np
 
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.core.errors import HandlerFailedError, LoadError, ModelpoolError
 from modelpool.runtime.core.job import AwaitedJob, Job
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Servable, run_job
-from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
+from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.engines.contract import HandlerSignature
 from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_MODEL, METHOD

@@ -120,7 +120,9 @@ def read_lone_file(path: Path, siblings: Mapping[str, Path] | None = None) -> Ma
         modules = [file for file in files if file.suffix == ".py" and not file.name.lower().endswith(HANDLER)]
     main = handler if handler and not is_graph(path) and defines_predict(handler) else path
     handler_files = tuple(files_named_by(handler)) if handler else ()
-    manifest = _describe(main, handler, handler_files, tuple(modules), requirements, example, beside.get(f"{stem}.toml"))
+    manifest = _describe(
+        main, handler, handler_files, tuple(modules), requirements, example, beside.get(f"{stem}.toml")
+    )
     if handler is None and HANDLER in beside:
         return replace(manifest, warning=f"the {HANDLER} beside it is not run; name it {path.stem}.{HANDLER}")
     return manifest

@@ -16,7 +16,8 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 _INCLUDE = re.compile(r"(?:-(?P<short>[rc])|--(?P<long>r)equirement\b|--constraint\b)[\s=]*(?P<path>(?!.*://).+)")
 # A wheel or a project on disk, or a folder of wheels. Whatever follows its path begins with `[`, `;` or `--`.
 _LOCAL = re.compile(
-    r"(?P<before>(?:-f|--find-links)[\s=]*|(?:(?:-e|--editable)[\s=]*|[\w.\[\], -]+@\s*)?(?=[./]|file:|[^-\s]\S*[/\\]|\S+\.whl))"
+    r"(?P<before>(?:-f|--find-links)[\s=]*"
+    r"|(?:(?:-e|--editable)[\s=]*|[\w.\[\], -]+@\s*)?(?=[./]|file:|[^-\s]\S*[/\\]|\S+\.whl))"
     r"(?:file:(?://)?)?(?P<path>(?!\S*://).+?)(?P<after>\s*(?:[\[;].*|\s--.*)?)"
 )
 _CREDENTIALS = re.compile(r"(?<=://)(?!git@)(?:[^\s/]+|[^\s/:]+:(?!\d+/)\S+?)@")  # a password may hold a slash

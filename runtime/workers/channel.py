@@ -32,7 +32,7 @@ def dumps(message: object, buffer_callback: Callable[[pickle.PickleBuffer], bool
 
 
 def _reduce_array(array: Any) -> Any:
-    """numpy's own pickles name its private modules, which an old environment lacks. They are also slow for small arrays."""
+    """numpy's own pickles are slow for small arrays, and name private modules that an old environment lacks."""
     if array.dtype.kind == "O":
         return _of_objects, (array.shape, array.ravel().tolist())
     if array.dtype.kind not in "fiubUSMm":

@@ -5,13 +5,12 @@ import fcntl
 import os
 import pkgutil
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from modelpool.runtime.core.errors import EngineError, LoadError, ModelpoolError, TemporaryLoadError, is_temporary
-from modelpool.runtime.system.allocator import trim_allocator, use_one_heap
+from modelpool.runtime.system.allocator import trim_allocator
 from modelpool.runtime.workers.channel import Channel
 from modelpool.runtime.workers.journal import Journal
 

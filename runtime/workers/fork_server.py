@@ -37,7 +37,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     reports: dict[int, int] = {}
     while True:
-        if woken in select.select([requests, woken], [], [])[0]:
+        if woken in select.select([requests.fileno(), woken], [], [])[0]:
             os.read(woken, 4096)
             _report_ends(reports)
             continue

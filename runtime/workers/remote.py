@@ -1,6 +1,5 @@
 """A Model whose clones are worker processes."""
 
-import logging
 import math
 import threading
 import weakref
@@ -18,14 +17,13 @@ from modelpool.runtime.core.specs import Values
 from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines import PYTHON, Engine
 from modelpool.runtime.engines.contract import LoadOptions, Model, Runner
+from modelpool.runtime.workers.call_stream import CallStream
+from modelpool.runtime.workers.forking import Launch
 from modelpool.runtime.workers.hosted import Calls, HostedModel
 from modelpool.runtime.workers.pool import LONGEST_START, WorkerPool
 from modelpool.runtime.workers.private_copy import PrivateCopy
 from modelpool.runtime.workers.state_check import remembers
 from modelpool.runtime.workers.worker import Worker, log_output
-from modelpool.runtime.workers.forking import Launch
-from modelpool.runtime.workers.call_stream import CallStream
-
 
 # A worker takes seconds to replace, so a run that nobody wants any more gets this long to end by itself.
 _GRACE = 2
@@ -36,9 +34,12 @@ class RemoteModel(Model):
         with phases("verify"):
             self._copy = PrivateCopy(source, engine.suffixes[0], options.cache, options.files)
         self._environment = environment = options.environment
-        launch = Launch(options.threads, (HostedModel.__module__, *engine.preload), environment and environment.executable)
+        python = environment.executable if environment else None
+        launch = Launch(options.threads, (HostedModel.__module__, *engine.preload), python)
         options = replace(options, files=(), home=self._copy.path.parent, environment=None, environments=None)
-        start = partial(_start, launch, engine, self._copy.path, replace(options, cache=None) if environment else options)
+        start = partial(
+            _start, launch, engine, self._copy.path, replace(options, cache=None) if environment else options
+        )
         first = start(lambda: False)
         self._fork_server = first.fork_server  # kept, so that a worker that crashes is replaced quickly
         attributes, milliseconds = first.call("describe")

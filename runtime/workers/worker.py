@@ -5,11 +5,7 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.core.errors import DeadlineExceededError, DeviceError, EngineError, ModelpoolError

@@ -12,8 +12,8 @@ from modelpool.service.cli import export, inspect, key, pack, predict, releases,
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve.serve, inspect.inspect, predict.predict, export.export, tune.tune, train.train, key.key):
     app.command()(command)
-for command in (pack.install, pack.pack):
-    app.command(rich_help_panel="Deploying")(command)
+app.command(rich_help_panel="Deploying")(pack.install)
+app.command(rich_help_panel="Deploying")(pack.pack)
 for name in ("push", "shadow", "canary", "status", "promote", "rollback", "discard"):
     app.command(rich_help_panel="Releases")(getattr(releases, name))
 

@@ -48,7 +48,9 @@ def pack(
     print(printable(f"Wrote {out}. Build it with: docker build -t NAME {out}"))
 
 
-def _install(sources: list[str], trust: bool | None) -> tuple[list[tuple[StoredVersion, Environment | None]], LoadOptions]:
+def _install(
+    sources: list[str], trust: bool | None
+) -> tuple[list[tuple[StoredVersion, Environment | None]], LoadOptions]:
     from modelpool.runtime.environments.building import environment_for
     from modelpool.runtime.environments.uv import Watcher
 

@@ -28,7 +28,9 @@ def write_context(
     (folder / "environments/pins").mkdir(parents=True)
     for stored, _ in installed:
         _copy(stored, options, folder / "models" / stored.name)
-    copies = {(one.name, one.number): one for model in find_models(Source(folder / "models", True)) for one in model.versions}
+    copies = {
+        (one.name, one.number): one for model in find_models(Source(folder / "models", True)) for one in model.versions
+    }
     for stored, environment in installed:
         if (copy := copies.get((stored.name, stored.number))) is None:
             raise LoadError(f"move {quote(stored.manifest.main.name)} to {stored.name}/{stored.number}/, to pack it")
@@ -49,7 +51,7 @@ def write_context(
 def _engine_of(stored: StoredVersion, options: LoadOptions) -> Engine | None:
     manifest = stored.manifest
     settings = read_settings(manifest.settings, PoolOptions())
-    name = settings.engine or (settings.tuned and settings.tuned.engine)
+    name = settings.engine or (settings.tuned.engine if settings.tuned else None)
     engine = choose_engine(manifest.main, name) if manifest.kind == "model" else None
     if not options.trust and (manifest.handler or (engine and engine.runs_code(manifest.main))):
         raise LoadError(f"{quote(stored.name)} runs code of its own, so it {NEEDS_TRUST}")
@@ -78,5 +80,7 @@ def _copy(stored: StoredVersion, options: LoadOptions, home: Path) -> None:
             shutil.copy(path, home / name)
     if manifest.requirements:
         (place := (home / names[manifest.requirements]).parent).mkdir(parents=True, exist_ok=True)
-        lines, constraints = ([*map(without_credentials, one)] for one in (requirements.lines, requirements.constraints))
+        lines, constraints = (
+            [*map(without_credentials, one)] for one in (requirements.lines, requirements.constraints)
+        )
         replace(requirements, lines=lines, constraints=constraints).write(place)

@@ -17,7 +17,12 @@ from modelpool.runtime.sources.handler_code import modules_imported_by
 from modelpool.runtime.sources.manifest import Manifest
 
 # The image has each of these extras if this machine has its package.
-_FEATURES = {"grpc": "grpcio-reflection", "otel": "opentelemetry-exporter-otlp", "storage": "obstore", "tables": "pyarrow"}
+_FEATURES = {
+    "grpc": "grpcio-reflection",
+    "otel": "opentelemetry-exporter-otlp",
+    "storage": "obstore",
+    "tables": "pyarrow",
+}
 
 
 class ServerPackages:
@@ -58,7 +63,9 @@ class ServerPackages:
         setuptools = layout | {"package-data": {"*": ["**/*"]}}
         (folder / "pyproject.toml").write_text(tomlkit.dumps({"project": project, "tool": {"setuptools": setuptools}}))
         versions = versions_of(metadata.distributions())
-        (folder / "constraints.txt").write_text(as_pins({name: versions[name] for name in versions if name != "modelpool"}))
+        (folder / "constraints.txt").write_text(
+            as_pins({name: versions[name] for name in versions if name != "modelpool"})
+        )
         (folder / "requirements.txt").write_text("\n".join(["-c constraints.txt", ".", *self._lines, ""]))
 
     def _if_wanted(self, requirement: str) -> str | None:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from modelpool.runtime.batching.scheduler import Scheduler
 from modelpool.runtime.core.errors import NotReadyError, missing_extra
-from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.loader import Loader
 from modelpool.runtime.lifecycle.releasing import Releases

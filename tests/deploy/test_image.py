@@ -30,7 +30,8 @@ server = subprocess.Popen(["entrypoint", "serve"], stdout=2, env=os.environ | {"
 try:
     while subprocess.call(["entrypoint", "health"], stderr=subprocess.DEVNULL):
         assert server.poll() is None
-    print(json.dumps([httpx.post("http://127.0.0.1:8000" + route, json=body, timeout=60).json() for route, body in CALLS]))
+    client = httpx.Client(base_url="http://127.0.0.1:8000", timeout=60)
+    print(json.dumps([client.post(route, json=body).json() for route, body in CALLS]))
 finally:
     server.kill()
 """

@@ -18,7 +18,8 @@ table.loc[::9, "age"], rows, answers = np.nan, pd.DataFrame({ROWS}), {{}}
 def keep(name, model, columns):
     pathlib.Path(name).mkdir()
     joblib.dump(model.fit(table[columns], y), name + "/model.joblib")
-    answers[name] = dict(label=model.predict(rows[columns]).tolist(), probabilities=model.predict_proba(rows[columns]).tolist())
+    x = rows[columns]
+    answers[name] = dict(label=model.predict(x).tolist(), probabilities=model.predict_proba(x).tolist())
 """
 _FOREST = """
 from sklearn.ensemble import RandomForestClassifier
@@ -88,7 +89,12 @@ def exchanges(answers):
     """For each model: a route, a body, and the key and value that its reply must have."""
     for name, expected in answers.items():
         if name == "pricer":
-            yield "/invocations", {"model": name, "dataframe_records": ROWS, "params": {"times": 3}}, "predictions", expected
+            yield (
+                "/invocations",
+                {"model": name, "dataframe_records": ROWS, "params": {"times": 3}},
+                "predictions",
+                expected,
+            )
         else:
             rows = ROWS if name == "boosting" else [{"spend": row["spend"]} for row in ROWS]
             yield f"/models/{name}/predict", {"instances": rows}, "outputs", expected

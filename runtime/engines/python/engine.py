@@ -2,13 +2,13 @@
 
 import asyncio
 import importlib.util
-from concurrent.futures import ThreadPoolExecutor
 import inspect
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from time import perf_counter

@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
-from concurrent.futures import Executor, Future
 import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial

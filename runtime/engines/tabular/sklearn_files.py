@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from modelpool.runtime.core.errors import NEEDS_TRUST, LoadError, missing_extra, quote
+from modelpool.runtime.core.errors import NEEDS_TRUST, LoadError, quote
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.tabular.files import is_pickle
-from modelpool.runtime.engines.tabular.versions import check_pickled_by
 from modelpool.runtime.engines.tabular.saved_by import saved_versions
+from modelpool.runtime.engines.tabular.versions import check_pickled_by
 
 _PACKAGES = {
     "imblearn": "imbalanced-learn",

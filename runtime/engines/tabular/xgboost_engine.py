@@ -19,8 +19,8 @@ from modelpool.runtime.engines.faults import loading
 from modelpool.runtime.engines.mlflow import SECOND_PROBABILITY
 from modelpool.runtime.engines.tabular.booster import BoosterModel, classified
 from modelpool.runtime.engines.tabular.column import Column, CutName, unnamed_columns
-from modelpool.runtime.engines.tabular.versions import check_written_by
 from modelpool.runtime.engines.tabular.saved_by import xgboost_version
+from modelpool.runtime.engines.tabular.versions import check_written_by
 
 _PROBABILITIES = ("binary:logistic", "multi:softprob", "multi:softmax")
 # MLflow passes on the params that `predict` has, and drops the others.

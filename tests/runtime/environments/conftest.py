@@ -5,7 +5,9 @@ import sys
 import pytest
 
 # One download for all the tests' environments.
-os.environ.setdefault("UV_CACHE_DIR", subprocess.check_output([sys.executable, "-m", "uv", "cache", "dir"], text=True).strip())
+os.environ.setdefault(
+    "UV_CACHE_DIR", subprocess.check_output([sys.executable, "-m", "uv", "cache", "dir"], text=True).strip()
+)
 
 
 @pytest.fixture

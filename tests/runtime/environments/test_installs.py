@@ -50,7 +50,7 @@ def test_files_as_people_write_them_share_one_environment(serve, tmp_path, priva
     home, digest = tmp_path / "models", hash_of(next(tmp_path.glob("index/rates/*1.0*")))
     option, line = f"--extra-index-url {private_index.url}", f"rates[more]==1.0 {digest}"
     save(home / "plain", f"{option}\n{line}")
-    text = f"# für alle\r\n\r\n-r more/base list.txt  # shared\r\n"
+    text = "# für alle\r\n\r\n-r more/base list.txt  # shared\r\n"
     save(home / "marked", b"\xef\xbb\xbf" + text.encode())
     (home / "marked/more").mkdir()
     wrapped = line.replace(" ", " \\\r\n    ")
@@ -67,7 +67,9 @@ def test_files_as_people_write_them_share_one_environment(serve, tmp_path, priva
 
 
 def test_nothing_is_installed_without_need_or_consent(serve, tmp_path, private_index):
-    save(tmp_path / "models/met", "numpy>=1.24\nsomething; python_version < '3'", "def predict(x: int): return {'x': x}")
+    save(
+        tmp_path / "models/met", "numpy>=1.24\nsomething; python_version < '3'", "def predict(x: int): return {'x': x}"
+    )
     with serve() as server:
         assert (server.outputs("met", 4), server.meta("met")["environment"]) == ({"x": 4}, None)
     done = run_cli("install", save(tmp_path / "unmet", needing(private_index, "1.0")))
@@ -82,7 +84,9 @@ def test_a_failed_or_slow_install_harms_only_its_version(serve, tmp_path, privat
     with serve(env={"TOKEN": "hunter2secret"}) as server:
         save(home / "2", needing(private_index, "9.9"))
         assert "rates==9.9" in eventually(lambda: row(server, "priced", "2").get("error"))
-        save(home / "3", f"rates @ {private_index.url.replace('hunter2secret', '${TOKEN}')}none/rates-3-py3-none-any.whl")
+        save(
+            home / "3", f"rates @ {private_index.url.replace('hunter2secret', '${TOKEN}')}none/rates-3-py3-none-any.whl"
+        )
         assert "404" in eventually(lambda: row(server, "priced", "3").get("error"))
         private_index.is_open.clear()
         save(home / "4", needing(private_index, "2.0"))

@@ -34,7 +34,9 @@ def test_a_classifier(shelf, loss, target):
 
 
 def test_a_regressor_from_json_and_csv(shelf):
-    model = catboost.CatBoostRegressor(loss_function="Poisson", cat_features=["plan", "shop"], **SMALL).fit(TABLE, COUNTS)
+    model = catboost.CatBoostRegressor(loss_function="Poisson", cat_features=["plan", "shop"], **SMALL).fit(
+        TABLE, COUNTS
+    )
     name = shelf.file(model, "cbm")
     shelf.check(name, TABLE, prediction=model.predict(TABLE))
     for table in (TABLE, TABLE[TABLE["plan"] == "007"]):

@@ -16,15 +16,35 @@ DATED = pd.DataFrame({"day": pd.to_datetime(["2024-01-31 12:00"]).astype("dateti
 RECORDS, SPLIT = {"dataframe_records": TABLE.to_dict("records")}, {"dataframe_split": TABLE.to_dict("split")}
 CASES = {
     "array": (lambda table, params: (table["n"] * table["x"] * params["times"]).to_numpy(), TABLE, [RECORDS, SPLIT]),
-    "frame": (lambda table, _: table.assign(kinds=str(table.dtypes.tolist())), TABLE, [RECORDS, {"inputs": TABLE.to_dict("list")}]),
+    "frame": (
+        lambda table, _: table.assign(kinds=str(table.dtypes.tolist())),
+        TABLE,
+        [RECORDS, {"inputs": TABLE.to_dict("list")}],
+    ),
     "series": (lambda table, _: table["word"].str.upper(), TABLE, [RECORDS]),
     "dict": (lambda table, _: {"rows": len(table), "words": [*table["word"]]}, TABLE, [SPLIT]),
-    "dates": (lambda table, _: [*table["day"].dt.hour], DATED, [{"dataframe_records": [{"day": "2024-05-01T09:30:00"}]}]),
+    "dates": (
+        lambda table, _: [*table["day"].dt.hour],
+        DATED,
+        [{"dataframe_records": [{"day": "2024-05-01T09:30:00"}]}],
+    ),
     "tensor": (lambda array, _: array.sum(1), np.ones((1, 2), "f4"), [{"inputs": [[1, 2], [3, 4.5]]}]),
-    "tensors": (lambda named, _: named["a"] - named["b"], {"a": np.ones(1), "b": np.ones(1)}, [{"inputs": {"a": [3], "b": [1]}}]),
-    "lists": (lambda table, _: [*map(len, table["tags"])], pd.DataFrame({"tags": [["a"]]}), [{"dataframe_records": [{"tags": ["a", "b"]}]}]),
+    "tensors": (
+        lambda named, _: named["a"] - named["b"],
+        {"a": np.ones(1), "b": np.ones(1)},
+        [{"inputs": {"a": [3], "b": [1]}}],
+    ),
+    "lists": (
+        lambda table, _: [*map(len, table["tags"])],
+        pd.DataFrame({"tags": [["a"]]}),
+        [{"dataframe_records": [{"tags": ["a", "b"]}]}],
+    ),
     "texts": (lambda table, _: [str(table)], ["a"], [{"inputs": ["x", "y"]}]),
-    "unsigned": (lambda given, _: [repr(given)], None, [RECORDS, SPLIT, {"inputs": [[1, 2]]}, {"instances": [{"a": 1}]}]),
+    "unsigned": (
+        lambda given, _: [repr(given)],
+        None,
+        [RECORDS, SPLIT, {"inputs": [[1, 2]]}, {"instances": [{"a": 1}]}],
+    ),
 }
 
 
@@ -34,7 +54,9 @@ def saved(function, example):
             return function(model_input, params)
 
     signature = None if example is None else infer_signature(example, params={"times": 2})
-    return lambda to: mlflow.pyfunc.save_model(to, python_model=Model(), signature=signature, pip_requirements=["mlflow-skinny"])
+    return lambda to: mlflow.pyfunc.save_model(
+        to, python_model=Model(), signature=signature, pip_requirements=["mlflow-skinny"]
+    )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -43,7 +65,9 @@ def test_invocations_answers_as_mlflow_does(shelf, case):
     name = shelf.add(saved(function, example))
     model = mlflow.pyfunc.load_model(shelf.home / name)
     for body in (*bodies, *([] if example is None else [bodies[0] | {"params": {"times": 5}}])):
-        theirs = scoring_server.invocations(json.dumps(body), "application/json", model, model.metadata.get_input_schema())
+        theirs = scoring_server.invocations(
+            json.dumps(body), "application/json", model, model.metadata.get_input_schema()
+        )
         assert shelf.server.post("/invocations", json=body | {"model": name}).json() == json.loads(theirs.response)
 
 

@@ -40,13 +40,16 @@ def old(tmp_path_factory):
     return home
 
 
-@pytest.mark.parametrize("name", ["forest.joblib", "zlib.joblib", "xz.joblib", *(f"protocol{n}.pkl" for n in (0, 2, 5))])
+@pytest.mark.parametrize(
+    "name", ["forest.joblib", "zlib.joblib", "xz.joblib", *(f"protocol{n}.pkl" for n in (0, 2, 5))]
+)
 def test_a_pickle_names_its_version_however_it_was_saved(old, name):
     assert saved_versions(old / name) == {"scikit-learn": "1.3.2"}
 
 
 @pytest.mark.parametrize(
-    ("name", "requirements"), [("boosted.joblib", None), ("light.joblib", "scikit-learn==1.3.2"), ("ridge.skops", "skops==0.9.0")]
+    ("name", "requirements"),
+    [("boosted.joblib", None), ("light.joblib", "scikit-learn==1.3.2"), ("ridge.skops", "skops==0.9.0")],
 )
 def test_a_pickle_from_another_release_gives_that_releases_answers(old, tmp_path, name, requirements):
     answers, path = json.loads((old / "answers").read_text()), shutil.copy(old / name, tmp_path)
