@@ -162,7 +162,7 @@ def test_one_server_holds_them_all(files, tmp_path):
         for name in served:
             assert_error(server.predict(name, [[0] * 17]), 400, "16")
             assert server.get(f"/models/{name}/plan").json()["operators"][0]["estimated_cost"] is not None
-            assert server.meta(name)["pool"]["isolated"] == (name != "onnx")
+            assert server.meta(name)["pool"]["isolated"] == (states[name][1] not in ("onnxruntime", "lightgbm"))
         with chromium() as browser, watched_page(browser) as page:
             for name in served:
                 trace = server.get(f"/traces/{server.predict(name, rows(1).tolist(), trace=True).json()['trace_id']}")
