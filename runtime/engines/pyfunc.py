@@ -115,7 +115,8 @@ def _zeros(specs: Sequence[TensorSpec]) -> Values:
 def _series(column: Column, values: Any) -> Any:
     if column.dtype == "datetime":
         return pd.Series([*map(pd.Timestamp, values)]).dt.tz_localize(None).astype("datetime64[ns]")
-    return pd.Series(column.narrowed(values), dtype=object if values.dtype.hasobject else None, copy=True)
+    values = column.narrowed(values)
+    return pd.Series(values.tolist() if values.dtype.hasobject else values, copy=True)  # text gets pandas' own type
 
 
 def _as_mlflow_replies(result: Any) -> Any:

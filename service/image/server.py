@@ -2,13 +2,11 @@
 
 import re
 import shutil
-from importlib import metadata
+from importlib import metadata, resources
 from pathlib import Path
 
 import tomlkit
 
-import modelpool.runtime
-import modelpool.service
 from modelpool.runtime.engines import Engine
 from modelpool.runtime.engines.tabular.saved_by import names_in
 from modelpool.runtime.environments.building import as_installed, as_pins, versions_of
@@ -16,6 +14,7 @@ from modelpool.runtime.environments.needs import Needs, installed_version, saved
 from modelpool.runtime.sources.handler_code import modules_imported_by
 from modelpool.runtime.sources.manifest import Manifest
 
+_PACKAGES = ("runtime", "service")
 # The image has each of these extras if this machine has its package.
 _FEATURES = {
     "grpc": "grpcio-reflection",
@@ -49,9 +48,9 @@ class ServerPackages:
             self._lines |= dict.fromkeys(as_installed(line) for line in needs.stated.lines if "./" not in line)
 
     def write(self, folder: Path) -> None:
-        for package in (modelpool.runtime, modelpool.service):
-            name = package.__name__.rpartition(".")[2]
-            shutil.copytree(package.__path__[0], folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        for name in _PACKAGES:
+            source = str(resources.files(f"modelpool.{name}"))
+            shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
         own = metadata.distribution("modelpool")
         project = {
             "name": "modelpool",
@@ -59,7 +58,7 @@ class ServerPackages:
             "dependencies": [*filter(None, map(self._if_wanted, own.requires or ()))],
             "scripts": {script.name: script.value for script in own.entry_points},
         }
-        layout = {"package-dir": {f"modelpool.{name}": name for name in ("runtime", "service")}}
+        layout = {"package-dir": {f"modelpool.{name}": name for name in _PACKAGES}}
         setuptools = layout | {"package-data": {"*": ["**/*"]}}
         (folder / "pyproject.toml").write_text(tomlkit.dumps({"project": project, "tool": {"setuptools": setuptools}}))
         versions = versions_of(metadata.distributions())

@@ -16,8 +16,10 @@ from modelpool.runtime.core.errors import TemporaryLoadError
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, ServableHandle
 from modelpool.runtime.core.settings import ModelSettings
+from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.lifecycle import budget
 from modelpool.runtime.lifecycle.budget import MemoryBudget
+from modelpool.runtime.lifecycle.installs import Installs
 from modelpool.runtime.lifecycle.model import ServedModel
 from modelpool.runtime.lifecycle.policy import AdminRequests
 from modelpool.runtime.sources.layout import StoredVersion
@@ -73,7 +75,7 @@ class World:
 
     def __init__(self, limit, names="a"):
         self.budget, self.broken, self.faults, self.attempts = MemoryBudget(limit), set(), 0, []
-        self.stamps, self.in_memory = count(), 0
+        self.stamps, self.in_memory, self.installs = count(), 0, Installs(LoadOptions())
         self.models = {name: ServedModel(name, Listing(), AdminRequests(), self, self.budget) for name in names}
         self.budget.tenants.update(self.models.values())
         for name in names:

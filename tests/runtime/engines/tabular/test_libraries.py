@@ -217,7 +217,7 @@ def test_other_kinds_of_estimator(tmp_path):
         assert_error(send("zip,size\nNA,1\nNA,"), 400, 'row 1, column "size"', "missing")
         assert_error(send("zip,size\n99,1"), 400, 'row 0, column "zip"', "not seen")
     (tmp_path / "own_steps.py").unlink()
-    with pytest.raises(LoadError, match='needs the module "own_steps": run pip install'):
+    with pytest.raises(LoadError, match='needs the module "own_steps": add own_steps'):
         load(tmp_path / "own.joblib", trust=True)
 
 

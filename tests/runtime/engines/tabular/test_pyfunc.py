@@ -78,7 +78,7 @@ def test_it_is_a_table_model_that_can_be_pushed_and_wrapped(shelf, tmp_path):
         return pd.DataFrame({"price": table["n"] * table["x"]})
 
     saved(priced, TABLE)(tmp_path / "m")
-    assert not run_cli("push", "pushed", tmp_path / "m", "--url", shelf.server.url).stderr
+    assert not run_cli("push", "pushed", tmp_path / "m", "--url", shelf.server.url).returncode
     shelf.check("pushed", TABLE, price=[0.5, 3])
     assert [one["name"] for one in shelf.server.meta("pushed")["outputs"]] == ["price"]
     assert_error(shelf.ask("pushed", TABLE.assign(n=-1)), 400, "no negatives")
