@@ -96,12 +96,13 @@ class Settings(BaseSettings, PoolOptions):
 
 
 def load_options(settings: Settings) -> LoadOptions:
-    folder, bound = settings.cache_dir.expanduser().absolute(), settings.cache_size
+    """Its sizes are plain integers, since workers get it and may have no pydantic."""
+    folder, bound = settings.cache_dir.expanduser().absolute(), int(settings.cache_size)
     environments = (settings.environments_dir or folder / "environments").expanduser().absolute()
     return LoadOptions(
         cache=Cache(folder, bound) if bound else None,
         environments=EnvironmentCache(environments, bound),
-        max_scratch=settings.max_scratch,
+        max_scratch=settings.max_scratch and int(settings.max_scratch),
         trust=settings.trust_models,
     )
 

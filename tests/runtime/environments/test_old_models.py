@@ -31,7 +31,9 @@ def test_each_answer_is_that_of_the_environment_that_saved_it_and_needs_no_netwo
     assert [found[f"forest-{one}"]["packages"]["scikit-learn"] for one in (13, 15)] == ["1.3.2", "1.5.2"]
     assert (found["forest-13"]["from"], found["pricer"]["from"]) == ("model.joblib", "requirements.txt")
     assert (found["pricer"]["python"][:5], found["pricer"]["packages"]["numpy"]) == ("3.10.", "1.24.4")
-    with serving(home, "--trust-models", env=env | {"UV_OFFLINE": "1", "UV_NO_CACHE": "1"}) as server:
+    with serving(
+        home, "--trust-models", "--max-scratch=1GB", env=env | {"UV_OFFLINE": "1", "UV_NO_CACHE": "1"}
+    ) as server:
         check_three_years(server, answers)
         assert "installing" not in server.log
 
