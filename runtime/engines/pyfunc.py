@@ -32,7 +32,8 @@ _FRAMES = {"dataframe_split": "split", "dataframe_records": "records"}
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
     sys.dont_write_bytecode = True  # the folder is a copy that others share
     with phases("prepare"), loading("MLflow"):
-        return _Pyfunc(mlflow.pyfunc.load_model(str(source.parent)), options)
+        # Its warnings are about the requirements, and it can't read every such file that we can.
+        return _Pyfunc(mlflow.pyfunc.load_model(str(source.parent), suppress_warnings=True), options)
 
 
 class _Pyfunc(WorkerModel):

@@ -159,4 +159,4 @@ def test_a_packed_image_answers_with_no_network(image, tmp_path):
     image.build(context=tmp_path / "context")
     replies = json.loads(image.python_with_no_network(f"CALLS = {[one[:2] for one in expected]}{CALLER}"))
     for reply, (_, _, key, answer) in zip(replies, expected, strict=True):
-        assert reply.get(key, reply) == answer
+        assert reply.get(key) == answer, reply

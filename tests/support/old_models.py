@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 from support.wheels import wheel
 
@@ -76,13 +77,13 @@ def save_three_years(home, python=sys.executable):
     for packages, code, interpreter in [
         (["scikit-learn==1.3.2", "numpy==1.26.4", "pandas==2.1.4"], _FOREST.format(13) + _BOOSTING, sys.executable),
         (["scikit-learn==1.5.2", "numpy==2.1.3", "pandas==2.2.3"], _FOREST.format(15), sys.executable),
+        ([f"scikit-learn=={version('scikit-learn')}", "pandas"], _FOREST.format("new"), sys.executable),
         (["mlflow-skinny==2.17.2", "numpy==1.24.4", "pandas==2.1.4", "joblib", "scipy", rates], _PYFUNC, python),
     ]:
         answers |= json.loads(run_in(home, packages, f"{_DATA}{code}print(json.dumps(answers))", interpreter))
-    newest = [sys.executable, "-c", f"{_DATA}{_FOREST.format('new')}print(json.dumps(answers))"]
     rates.parent.rename(home / "pricer/wheels")
     (home / "tariffs.py").unlink()
-    return answers | json.loads(subprocess.check_output(newest, cwd=home))
+    return answers
 
 
 def exchanges(answers):
