@@ -117,6 +117,8 @@ def _server_satisfies(needs: Needs) -> bool:
 def _install(needs: Needs, python: Path, watcher: uv.Watcher, folder: Path) -> None:
     watcher.say(f"installing an environment for {needs.origin}")
     whole = needs.whole
+    if unset := uv.variables_in([*whole.lines, *whole.constraints]) - os.environ.keys():
+        raise LoadError(f"it uses the variable {min(unset)}, which is not set")
     has_an_index = any(re.match("-i|--index-url|--no-index", line) for line in whole.lines)
     if not (has_an_index or {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & os.environ.keys()) and uv.pip_setting("index-url"):
         whole = replace(whole, lines=[f"--index-url {uv.pip_setting('index-url')}", *whole.lines])

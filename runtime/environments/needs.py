@@ -74,7 +74,7 @@ def needs_of(manifest: Manifest, trust: bool) -> Needs | None:
         with loading("its library"):
             saved, mentioned = _read_pickles(manifest)
     packages = [*engine_packages, *(["skops"] if main.suffix.lower() == ".skops" else [])]
-    python, bounds = _contemporaries(saved, mentioned)
+    python, bounds = _contemporaries(saved, mentioned, stated)
     if described and described.python:
         python = described.python
     has_the_engine = all(map(installed_version, packages)) and all(
@@ -124,10 +124,15 @@ def _read_pickles(manifest: Manifest) -> tuple[dict[str, str], set[str]]:
     return saved, mentioned
 
 
-def _contemporaries(saved: dict[str, str], mentioned: set[str]) -> tuple[str | None, list[str]]:
+def _contemporaries(saved: dict[str, str], mentioned: set[str], stated: Requirements) -> tuple[str | None, list[str]]:
     """The Python that a pickle needs if the server's is too new, and bounds on the libraries that it doesn't name."""
-    fitted_by = release(saved.get("scikit-learn", "999"))
+    # A booster's estimator names no scikit-learn, and these releases of them fail with 1.6 and later.
+    is_an_old_booster = release(saved.get("lightgbm", "4")) < [4] or release(saved.get("xgboost", "3")) <= [2, 1]
+    pins = (line.partition("==")[2] for line in stated.lines if package_of(line) == "scikit-learn")
+    named = saved.get("scikit-learn") or next(filter(None, pins), None)
+    fitted_by = release(named or ("1.5" if is_an_old_booster else "999"))
     python, bounds = next((row[1:] for row in _CONTEMPORARIES if fitted_by <= row[0]), (SERVERS_PYTHON, []))
+    bounds = [*bounds, *["scikit-learn<1.6"] * (is_an_old_booster and not named)]
     if "numpy._core" in mentioned:  # as numpy 2 calls it
         bounds = [*bounds, "numpy>=2"]
     elif "numpy.core" in mentioned:

@@ -94,9 +94,13 @@ def pip_setting(name: str) -> str | None:
     return os.environ.get(f"PIP_{name.upper().replace('-', '_')}") or written
 
 
+def variables_in(lines: Sequence[str]) -> set[str]:
+    return {*re.findall(r"\$\{(\w+)\}", "\n".join(lines))}
+
+
 def _redacted(text: str, lines: Sequence[str], folder: Path) -> str:
     whole = "\n".join(lines)
-    secrets = {os.environ.get(name, ""): f"${{{name}}}" for name in re.findall(r"\$\{(\w+)\}", whole)}
+    secrets = {os.environ.get(name, ""): f"${{{name}}}" for name in variables_in(lines)}
     secrets |= dict.fromkeys(re.findall(r"://[^\s/:]*:(\S{4,}?)@[^\s@]*(?:/|$|\s)", whole), "****")
     for secret in filter(None, sorted(secrets, key=len, reverse=True)):
         text = text.replace(secret, secrets[secret])

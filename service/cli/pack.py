@@ -18,11 +18,16 @@ from modelpool.service.settings import load_options, read_settings
 
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE", help="As for `serve`.")]
 Trust = Annotated[bool | None, typer.Option("--trust-models", help="Allow installs, and models that run code.")]
+Folder = Annotated[Path | None, typer.Option(help="As for `serve`.")]
 
 
-def install(sources: Sources, trust_models: Trust = None) -> None:
+def install(
+    sources: Sources, trust_models: Trust = None, cache_dir: Folder = None, environments_dir: Folder = None
+) -> None:
     """Install the environments that models need, so that serving them later needs no network."""
-    for stored, environment in _install(sources, trust_models)[0]:
+    for stored, environment in _install(
+        sources, trust_models=trust_models, cache_dir=cache_dir, environments_dir=environments_dir
+    )[0]:
         where = f"its own environment, from {environment.origin}" if environment else "the server's environment"
         print(printable(f"{stored.name}, version {stored.number}, runs in {where}"))
 
@@ -31,6 +36,7 @@ def pack(
     sources: Sources,
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write. It must be new, or empty.")],
     trust_models: Trust = None,
+    cache_dir: Folder = None,
 ) -> None:
     """Write a build context for an image that holds the models, and starts with no network."""
     from modelpool.service.image.context import write_context
@@ -38,7 +44,7 @@ def pack(
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise LoadError(f"{out} is already there; name a new folder")
-        installed, options = _install(sources, trust_models)
+        installed, options = _install(sources, trust_models=trust_models, cache_dir=cache_dir)
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=out.absolute().parent) as hidden:
             write_context(installed, options, whole := Path(hidden, "context"))
@@ -48,15 +54,13 @@ def pack(
     print(printable(f"Wrote {out}. Build it with: docker build -t NAME {out}"))
 
 
-def _install(
-    sources: list[str], trust: bool | None
-) -> tuple[list[tuple[StoredVersion, Environment | None]], LoadOptions]:
+def _install(sources: list[str], **flags: object) -> tuple[list[tuple[StoredVersion, Environment | None]], LoadOptions]:
     from modelpool.runtime.environments.building import environment_for
     from modelpool.runtime.environments.uv import Watcher
 
     logging.basicConfig(format="%(message)s")
     (logger := logging.getLogger("modelpool")).setLevel(logging.INFO)
-    settings = read_settings(**given({"trust_models": trust}))
+    settings = read_settings(**given(flags))
     models = [model for text in sources for model in find_models(resolve(text, settings.cache_dir.expanduser()))]
     for model in (model for model in models if model.warning):
         logger.warning("%s", printable(model.warning or ""))

@@ -42,6 +42,8 @@ import os, threading, time
 MEETING, RUNNING = threading.Barrier(int(os.path.exists(os.path.dirname(__file__) + "/four")) * 3 + 1), []
 
 def predict(order: str) -> dict:
+    if order == "stop":
+        next(iter([]))
     RUNNING.append(order)
     if order == "meet":
         MEETING.wait()
@@ -115,6 +117,7 @@ def test_concurrency_runs_that_many_plain_calls_and_no_more(server):
         for name, most in (("threads", 4), ("plain", 1)):
             answers = threads.map(lambda name: server.outputs(name, {"order": "meet"}, timeout=20), [name] * 12)
             assert max(one["running"] for one in answers) == most
+            assert_error(server.predict(name, {"order": "stop"}, timeout=20), 500)
 
 
 def test_a_hung_thread_is_killed_only_after_its_neighbours_end(server):

@@ -75,12 +75,19 @@ class UserFunction:
         if self.is_async:
             result = await self._function(**arguments)
         elif self.threads:
-            result = await _ended(self.threads.submit(partial(self._function, **arguments)))
+            result = await _ended(self.threads.submit(_call, self._function, arguments))
         else:
             result = self._function(**arguments)
         if not isinstance(result, dict):
             raise TypeError(f"`{self.name}` must return a dict, not {type(result).__name__}")
         return result
+
+
+def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    try:
+        return function(**arguments)
+    except StopIteration as error:  # which a future of asyncio's can't carry, so its caller would wait for ever
+        raise RuntimeError("the function raised StopIteration") from error
 
 
 async def _ended(call: Future[Any]) -> Any:

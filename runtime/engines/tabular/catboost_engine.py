@@ -1,13 +1,14 @@
 """Runs CatBoost's `.cbm` files."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import catboost
 import numpy as np
 
-from modelpool.runtime.core.errors import LoadError
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, quote
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import TensorSpec, Values
 from modelpool.runtime.engines.contract import Batching, LoadOptions, Model
@@ -42,8 +43,10 @@ class _CatBoostModel(TableModel):
         columns = [*map(Column, names)] if is_named else unnamed_columns(len(names), "", options)
         self._texts = {*bare.get_cat_feature_indices(), *bare.get_text_feature_indices()}
         for at in self._texts:
-            columns[at].dtype, columns[at].is_untyped = "string", True
+            columns[at].dtype = "string"
         declare_types(columns, options)
+        for at in bare.get_cat_feature_indices():
+            columns[at].is_untyped = not columns[at].is_stated
         matrix = None if is_named or self._texts else TensorSpec(MATRIX, "float64", (-1, len(names)), nullable=True)
         super().__init__(
             Inputs(columns, matrix), [("Columns", "columns", self._table), ("CatBoost", "trees", self._answer)], options
@@ -62,7 +65,21 @@ class _CatBoostModel(TableModel):
         table = np.empty((len(next(iter(inputs.values()))), len(self.inputs.columns)), object if self._texts else float)
         for at, column in enumerate(self.inputs.columns):
             table[:, at] = _as_texts(column, inputs[column.name]) if at in self._texts else inputs[column.name]
+        self._check_spellings(table)
         return table
+
+    def _check_spellings(self, table: Any) -> None:
+        """A CSV's "True" or "3.0" may have been text in training, or a boolean or a number."""
+        for at, column in enumerate(self.inputs.columns):
+            if column.is_untyped and (meant := [*map(_as_a_number, table[:, at])]) != table[:, at].tolist():
+                (other := table.copy())[:, at] = meant
+                raw = (self._model.predict(one, "RawFormulaVal", thread_count=self._threads) for one in (table, other))
+                if not np.array_equal(*raw):
+                    raise InvalidInputError(
+                        f"the answer depends on whether {quote(column.name)} was text in training; state its type in "
+                        f'the settings file, as in column_types = {{ {quote(column.name)} = "bool" }}, '
+                        'or "int64" or "string"'
+                    )
 
     def _answer(self, table: Any) -> Values:
         result = self._model.predict(table, thread_count=self._threads)
@@ -74,11 +91,15 @@ class _CatBoostModel(TableModel):
 
 
 def _as_texts(column: Column, values: Any) -> list[str]:
-    """CatBoost keeps only a hash of each category's text. That of an integer is its digits."""
+    """CatBoost keeps only a hash of each category's text. That of an integer is its digits, and of a boolean 0 or 1."""
     texts = values.tolist()
     for row, value in enumerate(texts):
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        if isinstance(value, bool) or (isinstance(value, float) and value.is_integer() and abs(value) < 2**53):
             texts[row] = int(value)
         elif not isinstance(value, str | int):
             raise column.invalid(row, "CatBoost takes text or a whole number here, and no missing value")
     return [*map(str, texts)]
+
+
+def _as_a_number(text: str) -> str:
+    return {"true": "1", "false": "0"}.get(text.lower()) or re.sub(r"^(-?\d+)\.0+$", r"\1", text)

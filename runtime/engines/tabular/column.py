@@ -47,6 +47,8 @@ class Column:
     """The names that XGBoost cut short, by the placeholder that each has in `categories`."""
     is_coded: bool = False
     """Whether a booster takes it as pandas' category type."""
+    takes_codes: bool = False
+    """Whether it had pandas' category type, and the model's file kept only the codes."""
     refuses_unseen: bool = False
     as_objects: bool = False
     """Whether its numbers were Python objects in a column that had gaps."""
@@ -207,6 +209,13 @@ def unnamed_columns(count: int, prefix: str, options: LoadOptions) -> list[Colum
 def declare_types(columns: Sequence[Column], options: LoadOptions) -> None:
     """Applies stated types. The settings file overrides an MLflow signature, which overrides the model."""
     by_name = {column.name: column for column in columns}
+    for column in (one for one in columns if one.takes_codes and not one.is_past_users_code):
+        if dict(options.column_types).get(column.name) not in ("int64", "int32"):
+            raise LoadError(
+                f"XGBoost didn't save which category each code of {quote(column.name)} stands for, as it does from "
+                "3.1 on. Fit it again, or send the column's `cat.codes` and say so in its settings file: "
+                f'column_types = {{ {quote(column.name)} = "int64" }}'
+            )
     signed = {
         name: kind for name, kind in (options.mlflow.column_types if options.mlflow else {}).items() if name in by_name
     }

@@ -60,6 +60,7 @@ class EstimatorInputs(Inputs):
 def _column_names(first: Any, options: LoadOptions) -> list[str]:
     names = [str(name) for name in getattr(first, "feature_names_in_", ())]
     if hasattr(first, "booster_"):
+        names = first.booster_.feature_name()  # before 4.5 it has no `feature_names_in_`
         if names[:1] == ["Column_0"]:  # what LightGBM calls a column with no name
             return []
         with_spaces = {one.replace(" ", "_"): one for one in options.declared_columns()}

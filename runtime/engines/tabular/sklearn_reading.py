@@ -199,7 +199,7 @@ class ColumnReader:
                 column.missing, column.as_objects = like.missing and column.missing, like.as_objects
                 column.cut_names, column.refuses_unseen = like.cut_names, like.refuses_unseen
                 column.is_guessed = column.is_past_users_code = self._is_past_users_code
-                column.aliases |= like.aliases
+                column.aliases, column.takes_codes = column.aliases | like.aliases, like.takes_codes
             elif column and not self._is_past_users_code and like.categories:  # another step reads it too
                 column.categories = column.categories or like.categories
                 column.aliases |= {one: one for one in like.categories}

@@ -112,7 +112,6 @@ def columns_of(booster: Any) -> list[Column]:
     columns = [Column(name) for name in booster.feature_names or (f"f{at}" for at in range(booster.num_features()))]
     if "c" in (booster.feature_types or ()):
         trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
-        # Before version 3.1 the names were not saved, and such a column takes the codes.
         saved = trees.get("gbtree", trees)["model"].get("cats", {}).get("enc", ())
         for column, coding in zip(columns, saved, strict=False):
             names = coding["values"]
@@ -123,6 +122,8 @@ def columns_of(booster: Any) -> list[Column]:
             if names:
                 column.take_categories(names, is_coded=True)
                 column.refuses_unseen = True
+        for column, kind in zip(columns, booster.feature_types, strict=True):  # in an array, values are codes anyway
+            column.takes_codes = kind == "c" and not column.categories and bool(booster.feature_names)
     return columns
 
 

@@ -49,3 +49,14 @@ def test_a_regressor_from_json_and_csv(shelf):
 def test_one_that_was_fitted_on_an_array(shelf):
     model = catboost.CatBoostRegressor(**SMALL).fit(x := RANDOM.random((30, 2)), x[:, 0])
     shelf.check(shelf.file(model, "cbm"), x.tolist(), prediction=model.predict(x))
+
+
+def test_booleans_as_categories(shelf):
+    table = TABLE[["spend"]].assign(member=COUNTS > 1)
+    model = catboost.CatBoostRegressor(cat_features=["member"], **SMALL).fit(table, table["member"] * 5)
+    unstated, stated = shelf.file(model, "cbm"), shelf.file(model, "cbm", 'column_types = { member = "bool" }')
+    shelf.check(unstated, table, prediction=model.predict(table))
+    csv = {"content": table.to_csv(index=False), "headers": {"content-type": "text/csv"}}
+    assert_error(shelf.server.post(f"/models/{unstated}/predict", **csv), 400, '"member" = "bool"')
+    answer = shelf.server.post(f"/models/{stated}/predict", **csv).json()["outputs"]["prediction"]
+    np.testing.assert_allclose(answer, model.predict(table))
