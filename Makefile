@@ -15,7 +15,7 @@ serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --po
 	$(BIN)/modelpool serve $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-install: .venv/dev
 	$(BIN)/pytest tests/install

@@ -12,7 +12,7 @@ def traffic(request, clients=4):
 
     def client():
         results.append(request())
-        while not stop.is_set():
+        while not stop.wait(0.005):  # or it would take the CPUs from the rest of the test
             results.append(request())
 
     with ThreadPoolExecutor(clients) as threads:
