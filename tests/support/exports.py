@@ -7,7 +7,7 @@ import numpy as np
 from support import models
 
 SUFFIXES = (".onnx", ".pte", ".json", ".pdmodel", ".circle", ".tflite", ".xml", ".pt2")
-TABULAR = (".skops", ".joblib", ".ubj", ".txt")
+TABULAR = (".skops", ".joblib", ".ubj", ".txt", ".cbm")
 MOST_ROWS = 64
 
 
@@ -51,6 +51,7 @@ def dense(path, widths=(16, 32, 4)):
 
 
 def _tabular(path, widths):
+    import catboost
     import joblib
     import lightgbm
     import skops.io
@@ -61,6 +62,9 @@ def _tabular(path, widths):
     targets = rows[:, : widths[-1]]
     if path.suffix == ".txt":
         lightgbm.LGBMRegressor(n_estimators=5, verbose=-1).fit(rows, targets[:, 0]).booster_.save_model(path)
+    elif path.suffix == ".cbm":
+        model = catboost.CatBoostRegressor(5, verbose=False, allow_writing_files=False)
+        model.fit(rows, targets[:, 0]).save_model(path)
     elif path.suffix == ".ubj":
         xgboost.XGBRegressor(n_estimators=5).fit(rows, targets).save_model(path)
     else:
@@ -68,11 +72,14 @@ def _tabular(path, widths):
 
 
 def _direct_tabular(path):
+    import catboost
     import joblib
     import lightgbm
     import skops.io
     import xgboost
 
+    if path.suffix == ".cbm":
+        return catboost.CatBoostRegressor().load_model(path).predict
     if path.suffix == ".ubj":
         return xgboost.Booster(model_file=path).inplace_predict
     opener = {".txt": lambda path: lightgbm.Booster(model_file=path), ".skops": skops.io.load, ".joblib": joblib.load}

@@ -31,12 +31,14 @@ def assert_close(got, expected):
 
 
 def is_our_worker(process):
-    return process["ppid"] == os.getpid() and "workers.child" in str(process["cmdline"])
+    return process["ppid"] == os.getpid() and "workers.fork_server" in str(process["cmdline"])
 
 
 def test_no_engine_is_left_out():
     known = {*exports.SUFFIXES, *exports.TABULAR, ".pkl", ".xgb", ".lgb"}  # the last three are other names for those
-    assert {suffix for engine in ENGINES.values() for suffix in engine.suffixes} == known
+    assert {suffix for engine in ENGINES.values() for suffix in engine.suffixes} == known | {
+        "MLmodel"
+    }  # see test_pyfunc.py
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ class TestEngine:
         ((given,), (result,)) = program.method().inputs, program.method().outputs
         assert (given.dtype, len(result.shape)) == (
             "float64" if given.nullable else "float32",
-            1 + (program.engine != "lightgbm"),
+            1 + (program.engine not in ("lightgbm", "catboost")),
         )
         assert given.shape == (-1, 16) or given.max_shape == (exports.MOST_ROWS, 16)
         assert {"verify", "import"} < program.phases_ms.keys()
@@ -153,7 +155,7 @@ def test_one_server_holds_them_all(files, tmp_path):
         states = {row["name"]: (row["state"], row["engine"]) for row in server.get("/models").json()["models"]}
         assert states.pop("broken") == ("failed", "onert")
         assert states.keys() == served.keys()
-        assert set(states.values()) == {("ready", name) for name in ENGINES}
+        assert set(states.values()) == {("ready", name) for name in ENGINES.keys() - {"mlflow"}}
         asked = [(name, rows(1 + seed % 3, seed)) for seed in range(24) for name in served]
         answers = clients.map(lambda pair: server.outputs(pair[0], pair[1].tolist()), asked)
         engines = {name: exports.direct(path) for name, path in served.items()}
