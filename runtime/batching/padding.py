@@ -52,6 +52,8 @@ def prove_padding(
     pad, method = Pad(stacking.collator.method, fills), stacking.collator.method.name
     if not stacking.enabled:
         return Batcher(pad, False, stacking.reason)
+    if program.precision == "int8":
+        return Batcher(pad, False, "padding changes the last bits of a sum, which int8 may round to a whole step")
     try:
         with program.predictor() as predictor:
             alone = [predictor.run_validated(method, row, [output]) for row in rows]

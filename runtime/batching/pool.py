@@ -24,11 +24,13 @@ from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.core.specs import UNSEEN, MethodSpec, Values
 from modelpool.runtime.core.stats import RunStats
 from modelpool.runtime.core.tracing import Operator
+from modelpool.runtime.library.predictor import Predictor
 from modelpool.runtime.library.program import Program
 from modelpool.runtime.library.samples import guesses
 
 _SLACK = 2
 _MOST_COST_TO_MERGE = 0.002
+_LONGEST_WIDE_RUN = 0.5  # on one thread; other models wait while it has the CPUs
 
 
 class Pool(Servable):
@@ -51,6 +53,8 @@ class Pool(Servable):
         self.padded = batcher
         """For jobs that may be padded."""
         self.tuning: str | None = None
+        self.live_error: float | None = None
+        """For a model at lower precision, once a live request has been checked."""
         self.usage = 0.0
         self._scheduler = scheduler
         self._idle = [program.predictor() for _ in range(self.clones)]
@@ -62,16 +66,24 @@ class Pool(Servable):
         self._linger_timer: asyncio.TimerHandle | None = None
         self._usual_run = cost or 0.0
         self._plans: dict[str, list[Operator]] = {}
+        self._wide: Predictor | None = None
+        self._wide_threads, self._wide_bytes, self._goes_wide = 0, 0.0, False
         self._batch_bytes, self._brief_batch_bytes, inline_bytes = math.inf, math.inf, -1.0
         if cost is not None:
             sample_bytes = sum(getattr(value, "nbytes", 0) for value in info.examples[info.bare.name].values())
             self._brief_batch_bytes = sample_bytes * LONGEST_BATCH / cost
+            self._wide_bytes = sample_bytes * _LONGEST_WIDE_RUN / cost
             if settings.batching == "auto" and program._batching is None:
                 self._batch_bytes = self._brief_batch_bytes
             if program.bounded_cost:
                 inline_bytes = largest_inline(sample_bytes, cost, batcher.cost_of_more or cost)
         self._inline = InlineQueue(self.max_batch, inline_bytes)
         self._inline_predictor = program.predictor() if inline_bytes >= 0 else None
+
+    def widen(self, threads: int) -> None:
+        """Lets a lone job use this many threads while their CPUs are idle. It blocks."""
+        self._wide = self.program._wide_predictor(threads)
+        self._wide_threads = threads if self._wide else 0
 
     def pad_with(self, batcher: Batcher) -> None:
         """Texts differ so much in cost that `max_batch` alone bounds neither a run's time nor its memory."""
@@ -151,6 +163,7 @@ class Pool(Servable):
         pool = {
             "clones": self.clones,
             "threads": program.threads,
+            "threads_when_idle": self._wide_threads or program.threads,
             "shared_weights": program.shares_weights,
             "isolated": program.isolated,
             "batching": self.batcher.enabled,
@@ -180,6 +193,7 @@ class Pool(Servable):
         return not self._queue.jobs
 
     def cpus_wanted(self) -> int:
+        self._goes_wide = False
         if not self._queue.jobs:
             return self.program.threads if self._spare.jobs and not self._batches else 0
         if len(self._batches) >= self.clones:
@@ -187,12 +201,17 @@ class Pool(Servable):
         if wait := self._linger.wait(len(self._queue.jobs), self._share(), perf_counter()):
             self._wake_in(wait)
             return 0
-        return self.program.threads
+        if self._wide and not self._batches and len(self._queue.jobs) == 1:
+            (job,) = self._queue.jobs
+            is_brief = job.size <= self._wide_bytes and not job.traced
+            self._goes_wide = is_brief and self._scheduler.has_idle(self._wide_threads)
+        return self._wide_threads if self._goes_wide else self.program.threads
 
     def start(self) -> Work:
         queue, likely_end = self._queue if self._queue.jobs else self._spare, perf_counter() + _SLACK * self._usual_run
         jobs = queue.take(self._share(), self.max_batch, self._batch_bytes, likely_end)
-        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._idle.pop() if self._idle else None)
+        predictor = self._wide if self._goes_wide else self._idle.pop() if self._idle else None
+        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, predictor)
         self._batches.add(batch)
         give_way = partial(self._give_way, batch) if jobs[0].spare else None
         is_waiting = batch.is_waiting if self.program.may_wait else None
@@ -218,7 +237,7 @@ class Pool(Servable):
 
     def _take_back(self, batch: Batch) -> None:
         self._batches.remove(batch)
-        if batch.predictor is not None:
+        if batch.predictor is not None and batch.predictor is not self._wide:
             self._idle.append(batch.predictor)
 
     def _end(self, batch: Batch) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 Result = TypeVar("Result")
 _LOOP_WINDOW, _BUSY_LOOP = 0.05, 0.7
 _SECONDS_BETWEEN_LOOKS, _MOST_THAT_WAIT = 0.002, 4096
+_SECONDS_CROWDED = 2
 
 
 class Work(NamedTuple):
@@ -51,7 +52,7 @@ class Scheduler:
         self._free = cpus
         self._clock = clock
         self._waiting: dict[Claimant, None] = {}
-        self._least_usage = 0.0
+        self._least_usage, self._crowded_until = 0.0, -math.inf
         self._giving_way: set[Callable[[], None]] = set()
         self._loop_watch, self._is_loop_busy = (clock(), time.thread_time()), False
         self._chores = _Chores()
@@ -65,7 +66,13 @@ class Scheduler:
         # Idle time earns no credit, or a pool back from a long rest would shut the others out.
         claimant.usage = max(claimant.usage, self._least_usage)
         self._waiting[claimant] = None
+        if not self._free and not claimant.has_only_spare_work():
+            self._crowded_until = self._clock() + _SECONDS_CROWDED
         self._dispatch()
+
+    def has_idle(self, cpus: int) -> bool:
+        """Whether that many are free, and nobody has lately had to wait for one."""
+        return self._free >= cpus and self._clock() > self._crowded_until
 
     def compute(self, function: Callable[[], Result]) -> asyncio.Future[Result]:
         """Runs a function on one CPU of the budget, such as to decode a large body. Cancelling skips it if it waits."""

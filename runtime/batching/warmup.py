@@ -26,6 +26,7 @@ from modelpool.runtime.system.allocator import trim_allocator
 
 _WORK_FOR_A_THREAD = 0.01
 _MOST_THREADS = 8
+_LEAST_COST_TO_WIDEN = 0.001
 
 
 def choose_threads(cost: float | None, cpus: int, clones: int | None = None) -> int:
@@ -34,7 +35,9 @@ def choose_threads(cost: float | None, cpus: int, clones: int | None = None) -> 
     return max((count for count in range(1, most + 1) if cpus % count <= cpus // 8), default=1)
 
 
-def warm_up(manifest: Manifest, settings: ModelSettings, scheduler: Scheduler, base: LoadOptions) -> Pool:
+def warm_up(
+    manifest: Manifest, settings: ModelSettings, scheduler: Scheduler, base: LoadOptions, kind: type[Pool] = Pool
+) -> Pool:
     """Blocks while it loads and measures. The caller closes the result."""
     program = open_program(manifest, settings, replace(base, threads=min(settings.threads or 1, scheduler.cpus)))
     try:
@@ -44,17 +47,23 @@ def warm_up(manifest: Manifest, settings: ModelSettings, scheduler: Scheduler, b
             takes_threads = settings.threads is None and program._batching is None
             if takes_threads and (better := choose_threads(cost, scheduler.cpus, settings.clones)) > 1:
                 program.close()
-                return warm_up(manifest, settings.model_copy(update={"threads": better}), scheduler, base)
+                return warm_up(manifest, settings.model_copy(update={"threads": better}), scheduler, base, kind)
             most_rows = [spec.max_shape[0] for spec in method.inputs if spec.max_shape and spec.max_shape[0] > 0]
             settings = settings.model_copy(update={"max_batch": min([settings.max_batch, *most_rows])})
             batcher = _probe(program, predictor, settings, info.examples.get(method.name), cost)
             program.release_scratch([predictor])
             trim_allocator()
         program.phases_ms |= phases.milliseconds
-        return Pool(program, info, settings, scheduler, cost, batcher)
+        return kind(program, info, settings, scheduler, cost, batcher)
     except BaseException:
         program.close()
         raise
+
+
+def use_idle_cpus(pool: Pool, cpus: int) -> None:
+    """A short run gains less than it costs to wake the threads."""
+    if (threads := min(cpus, _MOST_THREADS)) > pool.program.threads and (pool.cost or 0) >= _LEAST_COST_TO_WIDEN:
+        pool.widen(threads)
 
 
 def only_nan(answer: Values) -> frozenset[str]:

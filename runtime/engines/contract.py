@@ -55,6 +55,8 @@ class LoadOptions:
     providers: tuple[str, ...] = ()
     device: str = "cpu"
     precision: str = "float32"
+    quantised: Path | None = None
+    """For int8, a calibrated graph to run in place of the model's own."""
     columns: tuple[str, ...] = ()
     column_types: tuple[tuple[str, str], ...] = ()
     files: tuple[Path, ...] = ()
@@ -146,6 +148,10 @@ class Model(ABC):
 
     @abstractmethod
     def runner(self) -> Runner: ...
+
+    def wide_runner(self, threads: int) -> Runner | None:
+        """One that uses this many threads, if the runtime can have one with no second copy of the weights."""
+        return None
 
     @abstractmethod
     def plan(self, method: str) -> list[Operator]:

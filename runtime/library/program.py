@@ -88,6 +88,13 @@ class Program:
             self._predictors.add(predictor)
             return predictor
 
+    def _wide_predictor(self, threads: int) -> Predictor | None:
+        with self._lock:
+            if (runner := self._open_model().wide_runner(threads)) is None:
+                return None
+            self._predictors.add(predictor := Predictor(self, runner))
+            return predictor
+
     def plan(self, method: str | None = None, *, example: Path | None = None) -> list[Operator]:
         """The operators that will run, in order. Costs come from a run on an .npz example or on made-up inputs."""
         spec = self.method(method)

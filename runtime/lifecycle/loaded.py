@@ -42,6 +42,10 @@ class LoadedVersion(ServableHandle):
         return max(part.depth for part in (self._composite, *self.pools[:1]) if part)
 
     @property
+    def live_error(self) -> float | None:
+        return self.pools[0].live_error if self.pools else None
+
+    @property
     def last_run(self) -> float:
         """When a run last ended, or 0 if there has been none since the last shrink."""
         return max((pool.last_run for pool in self.pools), default=0)

@@ -15,11 +15,11 @@ from modelpool.runtime.batching.collator import Collator
 from modelpool.runtime.batching.overlap import OverlapPool
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.scheduler import Scheduler
-from modelpool.runtime.batching.warmup import warm_up
+from modelpool.runtime.batching.warmup import use_idle_cpus, warm_up
 from modelpool.runtime.core.errors import ChangedLoadError, LoadError, ModelpoolError, quote
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.servable import Limits, Servable
-from modelpool.runtime.core.settings import MAX_OVERLAPPING_CALLS
+from modelpool.runtime.core.settings import MAX_OVERLAPPING_CALLS, ModelSettings
 from modelpool.runtime.engines.contract import Environment, LoadOptions
 from modelpool.runtime.environments.building import environment_for
 from modelpool.runtime.library.opening import open_handler
@@ -27,6 +27,7 @@ from modelpool.runtime.library.samples import read_example
 from modelpool.runtime.library.tuned import apply_tuning
 from modelpool.runtime.lifecycle.installs import Installs
 from modelpool.runtime.lifecycle.loaded import LoadedVersion
+from modelpool.runtime.lifecycle.precision import at_lower_precision
 from modelpool.runtime.lifecycle.succession import check_successor
 from modelpool.runtime.pipeline.definition import read_definition
 from modelpool.runtime.pipeline.handled import try_handler, with_handler
@@ -137,7 +138,8 @@ class Loader:
         older: Sequence[StoredVersion],
     ) -> tuple[Pool, Servable]:
         with ExitStack() as undo:
-            undo.callback((pool := self._warm_up(stored, options)).close)
+            pool, settings = self._warm_up(stored, options)
+            undo.callback(pool.close)
             pool.limits = limits
             if before is None and pool.info.only_nan:  # or a restart would let in a version that was refused
                 earlier = filter(None, map(self._info_of, older))
@@ -147,6 +149,10 @@ class Loader:
             task, pool.info = pool.program._find_task(stored.settings, pool.info)
             if refusal := pool.info.task_refusal:
                 logger.warning("%s takes only tensors, since %s", quote(stored.name), refusal)
+            exact, pool = pool, at_lower_precision(pool, task, stored, settings, self.scheduler, options)
+            undo.callback(pool.close)
+            for one in {exact, pool} if stored.settings.threads is None else ():
+                use_idle_cpus(one, self.scheduler.cpus)
             servable = with_task(pool, task, self.scheduler) if task else pool
             undo.pop_all()
         return pool, servable
@@ -185,19 +191,19 @@ class Loader:
         pool.limits = limits
         return pool
 
-    def _warm_up(self, stored: StoredVersion, options: LoadOptions) -> Pool:
+    def _warm_up(self, stored: StoredVersion, options: LoadOptions) -> tuple[Pool, ModelSettings]:
         settings, objection = apply_tuning(stored.settings, stored.manifest, self.scheduler.cpus)
         pool = warm_up(stored.manifest, settings, self.scheduler, options)
         if objection:
             logger.warning("%s runs with the exact defaults, since %s", quote(stored.name), objection)
         if settings.tuned:
             pool.tuning = f"not used, since {objection}" if objection else "in use"
-        return pool
+        return pool, settings
 
     def _info_of(self, stored: StoredVersion) -> ModelInfo | None:
         with suppress(ModelpoolError):
             options = replace(self._options, environment=environment_for(stored.manifest, self._options))
-            with closing(self._warm_up(stored, options)) as pool:
+            with closing(self._warm_up(stored, options)[0]) as pool:
                 return pool.info
         return None
 

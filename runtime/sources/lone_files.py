@@ -15,7 +15,11 @@ def as_a_folder(manifest: Manifest) -> dict[str, Path]:
     names = {file: file.relative_to(main.parent).as_posix() for file in (*beside, *manifest.companions)}
     names |= {file: file.relative_to(root).as_posix() for file in manifest.descriptions if file.is_relative_to(root)}
     # An ONNX file names its weights inside itself. Other formats find theirs by the model's own name.
-    renamed = (main, *(manifest.companions if main.suffix.lower() != ".onnx" else ()))
+    renamed = (
+        main,
+        *filter(None, [manifest.quantised]),
+        *(manifest.companions if main.suffix.lower() != ".onnx" else ()),
+    )
     if manifest.kind == "model" and mlflow.FILE not in names.values():
         names |= {file: f"model{file.suffix.lower()}" for file in renamed}
     places = {HANDLER: manifest.handler, SETTINGS: manifest.settings, EXAMPLE: manifest.example}

@@ -17,6 +17,7 @@ from modelpool.runtime.sources.places import (
     EXAMPLE,
     HANDLER,
     PIPELINE,
+    QUANTISED,
     REQUIREMENTS,
     SETTINGS,
     WITHDRAWN,
@@ -50,6 +51,8 @@ class Manifest:
     """The handler, its modules and its data."""
     requirements: Path | None = None
     """Only for a version with code or a table model. A graph runs on the server's engine."""
+    quantised: Path | None = None
+    """The int8 graph that tuning has kept."""
     example: Path | None = None
     settings: Path | None = field(default=None, compare=False)
     """Not compared, since some settings take effect with no reload."""
@@ -62,7 +65,8 @@ class Manifest:
     @property
     def size(self) -> int:
         """The bytes that count towards the memory budget."""
-        stamps = (self.stamps.get(path) for path in (self.main, *self.companions) if self.kind != "pipeline")
+        files = (self.main, *self.companions, *filter(None, [self.quantised]))
+        stamps = (self.stamps.get(path) for path in files if self.kind != "pipeline")
         return sum(stamp[0] for stamp in stamps if stamp)
 
 
@@ -156,9 +160,12 @@ def _describe(
     else:
         described = (path for path in (main.with_name(mlflow.FILE), *descriptions_of(main)) if _stamp(path))
         manifest = replace(manifest, companions=_companions(main), descriptions=tuple(described))
+        if main.suffix.lower() in (".onnx", ".safetensors") and _stamp(quantised := main.with_suffix(QUANTISED)):
+            manifest = replace(manifest, quantised=quantised)
     if max(len(handler_files), len(modules)) > MAX_FILES:
         problem = f"its folder has over {MAX_FILES} files; move those that its code doesn't open"
-    files = main, *manifest.companions, *manifest.descriptions, *modules, *handler_files, *filter(None, [example])
+    optional = filter(None, [example, manifest.quantised])
+    files = main, *manifest.companions, *manifest.descriptions, *modules, *handler_files, *optional
     if requirements and (handler or main.name == mlflow.FILE or is_table_model(main)):
         manifest, read = replace(manifest, requirements=requirements), read_requirements(requirements)
         files, problem = (*files, *read.files, *read.copies.values()), problem or read.problem

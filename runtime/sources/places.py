@@ -7,6 +7,8 @@ from pathlib import Path
 
 HANDLER, PIPELINE, SETTINGS, EXAMPLE = "handler.py", "pipeline.toml", "model.toml", "example.npz"
 REQUIREMENTS = "requirements.txt"
+QUANTISED = ".int8"
+"""In place of a graph's suffix, names its calibrated form."""
 CANDIDATES, WITHDRAWN = "candidates", "withdrawn"
 INCOMPLETE = ".incomplete"
 """In a bucket, marks a version that is still being written or moved."""

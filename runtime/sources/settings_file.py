@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +35,21 @@ def with_line(content: bytes, key: str, fields: Mapping[str, Any] | None, versio
 
 
 def set_line(path: Path, key: str, fields: Mapping[str, Any] | None, version: int | None = None) -> None:
-    target = path.resolve()
+    write_whole(path.resolve(), lambda: with_line(_content(path), key, fields, version))
+
+
+def write_whole(target: Path, content: Callable[[], bytes]) -> None:
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")  # a running server watches the file
     try:
         with partial.open("wb") as file:
-            file.write(with_line(_content(path), key, fields, version))
+            file.write(content())
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
-        raise LoadError(f"{path.name} can't be written: {error.strerror}") from error
+        raise LoadError(f"{target.name} can't be written: {error.strerror}") from error
     finally:
         if partial.exists():
             partial.unlink()

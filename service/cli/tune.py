@@ -40,8 +40,9 @@ def tune(
     """Find the best way to run a model on this machine, and write it to the model's settings file."""
     from modelpool.runtime.environments.building import environment_for
     from modelpool.runtime.library.tuned import identity
-    from modelpool.runtime.sources.settings_file import set_line, written_in
-    from modelpool.runtime.tools.tuning.search import Search
+    from modelpool.runtime.sources.places import QUANTISED
+    from modelpool.runtime.sources.settings_file import set_line, write_whole, written_in
+    from modelpool.runtime.tools.tuning.search import IN_FLOAT, Search
 
     found = (stored := one_version(file)).manifest
     samples = example if example and (example.is_dir() or not is_zipfile(example)) else None
@@ -57,6 +58,8 @@ def tune(
     ]
     columns = [*map(str.capitalize, TUNABLE), "In flight", "req/s", "p99 ms", "Error", ""]
     print_table(f"{found.main.name} on {cpus} CPUs", columns, rows)
+    if tolerance is not None:
+        print(f"The errors are on {search.held_out} samples that played no part in calibration.")
     if winner is None:
         raise ModelpoolError(
             f"no way to run it has a p99 within {max_latency:g} ms, so nothing is written; raise --max-latency"
@@ -64,7 +67,15 @@ def tune(
     if fixed:
         print(printable(f"Left as {path.name} sets them: {', '.join(sorted(fixed))}"))
     if not dry_run:
-        choice = {key: value for key, value in winner.choice.items() if key not in fixed}
+        kept, graph = found.main.with_suffix(QUANTISED), search.graph_to_keep(winner)
+        left_out = {*fixed, *((IN_FLOAT, "precision") if graph else ())}  # the file says that, on any CPU
+        choice = {key: value for key, value in winner.choice.items() if key not in left_out}
+        if graph:
+            write_whole(kept, lambda: graph)
+            print(printable(f"Wrote {kept}"))
+        elif found.quantised:
+            kept.unlink()
+            print(printable(f"Removed {kept}"))
         tuned = Tuned.model_validate(choice | identity(found, cpus) | {"error": f"{winner.error:.2g}"})
         set_line(path, "tuned", tuned.model_dump(exclude_none=True))
         print(printable(f"Wrote {path}"))
@@ -73,5 +84,6 @@ def tune(
 def _row(result: "Result", verdict: str, is_default: bool) -> list[object]:
     speed = result.speed
     figures = [speed.in_flight, f"{speed.rate:,.1f}", f"{speed.p99 * 1e3:.2f}"] if speed else [None] * 3
-    note = ", ".join(filter(None, ["the defaults" * is_default, verdict, result.agreement, result.objection]))
+    layers = [f"{key}: {value}" for key, value in result.choice.items() if key not in TUNABLE]
+    note = ", ".join(filter(None, ["the defaults" * is_default, verdict, *layers, result.agreement, result.objection]))
     return [*map(result.choice.get, TUNABLE), *figures, None if result.error is None else f"{result.error:.2g}", note]

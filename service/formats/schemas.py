@@ -98,6 +98,7 @@ class PoolInfo(Record):
     isolated: bool = Field(False, description="Whether the clones are worker processes.")
     batching: bool = False
     batching_reason: str
+    threads_when_idle: int = Field(1, description="The threads that a lone request gets while their CPUs are idle.")
     padding_reason: str | None = Field(None, description="Whether texts of unequal length share a run, and why.")
     inline: bool = Field(False, description="Whether small requests run on the event loop.")
     cost_ms: float | None = Field(None, description="One run on the sample input.")
@@ -106,10 +107,17 @@ class PoolInfo(Record):
     largest_batch: int = Field(description="The most requests that one run has served.")
 
 
+class Accuracy(Record):
+    tolerance: float
+    live_error: float | None = Field(description="Against the exact model, over the latest checks.")
+    checks: int = Field(description="How many live requests that covers, up to 100.")
+
+
 class LoadInfo(Record):
     verification: str = "minimal"
     precision: str = Field("float32", description="float32 means that the model runs as its file says.")
     tuning: str | None = Field(None, description="Whether the choice of `modelpool tune` is in use, if there is one.")
+    accuracy: Accuracy | None = Field(None, description="For a model that was tuned to int8.")
     phases_ms: dict[str, float] = {}
 
 

@@ -62,6 +62,8 @@ class Metrics(Collector):
         yield _histogram("queue_duration_seconds", "How long requests waited for a clone.", waits)
         yield _histogram("batch_size", "Requests in each run.", [(at, pool.stats.batch_size) for at, pool in pools])
         yield _gauge("queue_depth", "Requests that are waiting.", [(at, pool.depth) for at, pool in pools])
+        errors = [(at, pool.live_error) for at, pool in pools if pool.live_error is not None]
+        yield _gauge("live_error", "How far int8 is from the exact model on recent requests.", errors)
         yield _gauge("held_body_bytes", "Large bodies and replies in hand.", [({}, self._byte_budget.held_bytes)])
         if log := self._payloads:
             lines = [({"outcome": "written"}, log.written), ({"outcome": "dropped"}, log.dropped)]

@@ -4,9 +4,9 @@ import tomllib
 import numpy as np
 import pytest
 
+from modelpool.runtime.core.accuracy import relative_error
 from modelpool.runtime.library.tuned import identity
 from modelpool.runtime.sources.manifest import read_lone_file
-from modelpool.runtime.tools.tuning.measurement import relative_error
 from support import models
 from support.server import run_cli, serving
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,9 @@ def _load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
         if options.verification == "full":
             _check_fully(source)
         providers.prepare(options)
-    if options.precision == "int8":
+    if options.quantised:
+        source = options.quantised
+    elif options.precision == "int8":
         with phases("optimise"), staged(source) as files:
             source = quantise(files)
     with phases("verify"):
@@ -55,7 +58,9 @@ def _load(source: Path | bytes, options: LoadOptions, phases: Phases) -> Model:
         with phases("map_weights" if optimised else "optimise"):
             session = arena.within_cap(partial(open_session, content, options, optimised=optimised))
         with phases("prepare"):
-            return OnnxModel(session, parsed.graph, copy, arena, options)
+            model = OnnxModel(session, parsed.graph, copy, arena, options)
+        model.maps_its_weights = optimised and providers.only_cpu(options.providers)
+        return model
 
     if options.cache is not None:
         try:
@@ -99,7 +104,7 @@ def _check_fully(source: Path | bytes) -> None:
 
 
 class OnnxModel(Model):
-    keeps_no_state = True
+    keeps_no_state, maps_its_weights = True, False
 
     def __init__(self, session: Any, parsed: Any, copy: OptimisedCopy, arena: Arena, options: LoadOptions) -> None:
         self.session, self.copy, self.arena, self.options = session, copy, arena, options
@@ -115,7 +120,14 @@ class OnnxModel(Model):
         self._plan: list[Operator] | None = None
 
     def runner(self) -> Runner:
-        return OnnxRunner(self)
+        return OnnxRunner(self, self.session)
+
+    def wide_runner(self, threads: int) -> Runner | None:
+        """A session's threads are fixed, so this is a second one that maps the same file."""
+        if not self.maps_its_weights:
+            return None
+        opening = partial(open_session, self.copy.path(), replace(self.options, threads=threads))
+        return OnnxRunner(self, self.arena.within_cap(partial(opening, optimised=True, spins=True)))
 
     def plan(self, method: str) -> list[Operator]:
         with _inspecting():
@@ -158,15 +170,15 @@ def _inspecting() -> Iterator[None]:
 
 
 class OnnxRunner(Runner):
-    def __init__(self, model: OnnxModel) -> None:
-        self._model = model
+    def __init__(self, model: OnnxModel, session: Any) -> None:
+        self._model, self._session = model, session
         self._options = ort.RunOptions()
         self._execute = model.execute if model.arena.cap is None else partial(model.arena.within_cap, model.execute)
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         self._options.terminate = False  # it stays set after an interrupt
         try:
-            return self._execute(self._model.session, inputs, outputs, self._options)
+            return self._execute(self._session, inputs, outputs, self._options)
         except Exception as error:
             raise run_error(error) from error
 
@@ -188,3 +200,6 @@ class OnnxRunner(Runner):
 
     def interrupt(self) -> None:
         self._options.terminate = True
+
+    def close(self) -> None:
+        self._session = None

@@ -10,11 +10,16 @@ from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.onnx import providers
 
 _FATAL_ONLY = 4  # failures reach the caller as exceptions; logging them too would let bad requests flood the log
+# On a CPU the fused operator is slower than its two parts, by 7% of a MiniLM's run.
+_SLOW_FUSIONS = ["SkipLayerNormFusion"]
 
 
-def open_session(source: Path | bytes, options: LoadOptions, *, optimised: bool, profile_in: Path | None = None) -> Any:
-    """A session on the shared arena."""
-    settings = _settings(options.threads)
+def open_session(
+    source: Path | bytes, options: LoadOptions, *, optimised: bool, profile_in: Path | None = None, spins: bool = False
+) -> Any:
+    """A session on the shared arena. If it `spins`, its threads keep their CPUs between the operators of a run."""
+    settings = _settings(options.threads, spins)
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
     settings.add_session_config_entry("session.use_env_allocators", "1")
     # Weights get blocks of their own, or they would keep the arena's regions from being freed.
     settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
@@ -24,7 +29,10 @@ def open_session(source: Path | bytes, options: LoadOptions, *, optimised: bool,
         settings.enable_profiling = True
         settings.profile_file_prefix = str(profile_in / "profile")
     chosen = providers.resolve(options.providers)
-    session = ort.InferenceSession(source, settings, providers=list(chosen.items()), enable_fallback=False)
+    left_out = _SLOW_FUSIONS * providers.only_cpu(options.providers)
+    session = ort.InferenceSession(
+        source, settings, [*chosen.items()], enable_fallback=False, disabled_optimizers=left_out
+    )
     if missing := chosen.keys() - set(session.get_providers()):  # it only warns
         raise LoadError(f"these providers didn't start, so a driver or library is missing: {quote(sorted(missing))}")
     return session
@@ -48,17 +56,17 @@ def save_optimised(source: Path | bytes, target: Path, for_cpu: bool) -> None:
         settings.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
     else:  # the rest depends on the provider, and is done as each session opens
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    ort.InferenceSession(source, settings, providers=[providers.CPU], enable_fallback=False)
+    ort.InferenceSession(source, settings, [providers.CPU], enable_fallback=False, disabled_optimizers=_SLOW_FUSIONS)
 
 
-def _settings(threads: int) -> Any:
+def _settings(threads: int, spins: bool = False) -> Any:
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
     # Left to itself it sizes its pools from the host's cores, not the container's.
     settings.intra_op_num_threads = threads
     settings.inter_op_num_threads = 1
     # Spinning threads would take cores from other clones.
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    settings.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     # Patterns hold one block for each input shape seen, for a gain of about 2%.
     settings.enable_mem_pattern = False
     return settings

@@ -1,7 +1,6 @@
 """One way to run a model, measured through the same pool that would serve it."""
 
 import asyncio
-import math
 from dataclasses import dataclass
 from itertools import cycle
 from time import perf_counter
@@ -35,26 +34,6 @@ def answers(pool: Pool, requests: list[Values]) -> list[Values]:
     method = pool.program.method()
     with pool.program.predictor() as predictor:
         return [predictor.run_validated(method.name, inputs, method.output_names) for inputs in requests]
-
-
-def relative_error(got: object, exact: object) -> float:
-    """The largest difference in any float array, over that array's largest magnitude. All else must be equal."""
-    if isinstance(exact, dict) and isinstance(got, dict) and got.keys() == exact.keys():
-        if all(isinstance(value, float) for value in exact.values()):
-            return relative_error(np.array([got[key] for key in exact]), np.array([*exact.values()]))
-        return max(relative_error(got[key], exact[key]) for key in exact)
-    if isinstance(exact, list) and isinstance(got, list) and len(got) == len(exact):
-        return max(map(relative_error, got, exact), default=0)
-    if not (isinstance(exact, np.ndarray) and isinstance(got, np.ndarray) and got.shape == exact.shape):
-        return 0 if got is exact else math.inf
-    if exact.dtype.kind not in "fV":
-        return 0 if np.array_equal(got, exact) else math.inf
-    got, exact = got.astype(np.float64), exact.astype(np.float64)
-    finite = np.isfinite(exact)
-    if not (np.array_equal(got[~finite], exact[~finite], equal_nan=True) and np.isfinite(got[finite]).all()):
-        return math.inf
-    difference, size = np.abs(got[finite] - exact[finite]).max(initial=0), np.abs(exact[finite]).max(initial=0)
-    return float(difference / size) if size else math.inf if difference else 0
 
 
 def best_speed(pool: Pool, requests: list[Values], seconds: float, limit: float | None) -> Speed:

@@ -1,15 +1,12 @@
-"""Reads a user's sample texts or images for tuning, and measures how far two models' answers to them differ."""
+"""Reads a user's sample texts or images for tuning."""
 
 from pathlib import Path
 from typing import TypeVar
-
-import numpy as np
 
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, TooLargeError
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.core.values import conform_all
 from modelpool.runtime.tasks.task import Task
-from modelpool.runtime.tools.tuning.measurement import relative_error
 
 MOST_SAMPLES = 256
 Item = TypeVar("Item")
@@ -37,19 +34,6 @@ def read_samples(path: Path, task: Task) -> list[Values]:
     if not requests:
         raise LoadError(f"{path.name} holds no samples")
     return requests
-
-
-def disagreement(task: Task, got: list[Values], exact: list[Values]) -> tuple[float, str | None]:
-    """The error to compare with the tolerance, and a description of the agreement, such as "cosine 0.9998"."""
-    first = task.method.output_names[0]
-    ours, theirs = (np.concatenate([task.finish(one, {})[first] for one in answers]) for answers in (got, exact))
-    if ours.dtype.hasobject:
-        return float(np.mean(ours != theirs)), f"{np.mean(ours == theirs):.1%} of labels"
-    if first != "embedding":
-        return relative_error(ours, theirs), None
-    ours, theirs = (one.astype(np.float64) / np.linalg.norm(one, axis=1, keepdims=True) for one in (ours, theirs))
-    least = float(np.nan_to_num((ours * theirs).sum(1), nan=-1).min())
-    return max(0, round(1 - least, 6)), f"cosine {least:.4f}"
 
 
 def _images(folder: Path) -> dict[str, Values]:

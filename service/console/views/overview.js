@@ -74,6 +74,11 @@ function names({ methods }) {
   return facts([...new Map(pairs.filter(([, value]) => value))]);
 }
 
+function liveError({ live_error, checks, tolerance }) {
+  const measured = checks ? `${live_error.toPrecision(2)} in ${checks} checks` : "No request has been checked yet";
+  return `${measured}; the tolerance is ${tolerance}`;
+}
+
 function running({ engine, handler, methods, pool, load, memory }) {
   return facts([
     ["Engine", `${engine}, ${load.precision}`],
@@ -85,6 +90,7 @@ function running({ engine, handler, methods, pool, load, memory }) {
     ["Batching", [h("strong", {}, pool.batching ? "On" : "Off"), `: ${pool.batching_reason}`]],
     ["Weights", `${bytes(memory.weights_bytes)}, ${pool.shared_weights ? "shared by the clones" : "in each clone"}`],
     ["Tuning", load.tuning],
+    ["Live error", load.accuracy && liveError(load.accuracy)],
   ]);
 }
 
