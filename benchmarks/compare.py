@@ -17,7 +17,6 @@ from benchmarks.environments import environment
 from benchmarks.loads import LOADS, engine_call, expected_outputs, model_path, varied
 from benchmarks.process import CORES, free_port, running
 from benchmarks.race import ENGINE_ALONE
-from benchmarks.tuned import tuned_copy
 
 RACES = text_and_images.RACES | tables_and_python.RACES | platform_loads.RACES
 
@@ -48,17 +47,11 @@ def measure(contender: Contender, load_name: str, setting: str, seconds: int) ->
     load = LOADS[load_name]
     path, style = contender.binary if load.binary else contender.json
     messages, expected = varied(load.model, style), expected_outputs(load.model)
-    model, note, tolerance = model_path(load.model), None, 1e-4
-    if contender.tolerance:
-        model, note = tuned_copy(
-            environment(contender.environment, contender.packages), load.model, contender.tolerance
-        )
-        tolerance = contender.tolerance * max(abs(array).max() for array in expected.values())
-    with launch(contender, load_name, setting, model) as server:
+    with launch(contender, load_name, setting, model_path(load.model)) as server:
         answer = server.first_answer(path, messages[0])
         start_s = time.monotonic() - server.started
         if contender.runs_model:
-            wire.check_outputs(answer, expected, tolerance)
+            wire.check_outputs(answer, expected, 1e-4)
         server.settle()
         server.wrk(path, messages, load.connections, 1)
         server.settle()
@@ -68,7 +61,7 @@ def measure(contender: Contender, load_name: str, setting: str, seconds: int) ->
     if result["non_2xx"] or result["socket_errors"]:
         raise RuntimeError(f"requests failed under load: {result}")
     rates = {"rps": result["requests"] / result["seconds"], "cpu_ms": 1e3 * cpu / result["requests"]}
-    return result | rates | {"pss_mb": pss_mb, "start_s": start_s, "note": note}
+    return result | rates | {"pss_mb": pss_mb, "start_s": start_s}
 
 
 def measure_engine(load_name: str, seconds: int) -> dict[str, float]:

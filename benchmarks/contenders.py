@@ -23,8 +23,6 @@ class Contender:
     """For W1 to W5: the number of workers, then `b` to batch, or `i` to run the model on the event loop."""
     env: dict[str, str] = field(default_factory=dict)
     runs_model: bool = True
-    tolerance: float | None = None
-    """Serve the model as `modelpool tune --tolerance` leaves it."""
 
 
 def modelpool(revision: str | None = None) -> Contender:
@@ -102,13 +100,6 @@ CONTENDERS = {
     "modelpool-v2": replace(modelpool(), json=V2, binary=V2_BINARY, settings="1 - - - 1"),
     "modelpool-v1": replace(modelpool(), json=("/v1/models/model:predict", wire.instances), settings="1 - - - -"),
     "modelpool-invocations": replace(modelpool(), json=("/invocations", wire.instances), settings="1 - - - -"),
-    "modelpool-tuned": replace(
-        modelpool(),
-        environment="modelpool-openvino",
-        packages=modelpool_packages(extras="[openvino]"),
-        settings="- - - - 1",
-        tolerance=0.02,
-    ),
     **PEERS,
     "empty-app": Contender("fastapi", FASTAPI, f"{UVICORN} empty_app:app", NAMED, NAMED, "1 1 - - -", runs_model=False),
 }

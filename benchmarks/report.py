@@ -39,8 +39,8 @@ def table(runs_by_server: Runs) -> str:
             format(median(run[key] for run in runs), style) if key in runs[0] else ""
             for key, (_, style) in columns.items()
         ]
-        rates, note = [run["rps"] for run in runs], runs[0].get("note")
-        lines.append([f"{name} ({note})" if note else name, *cells, f"{min(rates):,.1f} to {max(rates):,.1f}"])
+        rates = [run["rps"] for run in runs]
+        lines.append([name, *cells, f"{min(rates):,.1f} to {max(rates):,.1f}"])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

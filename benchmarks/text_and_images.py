@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import BUILD, HERE, wire
-from benchmarks.contenders import FASTAPI, LISTEN
+from benchmarks.contenders import CONTENDERS, FASTAPI, LISTEN
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment, modelpool_packages
 from benchmarks.loads import varied
@@ -22,6 +22,7 @@ from benchmarks.race import Entrant, Race
 from modelpool.runtime import load
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
+TUNED = BUILD / "tuned"
 TORCH = "torch==2.13.0"
 JSON = {"content-type": "application/json"}
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
@@ -44,11 +45,17 @@ def original() -> str:
 
 
 @cache
-def tuned() -> Path:
-    shutil.rmtree(folder := BUILD / "tuned-text", ignore_errors=True)
-    shutil.copytree(exported(MINILM), folder)
-    (samples := folder / "samples.txt").write_text("\n".join(texts(64)))
-    tune = [OURS() / "modelpool", "tune", folder, "--example", samples, "--tolerance", "0.05", "--seconds", "2"]
+def tuned(repository: str, tolerance: float) -> Path:
+    """Leaves a tuned copy in TUNED. Its samples are like the load's requests, and are none of them."""
+    shutil.rmtree(folder := TUNED / repository, ignore_errors=True)
+    shutil.copytree(exported(repository), folder)
+    if repository == MINILM:
+        (samples := folder / "samples.txt").write_text("\n".join(texts(96, seed=1)))
+    else:
+        (samples := folder / "samples").mkdir()
+        for seed in range(100, 132):
+            (samples / f"{seed}.jpg").write_bytes(photo(seed))
+    tune = [OURS() / "modelpool", "tune", folder, "--example", samples, "--tolerance", str(tolerance)]
     subprocess.run(tune, check=True, stdout=sys.stderr)
     return OURS()
 
@@ -62,10 +69,10 @@ def llama() -> Path:
     return home / "bin"
 
 
-def texts(count: int) -> list[str]:
+def texts(count: int, seed: int = 0) -> list[str]:
     """Of 5 to 200 tokens, evenly. Each word is one token."""
     words = [word for word in (exported(MINILM) / "vocab.txt").read_text().split()[2000:9000] if word.isalpha()]
-    random = Random(0)
+    random = Random(seed)
     return [" ".join(random.choices(words, k=random.randint(3, 198))) for _ in range(count)]
 
 
@@ -104,7 +111,7 @@ def text_servers(workers: int) -> dict[str, Entrant]:
     fastembed = partial(environment, "fastembed", f"fastembed==0.10.0 orjson {FASTAPI}")
     return {
         "modelpool": entrant(OURS, f"{serve}{exported(MINILM)}"),
-        "modelpool-tuned": replace(entrant(tuned, f"{serve}{BUILD / 'tuned-text'}"), tolerance=0.06),
+        "modelpool-tuned": replace(entrant(partial(tuned, MINILM, 0.02), f"{serve}{TUNED / MINILM}"), tolerance=0.06),
         "Infinity": entrant(
             infinity,
             f"{{bin}}/infinity_emb v2 {LISTEN} --model-id {original()} --served-model-name minilm --engine torch "
@@ -141,9 +148,6 @@ def text_race(requests: list[list[str]], connections: int) -> Race:
     servers = text_servers(min(2, connections))
     if (each := len(requests[0])) == 1:
         del servers["modelpool-tuned"]
-    if connections == 1:  # as the peers do here, it gives one run both CPUs
-        ours = servers["modelpool"]
-        servers["modelpool --clones 1"] = replace(ours, command=f"{ours.command} --clones 1")
     is_busy = connections > 1
     return Race(connections, messages, expected, servers, each, alone if is_busy else None, is_busy, each > 1)
 
@@ -154,26 +158,41 @@ def photo(seed: int) -> bytes:
     return stream.getvalue()
 
 
-def image_race() -> Race:
+def image_race(connections: int) -> Race:
+    """mosec, the best peer on W5, is spared the decoding: it gets tensors."""
     with load(exported(RESNET)) as program:
         expected = program.predictor().run([[photo(0)]])["scores"]
 
     def scores(reply: bytes) -> object:
         return json.loads(reply)["outputs"]["scores"]
 
-    ours = Entrant(OURS, f"{{bin}}/modelpool serve --port {{port}} {exported(RESNET)}", "/predict", scores)
+    serve, workers, mosec = "{bin}/modelpool serve --port {port} ", min(2, connections), CONTENDERS["mosec"]
+    settings = {"WORKERS": str(workers), "ORT_THREADS": str(2 // workers), "BATCH": "1", "WIRE": "binary"}
+    ours = Entrant(OURS, f"{serve}{exported(RESNET)}", "/predict", scores)
     servers = {
         "modelpool": ours,
-        "modelpool, from a tensor as in W5": replace(
-            ours, read=lambda _: expected, messages=varied("resnet50", wire.npy)
+        "modelpool, from a tensor": replace(ours, read=lambda _: expected, messages=varied("resnet50", wire.npy)),
+        "modelpool-tuned": Entrant(
+            partial(tuned, RESNET, 0.25), f"{serve}{TUNED / RESNET}", "/predict", scores, tolerance=0.1
+        ),
+        "mosec, from a tensor": Entrant(
+            partial(environment, mosec.environment, mosec.packages),
+            mosec.command,
+            mosec.binary[0],
+            lambda _: expected,
+            settings | {"MODEL": str(exported(RESNET) / "model.onnx")},
+            varied("resnet50", mosec.binary[1]),
         ),
     }
-    return Race(4, [(photo(seed), {"content-type": "image/jpeg"}) for seed in range(8)], expected, servers)
+    if connections == 1:
+        del servers["modelpool-tuned"]
+    return Race(connections, [(photo(seed), {"content-type": "image/jpeg"}) for seed in range(8)], expected, servers)
 
 
 RACES = {
     "W6": lambda: text_race([[text] for text in texts(256)], 32),
-    "W7": lambda: text_race([texts(2048)[at::32] for at in range(32)], 32),
+    "W7": lambda: text_race([texts(1024)[at::16] for at in range(16)], 16),
     "W6-lone": lambda: text_race([[" ".join(text.split()[:7])] for text in texts(256)], 1),
-    "W8": image_race,
+    "W8": partial(image_race, 4),
+    "W8-lone": partial(image_race, 1),
 }

@@ -64,10 +64,10 @@ class WatchedPool(Pool):
         return (self._replacement.depth if self._replacement else 0) + super().depth
 
     def check_room(self, requests: int = 1) -> None:
-        (self._replacement or super()).check_room(requests)
+        Pool.check_room(self._replacement or self, requests)
 
     def merge_limit(self, method: MethodSpec) -> int:
-        return (self._replacement or super()).merge_limit(method)
+        return Pool.merge_limit(self._replacement or self, method)
 
     def submit(self, job: Job) -> bool:
         if self._replacement:
@@ -87,10 +87,10 @@ class WatchedPool(Pool):
             self._replacement.cancel(job)
 
     async def plan(self, method: MethodSpec) -> list[Operator]:
-        return await (self._replacement or super()).plan(method)
+        return await Pool.plan(self._replacement or self, method)
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        pool, load = (self._replacement or super()).describe()
+        pool, load = Pool.describe(self._replacement or self)
         checks = len(self._watch.errors)
         accuracy = {"tolerance": self._watch.tolerance, "live_error": self.live_error, "checks": checks}
         return pool, load | {"tuning": self.tuning, "accuracy": accuracy}

@@ -28,7 +28,7 @@ def relative_error(got: object, exact: object) -> float:
 
 
 def noise(got: Values, exact: Values) -> float:
-    """The squared difference over the squared size, summed over the float outputs. Unlike a label, it changes smoothly."""
+    """The squared difference over the squared size, summed over the float outputs. It changes smoothly."""
     total = 0.0
     for name, array in exact.items():
         if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.any():

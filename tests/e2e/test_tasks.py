@@ -311,7 +311,7 @@ def test_without_the_extra_an_export_says_how_to_install_it(tmp_path):
 
 
 def test_tuning_on_texts_reports_the_cosine(tmp_path):
-    (tmp_path / "texts.txt").write_text("\n".join(TEXTS[2:]))
+    (tmp_path / "texts.txt").write_text("\n".join(TEXTS[2:] * 8))
     arguments = "--example", tmp_path / "texts.txt", "--tolerance", "0.05", "--seconds", "0.01", "--cpus", "1"
     done = run_cli("tune", folder := tasks.embedder(tmp_path / "mini"), *arguments)
     assert "cosine 0.99" in next(line for line in done.stdout.splitlines() if "int8" in line), done.stderr

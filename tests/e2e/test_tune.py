@@ -10,7 +10,7 @@ from modelpool.runtime.sources.manifest import read_lone_file
 from support import models
 from support.server import run_cli, serving
 
-ROWS = np.random.default_rng(0).standard_normal((4, 64), np.float32)
+ROWS = np.random.default_rng(0).standard_normal((16, 64), np.float32)
 
 
 @pytest.fixture
@@ -43,12 +43,14 @@ def test_it_keeps_the_users_lines_and_the_server_uses_its_choice(path):
 
 def test_lower_precision_needs_samples_and_must_be_within_the_tolerance(path):
     assert "example" in tune(path, "--tolerance", 0.1).stderr
+    np.savez(path.with_suffix(".example.npz"), x=ROWS[:4])
+    assert "at least 8 samples" in tune(path, "--tolerance", 0.1, "--dry-run").stdout
     np.savez(path.with_suffix(".example.npz"), x=ROWS)
+    path.with_suffix(".int8").touch()
     (row,) = (line for line in tune(path, "--tolerance", 1e-6).stdout.splitlines() if "int8" in line)
     assert "over the tolerance" in row
     assert tomllib.loads(path.with_suffix(".toml").read_text())["tuned"]["precision"] == "float32"
-    loose = tune(path, "--tolerance", 0.2, "--dry-run").stdout
-    assert ("int8" in loose, "over the tolerance" in loose, "Wrote" in loose) == (True, False, False)
+    assert not path.with_suffix(".int8").exists()
 
 
 def test_a_latency_limit_that_nothing_meets_writes_nothing(path):
