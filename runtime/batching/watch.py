@@ -7,10 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from random import random, randrange
 from time import perf_counter
 from typing import Any
 
-from modelpool.runtime.batching.collator import count_rows, pick_rows
+import numpy as np
+
+from modelpool.runtime.batching.collator import NotMergeableError, count_rows, pick_rows
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.core.errors import InvalidInputError, ModelpoolError, quote
 from modelpool.runtime.core.job import AwaitedJob, Job
@@ -22,7 +25,7 @@ from modelpool.runtime.core.values import converted
 logger = logging.getLogger(__name__)
 
 _SHARE_OF_A_CPU, _LEAST_PAUSE = 0.02, 0.05
-_REMEMBERED = 100
+_REMEMBERED, _CHANCE = 100, 1 / 8
 
 
 @dataclass
@@ -70,21 +73,23 @@ class WatchedPool(Pool):
         return Pool.merge_limit(self._replacement or self, method)
 
     def submit(self, job: Job) -> bool:
-        if self._replacement:
-            self.last_run = perf_counter()
-            return self._replacement.submit(job)
-        if self._exact and not (self._checking or job.spare) and perf_counter() > self._next_check:
-            with suppress(InvalidInputError):
-                inputs = converted(job.inputs)
-                has_rows = self.info.bare.takes_rows and count_rows(inputs) > 1
-                first = pick_rows(inputs, [0]) if has_rows else inputs
-                self._checking = asyncio.create_task(self._check(self._exact, first))
-        return super().submit(job)
+        exact = self._replacement
+        with suppress(InvalidInputError):  # the run says what is wrong
+            job.inputs = converted(job.inputs)
+            exact = exact or (None if all(map(_is_finite, job.inputs.values())) else self._exact)
+            if not exact and not job.spare:
+                self._maybe_check(job.inputs)
+        if exact is None:
+            return super().submit(job)
+        if job.parts and not self._replacement:  # the other requests in it must get what they would alone
+            raise NotMergeableError
+        self.last_run = perf_counter()
+        return exact.submit(job)
 
     def cancel(self, job: Job) -> None:
         super().cancel(job)
-        if self._replacement:
-            self._replacement.cancel(job)
+        if self._exact:
+            self._exact.cancel(job)
 
     async def plan(self, method: MethodSpec) -> list[Operator]:
         return await Pool.plan(self._replacement or self, method)
@@ -109,6 +114,13 @@ class WatchedPool(Pool):
         if self._exact:
             self._exact.close()
 
+    def _maybe_check(self, inputs: Values) -> None:
+        """By chance, since the first request after a pause, or the first row of one, may not be like the rest."""
+        if self._exact and not self._checking and perf_counter() > self._next_check and random() < _CHANCE:
+            rows = count_rows(inputs) if self.info.bare.takes_rows else 0
+            one = pick_rows(inputs, [randrange(rows)]) if rows else inputs
+            self._checking = asyncio.create_task(self._check(self._exact, one))
+
     async def _check(self, exact: Pool, inputs: Values) -> None:
         """Both runs use only spare capacity."""
         method, answers, busy = self.info.bare, [], 0.0
@@ -129,6 +141,11 @@ class WatchedPool(Pool):
         (watch := self._watch).errors.append(error)
         self.live_error = watch.error
         if watch.is_exceeded():
-            reason = f"its error on live requests, {watch.error:.2g}, is over the tolerance of {watch.tolerance:g}"
+            reason = f"its error on live requests was over the tolerance of {watch.tolerance:g}"
             self._replacement, self.tuning = exact, f"int8 is no longer used, since {reason}"
             logger.warning("%s runs at full precision from now on, since %s", quote(watch.name), reason)
+
+
+def _is_finite(value: object) -> bool:
+    """int8 would turn NaN or infinity into a number."""
+    return not isinstance(value, np.ndarray) or value.dtype.kind != "f" or bool(np.isfinite(value).all())

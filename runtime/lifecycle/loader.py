@@ -195,7 +195,7 @@ class Loader:
         settings, objection = apply_tuning(stored.settings, stored.manifest, self.scheduler.cpus)
         pool = warm_up(stored.manifest, settings, self.scheduler, options)
         if objection:
-            logger.warning("%s runs with the exact defaults, since %s", quote(stored.name), objection)
+            logger.warning("%s runs without its `tuned` line, since %s", quote(stored.name), objection)
         if settings.tuned:
             pool.tuning = f"not used, since {objection}" if objection else "in use"
         return pool, settings

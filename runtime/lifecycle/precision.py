@@ -33,8 +33,10 @@ def at_lower_precision(
     if (path := stored.manifest.quantised) is None:
         return exact
     try:
-        if (exact.program.engine, exact.program.precision) != ("onnxruntime", "float32") or settings.providers:
-            raise LoadError("the settings ask for another engine, precision or provider")
+        if "precision" in stored.settings.model_fields_set or exact.program.precision != "float32":
+            raise LoadError("the settings give a precision")
+        if exact.program.engine != "onnxruntime" or settings.providers:
+            raise LoadError("the settings ask for another engine or provider")
         record = read_record(path)
         if not {*record.made_from} & {*digests_of(stored.manifest, exact.program)}:
             raise LoadError("it was made from another model")

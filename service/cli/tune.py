@@ -7,7 +7,7 @@ from zipfile import is_zipfile
 
 import typer
 
-from modelpool.runtime.core.errors import ModelpoolError
+from modelpool.runtime.core.errors import LoadError, ModelpoolError
 from modelpool.runtime.core.settings import TUNABLE, PoolOptions, Tuned, read_settings
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.sources.layout import one_version
@@ -39,6 +39,7 @@ def tune(
 ) -> None:
     """Find the best way to run a model on this machine, and write it to the model's settings file."""
     from modelpool.runtime.environments.building import environment_for
+    from modelpool.runtime.library.quantised import read_record
     from modelpool.runtime.library.tuned import identity
     from modelpool.runtime.sources.places import QUANTISED
     from modelpool.runtime.sources.settings_file import set_line, write_whole, written_in
@@ -51,6 +52,11 @@ def tune(
     loading = replace(loading, environment=environment_for(found, loading))
     options, path = read_settings(found.settings, PoolOptions()), stored.settings_path
     fixed, limit = written_in(path).keys() & TUNABLE, max_latency and max_latency / 1e3
+    if replaces_int8 := tolerance is not None and found.quantised and not dry_run:
+        try:
+            read_record(found.main.with_suffix(QUANTISED))
+        except LoadError as error:
+            raise LoadError(f"{found.main.stem}{QUANTISED} is in the way: {error}; move it or delete it") from None
     search = Search(found, options, fixed, cpus, loading, seconds, limit, tolerance, samples)
     winner = search.run(progress)
     rows = [
@@ -73,7 +79,7 @@ def tune(
         if graph:
             write_whole(kept, lambda: graph)
             print(printable(f"Wrote {kept}"))
-        elif found.quantised:
+        elif replaces_int8:
             kept.unlink()
             print(printable(f"Removed {kept}"))
         tuned = Tuned.model_validate(choice | identity(found, cpus) | {"error": f"{winner.error:.2g}"})

@@ -48,12 +48,13 @@ def tuned(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tuned, tmp_path_factory):
     home, kept = tmp_path_factory.mktemp("served"), tuned.with_suffix(".int8")
-    for name in ("drifting", "damaged", "wrong"):
+    for name in ("drifting", "damaged", "wrong", "declined"):
         shutil.copy(tuned, home / f"{name}.onnx")
-    for name in ("drifting", "retrained"):
+    for name in ("drifting", "retrained", "declined"):
         shutil.copy(kept, home / f"{name}.int8")
     models.save(models.dense(16), home / "retrained.onnx")
     (home / "damaged.int8").write_bytes(kept.read_bytes()[:9999])
+    (home / "declined.toml").write_text('precision = "float32"')
     narrow = Calibration(tuned, [{"x": ROWS / 100}])
     (home / "wrong.int8").write_bytes(with_record(narrow.quantised(narrow.layers), read_record(kept)))
     with serving(home, "--cpus", 2, "--poll-interval", 0.1) as server:
@@ -67,15 +68,19 @@ def test_a_pushed_version_runs_in_int8_and_no_caller_changes_anothers_answer(ser
     got = np.float32([one["y"][0] for one in alone])
     np.testing.assert_allclose(got, run(tuned.with_suffix(".int8"), LIVE[:8]), atol=1e-5)
     assert 1e-4 < relative_error(got, run(tuned, LIVE[:8])) < 0.2
-    load = eventually(lambda: (load := server.meta("pushed")["load"])["accuracy"]["checks"] and load)
+    eventually(
+        lambda: server.outputs("pushed", LIVE[:1].tolist()) and server.meta("pushed")["load"]["accuracy"]["checks"]
+    )
+    load = server.meta("pushed")["load"]
     assert (load["precision"], load["accuracy"]["tolerance"], "32 held-out" in load["tuning"]) == ("int8", 0.2, True)
     assert 0 < server.metric("modelpool_live_error", model="pushed") < 0.2
-    together = server.at_once("drifting", [LIVE[:1] * 1e6, *LIVE[:8, None]])
-    assert together[1:] == alone
+    together = server.at_once("pushed", [LIVE[:1] * 1e6, LIVE[:1] * np.nan, *LIVE[:8, None]])
+    assert together[2:] == alone
+    assert np.isnan(np.array(together[1]["y"], float)).all()
 
 
 def test_traffic_unlike_the_samples_is_noticed_and_gets_the_exact_model(server, tuned):
-    rows = LIVE[:1] * 30
+    rows = LIVE[:4] * np.float32([[1], [30], [30], [30]])
     exact = run(tuned, rows)
     assert relative_error(np.float32(server.outputs("drifting", rows.tolist())["y"]), exact) > 0.2
     eventually(lambda: np.allclose(server.outputs("drifting", rows.tolist())["y"], exact, atol=1e-4))
@@ -87,7 +92,8 @@ def test_traffic_unlike_the_samples_is_noticed_and_gets_the_exact_model(server, 
 
 
 @pytest.mark.parametrize(
-    ("name", "why"), [("retrained", "another model"), ("damaged", "damaged"), ("wrong", "further")]
+    ("name", "why"),
+    [("retrained", "another model"), ("damaged", "damaged"), ("wrong", "further"), ("declined", "settings")],
 )
 def test_a_graph_that_does_not_fit_is_not_used(server, name, why):
     got = server.outputs(name, LIVE.tolist())["y"]

@@ -46,8 +46,10 @@ def test_lower_precision_needs_samples_and_must_be_within_the_tolerance(path):
     np.savez(path.with_suffix(".example.npz"), x=ROWS[:4])
     assert "at least 8 samples" in tune(path, "--tolerance", 0.1, "--dry-run").stdout
     np.savez(path.with_suffix(".example.npz"), x=ROWS)
-    path.with_suffix(".int8").touch()
-    (row,) = (line for line in tune(path, "--tolerance", 1e-6).stdout.splitlines() if "int8" in line)
+    path.with_suffix(".int8").write_text("my own")
+    assert "didn't write it" in tune(path, "--tolerance", 0.1).stderr
+    path.with_suffix(".int8").unlink()
+    (row,) = (line for line in tune(path, "--tolerance", 1e-6).stdout.splitlines() if "layers in float" in line)
     assert "over the tolerance" in row
     assert tomllib.loads(path.with_suffix(".toml").read_text())["tuned"]["precision"] == "float32"
     assert not path.with_suffix(".int8").exists()
@@ -73,7 +75,7 @@ def test_another_model_or_cpu_gets_the_exact_defaults(tmp_path):
         for name, change in changes.items():
             assert np.array_equal(np.float32(server.outputs(name, ROWS.tolist())["y"]), exact) == bool(change)
             assert server.meta(name)["load"]["tuning"].startswith("not used" if change else "in use")
-        assert '"retrained" runs with the exact defaults, since it was tuned for another model' in server.log
+        assert '"retrained" runs without its `tuned` line, since it was tuned for another model' in server.log
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,10 @@ def _simplified(source: Path) -> Any:
         model = onnx.load(target)
     if any(not one.domain and one.version < _OPSET_FOR_CHANNELS for one in model.opset_import):
         model = version_converter.convert_version(model, _OPSET_FOR_CHANNELS)
+    biases = {name for node in model.graph.node if node.op_type == "Gemm" for name in node.input[2:]}
+    for bias in (one for one in model.graph.initializer if one.name in biases and one.dims[:-1] == [1]):
+        del bias.dims[0]  # skl2onnx writes one as a row, which the quantiser can't take
+    del model.graph.value_info[:]
     names = set[str]()
     for index, node in enumerate(model.graph.node):
         node.name = f"{node.name or node.op_type}#{index}" if not node.name or node.name in names else node.name
