@@ -171,7 +171,9 @@ def image_race(connections: int) -> Race:
     ours = Entrant(OURS, f"{serve}{exported(RESNET)}", "/predict", scores)
     servers = {
         "modelpool": ours,
-        "modelpool, from a tensor": replace(ours, read=lambda _: expected, messages=varied("resnet50", wire.npy)),
+        "modelpool, from a tensor": replace(
+            ours, path="/predict?method=forward", read=lambda _: expected, messages=varied("resnet50", wire.npy)
+        ),
         "modelpool-tuned": Entrant(
             partial(tuned, RESNET, 0.25), f"{serve}{TUNED / RESNET}", "/predict", scores, tolerance=0.1
         ),
