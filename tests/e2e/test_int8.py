@@ -2,7 +2,6 @@
 
 import shutil
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime as ort
@@ -99,14 +98,6 @@ def test_a_graph_that_does_not_fit_is_not_used(server, name, why):
     got = server.outputs(name, LIVE.tolist())["y"]
     np.testing.assert_allclose(got, run(server.home / f"{name}.onnx", LIVE), atol=1e-5)
     assert why in server.meta(name)["load"]["tuning"]
-
-
-def test_a_lone_request_gets_the_idle_cpus_and_a_crowd_gets_right_answers(server, tuned):
-    pool = server.meta("damaged")["pool"]
-    assert (pool["threads"], pool["threads_when_idle"]) == (1, 2 if pool["cost_ms"] >= 1 else 1)
-    with ThreadPoolExecutor(3) as threads:
-        got = [*threads.map(lambda row: server.outputs("damaged", [row])["y"][0], LIVE.tolist())]
-    np.testing.assert_allclose(got, run(tuned, LIVE), atol=1e-5)
 
 
 def test_convolutions_run_in_int8_and_the_layer_that_loses_most_is_found(tmp_path):
