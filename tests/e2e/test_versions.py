@@ -178,6 +178,7 @@ def test_an_unloaded_model_stays_so_when_its_folder_returns(folder):
 def test_a_load_that_ran_out_of_descriptors_is_tried_again(folder):
     with serving(folder, *FAST, "--isolate", "--clones", 1) as server:
         process = psutil.Process(server.process.pid)
+        assert served_version(server) == served_version(server) == 1  # so no worker is starting, with files open
         usual = process.rlimit(psutil.RLIMIT_NOFILE)
         process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 4, usual[1]))
         publish(folder, 2)
