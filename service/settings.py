@@ -10,7 +10,13 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from modelpool.runtime.core.errors import LoadError
 from modelpool.runtime.core.settings import AnyCase, CommaList, Count, PoolOptions, Seconds, explain
 from modelpool.runtime.engines.contract import LoadOptions
-from modelpool.runtime.system.cache import DEFAULT_CACHE_BYTES, Cache, EnvironmentCache, users_cache_folder
+from modelpool.runtime.system.cache import (
+    DEFAULT_CACHE_BYTES,
+    ENVIRONMENTS,
+    Cache,
+    EnvironmentCache,
+    users_cache_folder,
+)
 from modelpool.runtime.system.cgroup import memory_limit
 
 
@@ -98,7 +104,7 @@ class Settings(BaseSettings, PoolOptions):
 def load_options(settings: Settings) -> LoadOptions:
     """Its sizes are plain integers, since workers get it and may have no pydantic."""
     folder, bound = settings.cache_dir.expanduser().absolute(), int(settings.cache_size)
-    environments = (settings.environments_dir or folder / "environments").expanduser().absolute()
+    environments = (settings.environments_dir or folder / ENVIRONMENTS).expanduser().absolute()
     return LoadOptions(
         cache=Cache(folder, bound) if bound else None,
         environments=EnvironmentCache(environments, bound),

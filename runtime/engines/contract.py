@@ -35,6 +35,11 @@ class Environment:
     """The name of the file that asked for it."""
 
     @property
+    def minor_python(self) -> str:
+        """Such as 3.11."""
+        return ".".join(self.python.split(".")[:2])
+
+    @property
     def executable(self) -> Path:
         return self.entry.folder / "bin" / "python"
 

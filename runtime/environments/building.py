@@ -20,10 +20,9 @@ from modelpool.runtime.environments import uv
 from modelpool.runtime.environments.needs import OLDEST_PYTHON, SERVERS_PYTHON, Needs, installed_version, needs_of
 from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.sources.requirements import package_of
-from modelpool.runtime.system.cache import DEFAULT_CACHE_BYTES, EnvironmentCache, users_cache_folder
+from modelpool.runtime.system.cache import ENVIRONMENTS, EnvironmentCache, users_cache_folder
 from modelpool.runtime.system.fingerprint import digest
 
-ENVIRONMENTS = "environments"
 # Compiling one of these takes many minutes, and then usually fails.
 _ONLY_WHEELS = [f"--only-binary={name}" for name in ("numpy", "scipy", "pandas", "scikit-learn", "pyarrow")]
 _PINNED_PYTHON = re.compile(r"# Python (\S+)")
@@ -32,7 +31,7 @@ _building: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 def environment_for(manifest: Manifest, options: LoadOptions, watcher: uv.Watcher | None = None) -> Environment | None:
     """None if the server's own will do. It blocks for as long as an install takes."""
-    cache = options.environments or EnvironmentCache(users_cache_folder() / ENVIRONMENTS, DEFAULT_CACHE_BYTES)
+    cache = options.environments or EnvironmentCache(users_cache_folder() / ENVIRONMENTS)
     origin = (manifest.requirements or manifest.main).name
     try:
         needs = needs_of(manifest, options.trust)
@@ -49,8 +48,7 @@ def pins_file(folder: Path, needs: Needs) -> Path:
 
 
 def pins_of(environment: Environment) -> str:
-    python = ".".join(environment.python.split(".")[:2])
-    return f"# Python {python}\n{as_pins(environment.packages)}"
+    return f"# Python {environment.minor_python}\n{as_pins(environment.packages)}"
 
 
 def as_pins(packages: Mapping[str, str]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modelpool.runtime.engines.contract import LoadOptions, Verification
 from modelpool.runtime.library.program import Program
-from modelpool.runtime.system.cache import Cache, EnvironmentCache, users_cache_folder
+from modelpool.runtime.system.cache import ENVIRONMENTS, Cache, EnvironmentCache, users_cache_folder
 from modelpool.runtime.system.cgroup import cpu_budget
 
 
@@ -40,7 +40,7 @@ def load(
     """
     # Clients and workers import this package too, and need none of these.
     from modelpool.runtime.core.settings import PoolOptions, read_settings
-    from modelpool.runtime.environments.building import ENVIRONMENTS, environment_for
+    from modelpool.runtime.environments.building import environment_for
     from modelpool.runtime.library.opening import open_program
     from modelpool.runtime.library.tuned import apply_tuning
     from modelpool.runtime.sources.layout import one_version

@@ -17,6 +17,7 @@ from modelpool.runtime.sources.places import (
     EXAMPLE,
     HANDLER,
     PIPELINE,
+    QUANTISABLE,
     QUANTISED,
     REQUIREMENTS,
     SETTINGS,
@@ -160,7 +161,7 @@ def _describe(
     else:
         described = (path for path in (main.with_name(mlflow.FILE), *descriptions_of(main)) if _stamp(path))
         manifest = replace(manifest, companions=_companions(main), descriptions=tuple(described))
-        if main.suffix.lower() in (".onnx", ".safetensors") and _stamp(quantised := main.with_suffix(QUANTISED)):
+        if main.suffix.lower() in QUANTISABLE and _stamp(quantised := main.with_suffix(QUANTISED)):
             manifest = replace(manifest, quantised=quantised)
     if max(len(handler_files), len(modules)) > MAX_FILES:
         problem = f"its folder has over {MAX_FILES} files; move those that its code doesn't open"

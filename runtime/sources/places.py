@@ -9,6 +9,7 @@ HANDLER, PIPELINE, SETTINGS, EXAMPLE = "handler.py", "pipeline.toml", "model.tom
 REQUIREMENTS = "requirements.txt"
 QUANTISED = ".int8"
 """In place of a graph's suffix, names its calibrated form."""
+QUANTISABLE = (".onnx", ".safetensors")
 CANDIDATES, WITHDRAWN = "candidates", "withdrawn"
 INCOMPLETE = ".incomplete"
 """In a bucket, marks a version that is still being written or moved."""

@@ -18,6 +18,8 @@ from modelpool.runtime.system.fingerprint import digest
 logger = logging.getLogger(__name__)
 
 DEFAULT_CACHE_BYTES = 10 * 2**30
+ENVIRONMENTS = "environments"
+"""Their folder, inside the cache's."""
 _SEAL = "checksum"
 _PARTIAL = "partial-"
 _OURS = re.compile(rf"[0-9a-f]{{32}}|{_PARTIAL}\w+")

@@ -37,7 +37,7 @@ def write_context(
         needs = needs_of(copy.manifest, options.trust)
         if needs and environment:
             pins_file(folder / "environments", needs).write_text(pins_of(environment))
-            pythons.add(".".join(environment.python.split(".")[:2]))
+            pythons.add(environment.minor_python)
         server.add(copy.manifest, _engine_of(copy, options), needs, has_its_own=environment is not None)
     server.write(folder / "server")
     text = Path(__file__).with_name("Dockerfile").read_text()

@@ -19,6 +19,7 @@ from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.library.quantised import Record, digests_of, made_up_noise, with_record
 from modelpool.runtime.sources.manifest import Manifest
+from modelpool.runtime.sources.places import QUANTISABLE
 from modelpool.runtime.tasks.agreement import disagreement
 from modelpool.runtime.tools.tuning.measurement import Speed, answers, best_speed, requests_from
 from modelpool.runtime.tools.tuning.task_samples import read_samples
@@ -108,7 +109,7 @@ class Search:
 
     def _may_calibrate(self) -> bool:
         is_on_the_cpu = self.options.engine in (None, "onnxruntime") and not self.options.providers
-        is_a_graph = self.manifest.main.suffix.lower() in (".onnx", ".safetensors")
+        is_a_graph = self.manifest.main.suffix.lower() in QUANTISABLE
         return self.tolerance is not None and "precision" not in self.fixed and is_on_the_cpu and is_a_graph
 
     def _try_int8(self, progress: Progress) -> None:
@@ -132,7 +133,9 @@ class Search:
         if not fits(calibration.layers, 0) and self.results[-1].error is not None:
             steps = progress(calibration.layers, "Finding the layers that lose the most")
             layers = most_harmful_first(calibration, steps, few, their_answers)
-            any(fits(layers, count) for count in progress(counts_to_try(len(layers)), "Keeping those in float"))
+            for count in progress(counts_to_try(len(layers)), "Keeping those in float"):
+                if fits(layers, count):
+                    break
 
     def _file_of(self, in_float: int) -> Path:
         return Path(self._folder.name, f"{in_float}.onnx")
