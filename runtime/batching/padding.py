@@ -12,6 +12,7 @@ from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.library.program import Program
 
 _MASK = "attention_mask"
+_BY_TOKEN = ("start_logits", "end_logits")
 _NARROWEST_GROUP = 8
 
 
@@ -39,14 +40,14 @@ class Pad(Collator):
         return joined
 
     def split(self, values: Values, rows: Sequence[int], joined: Values) -> list[Values]:
-        """Each row without its padding. Of the outputs, those with three axes have one for the tokens."""
-        cut = [name for name, value in values.items() if values is joined or value.ndim == 3]
+        """Each row without its padding. An output with three axes has one for the tokens."""
+        cut = [name for name, value in values.items() if values is joined or value.ndim == 3 or name in _BY_TOKEN]
         parts = zip(super().split(values, rows, joined), joined[_MASK].sum(1), strict=True)
         return [part | {name: part[name][:, :tokens] for name in cut} for part, tokens in parts]
 
 
 def prove_padding(
-    program: Program, stacking: Batcher, fills: Mapping[str, int], rows: Sequence[Values], output: str
+    program: Program, stacking: Batcher, fills: Mapping[str, int], rows: Sequence[Values], outputs: Sequence[str]
 ) -> Batcher:
     """Rows must already be known to stay apart. This adds that padding changes none of them."""
     pad, method = Pad(stacking.collator.method, fills), stacking.collator.method.name
@@ -56,8 +57,8 @@ def prove_padding(
         return Batcher(pad, False, "padding changes the last bits of a sum, which int8 may round to a whole step")
     try:
         with program.predictor() as predictor:
-            alone = [predictor.run_validated(method, row, [output]) for row in rows]
-            together = predictor.run_validated(method, joined := pad.join(rows), [output])
+            alone = [predictor.run_validated(method, row, outputs) for row in rows]
+            together = predictor.run_validated(method, joined := pad.join(rows), outputs)
         check_same(pad.split(together, [1] * len(rows), joined), alone)
     except (MixedRowsError, InvalidInputError, TooLargeError) as error:
         return Batcher(pad, False, f"with padding, {error}")

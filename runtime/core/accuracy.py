@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from modelpool.runtime.core.specs import Values
+from modelpool.runtime.core.specs import Array, Values
 
 
 def relative_error(got: object, exact: object) -> float:
@@ -37,3 +37,8 @@ def noise(got: Values, exact: Values) -> float:
             ours, theirs = (one[np.isfinite(array)].astype(np.float64) for one in (got[name], array))
             total += np.square(ours - theirs).sum() / (np.square(theirs).sum() or 1)
     return float(total) if math.isfinite(total) else math.inf
+
+
+def unit(vectors: Array) -> Array:
+    scaled: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return scaled

@@ -26,8 +26,11 @@ class ModelInfo:
     """The outputs of `bare` that held nothing but NaN for its example."""
     task: str | None = None
     task_method: MethodSpec | None = None
+    """What answers the task's own routes: the task's method, or a handler that has its inputs and outputs."""
     decided: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """Each of the task's settings, with the file that it came from."""
+    labels: tuple[str, ...] = ()
+    """The classes that its config names."""
     task_refusal: str | None = None
     """Why the task that its files describe can't be run."""
     handler: tuple[str, ...] = ()
@@ -44,8 +47,8 @@ class ModelInfo:
             if name not in self.methods:
                 raise NotFoundError(self.with_task_refusal(unknown("method", name, self.methods)))
             return self.methods[name]
-        bare = self.bare
-        if self.default is self.task_method and bare.required_names <= set(input_names()) <= bare.inputs_by_name.keys():
+        bare, is_a_tasks = self.bare, self.default is self.task_method and not self.handler
+        if is_a_tasks and bare.required_names <= set(input_names()) <= bare.inputs_by_name.keys():
             return bare
         return self.default
 

@@ -1,23 +1,24 @@
 """Takes a request apart into rows that are answered one by one, and puts the answers together again."""
 
 from collections.abc import Collection, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
 from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quote
-from modelpool.runtime.core.specs import Array, MethodSpec, Values
+from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values
 
 MAX_ROWS = 16_384
-_SHARED = "query"
 
 
-def split_rows(inputs: Values) -> list[Values]:
-    """One query may stand for all the rows."""
-    counts = {name: len(value) for name, value in inputs.items() if name != _SHARED or len(value) != 1}
+def split_rows(inputs: Values, lists: Collection[str] = ()) -> list[Values]:
+    """Every row gets the scalars and the `lists`, and any input with just one row, such as a query."""
+    counts = {
+        name: len(value) for name, value in inputs.items() if name not in lists and value.shape[:1] not in ((), (1,))
+    }
     if len(set(counts.values())) > 1:
-        raise InvalidInputError(f"the inputs must have the same number of rows, got {quote(counts)}")
-    if (count := max(counts.values())) > MAX_ROWS:
+        raise InvalidInputError(f"the inputs must have the same number of rows, or one, got {quote(counts)}")
+    if (count := max(counts.values(), default=1)) > MAX_ROWS:
         raise TooLargeError(f"the request has {count} rows, over the limit of {MAX_ROWS}; send it in parts")
     return [
         {name: value[at : at + 1] if name in counts else value for name, value in inputs.items()} for at in range(count)
@@ -32,9 +33,13 @@ def slice_rows(values: Values, rows: Sequence[int]) -> list[Values]:
 
 def join_rows(method: MethodSpec, answers: Sequence[Values], outputs: Sequence[str]) -> Values:
     if not answers:
-        specs = map(method.output, outputs)
-        return {spec.name: np.empty((0, *(spec.shape or ())[1:]), spec.numpy_dtype) for spec in specs}
-    return {name: np.concatenate([answer[name] for answer in answers]) for name in outputs}
+        return {name: _no_rows(method.output(name)) for name in outputs}
+    columns = {name: [answer[name] for answer in answers] for name in outputs}
+    return {name: [*chain(*rows)] if type(rows[0]) is list else np.concatenate(rows) for name, rows in columns.items()}
+
+
+def _no_rows(spec: TensorSpec) -> Array | list[object]:
+    return [] if spec.kind == "json" else np.empty([max(0, size) for size in spec.shape or (0,)], spec.numpy_dtype)
 
 
 def naming_the_row(error: Exception, index: int, count: int) -> Exception:

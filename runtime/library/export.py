@@ -5,11 +5,22 @@ import shutil
 from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 from modelpool.runtime.core.errors import EngineError, LoadError, missing_extra, quote
 from modelpool.runtime.sources.manifest import Manifest
-from modelpool.runtime.sources.pretrained import CONFIG, DESCRIPTIONS, GRAPHS, read_json
+from modelpool.runtime.sources.pretrained import (
+    CONFIG,
+    DESCRIPTIONS,
+    GRAPHS,
+    architecture_in,
+    first_module,
+    folder_of,
+    modules_in,
+    needs_whole_export,
+    read_json,
+)
 from modelpool.runtime.system.cache import Cache, kept
 from modelpool.runtime.system.cgroup import cpu_budget
 from modelpool.runtime.system.fingerprint import digest
@@ -18,7 +29,9 @@ from modelpool.runtime.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-_RECIPE = b"export 2"  # change it when the same weights would give another graph
+_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "EncoderDecoderModel")
+_UNEXPORTED_MODULES = ("Router", "Asym", "WordEmbeddings", "BoW", "SparseStaticEmbedding", "MultiVectorMask")
+_RECIPE = b"export 3"  # change it when the same weights would give another graph
 
 
 class Exported:
@@ -29,26 +42,47 @@ class Exported:
 
     def __init__(self, manifest: Manifest, cache: Cache | None) -> None:
         files = [manifest.main, *manifest.companions, *manifest.descriptions]
-        self._holder, folder = kept(cache, lambda: digest([_RECIPE, *files]), partial(export, manifest.main.parent))
+        source = folder_of(manifest.main) or manifest.main.parent
+        self._holder, folder = kept(cache, lambda: digest([_RECIPE, *files]), partial(export, source))
         self.path = folder / GRAPHS[0]
+
+
+def check_before_export(source: Path) -> None:
+    """Going by the config files alone: raises if the weights can't be exported, and warns if they will have no task."""
+    from modelpool.runtime.core.settings import TaskSettings
+    from modelpool.runtime.tasks.reading import foresee_refusal
+
+    config, kinds = read_json(inner := first_module(source), CONFIG), [kind for kind, _ in modules_in(source)]
+    name = architecture_in(inner)
+    if unexported := [kind for kind in kinds if kind in _UNEXPORTED_MODULES]:
+        raise LoadError(f"the module {unexported[0]} in modules.json is not supported")
+    if not (name or "pretrained_cfg" in config or kinds[:1] == ["StaticEmbedding"]):
+        raise LoadError(f'{CONFIG} must be beside it and name its "architectures", as transformers writes it')
+    if "auto_map" in config:
+        raise LoadError(f"{quote(name)} needs the repository's own code, which is never run")
+    if name.endswith(_GENERATIVE_SUFFIXES) and len(kinds) < 2:
+        raise LoadError(f"{quote(name)} generates text, which is not supported")
+    needed = ["torch", "transformers", "onnxscript", *["sentence_transformers"] * needs_whole_export(source)]
+    if not all(map(find_spec, needed + ["timm"] * ("pretrained_cfg" in config))):
+        raise LoadError(f"there is no ONNX graph, and exporting one {missing_extra('export')}")
+    if refusal := foresee_refusal(source, TaskSettings()):
+        if needs_whole_export(source):
+            raise LoadError(refusal)
+        logger.warning("unless its settings name a task, %s will take only tensors, since %s", quote(name), refusal)
 
 
 def export(source: Path, target: Path) -> None:
     """Fills a folder that exists. Raises unless the graph gives the original's answers."""
-    if "pretrained_cfg" in read_json(source, CONFIG):
-        raise LoadError("timm's models are not exported; use torch.onnx.export, and serve the file that it writes")
-    if not (architectures := read_json(source, CONFIG).get("architectures")):
-        raise LoadError(f'{CONFIG} must be beside it and name its "architectures", as transformers writes it')
-    if not all(map(find_spec, ("torch", "transformers", "onnxscript"))):
-        raise LoadError(f"there is no ONNX graph, and exporting one {missing_extra('export')}")
-    for name in (*DESCRIPTIONS, "model.toml"):
-        if (source / name).is_file():
-            (target / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / name, target / name)
+    check_before_export(source)
+    names = [*DESCRIPTIONS, "model.toml", *(f"{path}/{CONFIG}" for _, path in modules_in(source)[1:] if path)]
+    for folder, name in product((source, first_module(source)), names):
+        if (folder / name).is_file():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, target / name)
     with closing(Worker(Launch(cpu_budget()))) as worker:
         try:
-            logger.info("exporting %s, step 1 of 3: reading the weights", quote(architectures[0]))
-            worker.call(f"{__package__}.exporter:Exporter", source, target)
+            logger.info("exporting %s, step 1 of 3: reading the weights", quote(architecture_in(target) or "the model"))
+            worker.call(f"{__package__}.exporters.exporter:Exporter", source, target)
             logger.info("step 2 of 3: writing the ONNX graph, which can take a minute or two")
             worker.call("write")
             logger.info("step 3 of 3: checking the graph against the original")

@@ -140,13 +140,11 @@ class Repository:
         await asyncio.gather(*(model.unload() for model in self.models.values()))
         self._loader.close()
 
-    def model(self, name: str | None, task: str | None = None) -> ServedModel:
-        """With no name, it is the only one that has the task, or else the default."""
+    def model(self, name: str | None, tasks: Collection[str] = ()) -> ServedModel:
+        """With no name, it is the only one that has one of the tasks, or else the default."""
         if name is None:
             able = (
-                [model for model in self.models.values() if model.last_info and model.last_info.task == task]
-                if task
-                else []
+                [one for one in self.models.values() if one.last_info and one.last_info.task in tasks] if tasks else []
             )
             name = able[0].name if len(able) == 1 else self._default_model or self._only_name()
         if model := self.models.get(name) or self.models.get(self._hub_names.get(name) or normal_name(name)):

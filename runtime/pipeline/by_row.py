@@ -1,6 +1,5 @@
 """Feeds requests to a JobRunner a few rows at a time, so that a large one starves no other."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
 from time import perf_counter
@@ -10,14 +9,15 @@ from modelpool.runtime.core.rows import join_rows, naming_the_row, split_rows
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.tracing import Profile, Span
 from modelpool.runtime.pipeline.run import JobRunner
+from modelpool.runtime.tasks.task import Preprocessor
 
 _WEIGHT_FOR_A_CLONE = 2000  # enough to fill a batch with short texts, and it delays a new caller by a few runs
 
 
 class _Request:
-    def __init__(self, job: Job, weigh: Callable[[Values], int]) -> None:
-        self.job, self.rows = job, split_rows(job.inputs)
-        self.weights = [*map(weigh, self.rows)]
+    def __init__(self, job: Job, front: Preprocessor) -> None:
+        self.job, self.rows = job, split_rows(job.inputs, front.lists)
+        self.weights = [*map(front.weight, self.rows)]
         # The heaviest start first, and rows of like length meet in the queue.
         self.unstarted = sorted(range(len(self.rows)), key=self.weights.__getitem__)
         self.in_hand: dict[Part, int] = {}
@@ -26,22 +26,14 @@ class _Request:
 
 
 class ByRow:
-    """A JobRunner. `notes` are values of the rows that go to the job's notes, not to its outputs.
+    """A JobRunner. The preprocessor says what a row is, how much it weighs, and which of its values are notes.
 
     A request's first row starts at once. Later rows wait for room, which goes in turns to the oldest request and to
     the one that is nearest its end. Sharing it among all would make every large request late together.
     """
 
-    def __init__(
-        self,
-        runner: JobRunner,
-        method: MethodSpec,
-        notes: Sequence[str],
-        weigh: Callable[[Values], int],
-        clones: int,
-        max_batch: int,
-    ) -> None:
-        self._runner, self._method, self._notes, self._weigh = runner, method, notes, weigh
+    def __init__(self, runner: JobRunner, method: MethodSpec, front: Preprocessor, clones: int, max_batch: int) -> None:
+        self._runner, self._method, self._front, self._notes = runner, method, front, front.notes
         self._clones, self._most_rows = clones, (clones + 1) * max_batch
         self._requests: dict[Job, _Request] = {}
         self._new: dict[_Request, None] = {}  # ordered sets
@@ -52,7 +44,7 @@ class ByRow:
         self._is_feeding = False
 
     def submit(self, job: Job) -> None:
-        self._requests[job] = request = _Request(job, self._weigh)
+        self._requests[job] = request = _Request(job, self._front)
         job.queued_at = job.started_at = perf_counter()
         if request.rows:
             self._new[request] = None

@@ -89,8 +89,23 @@ async def try_handler(
         else:
             method = replace(info.default, outputs=specs_of(answer))
             methods, examples = {**info.methods, METHOD: method}, {**info.examples, METHOD: inputs}
-            return replace(info, methods=methods, default=method, examples=examples)
+            return _with_the_task(replace(info, methods=methods, default=method, examples=examples), model)
     return replace(info, warning=f"its handler is untried, since made-up inputs didn't run: {why}")
+
+
+def _with_the_task(info: ModelInfo, model: Servable | None) -> ModelInfo:
+    """The task's routes go to the handler, if it takes the task's rows and gives the task's outputs."""
+    if model is None or (task := model.info.task_method) is None:
+        return info
+    rows = {name: value.repeat(2) for name, value in model.info.examples[task.name].items()}
+    given = info.default.outputs_by_name
+    gives_them = all(
+        spec.name in given and (spec.kind == "json" or len(spec.shape or ()) == len(given[spec.name].shape or ()))
+        for spec in task.outputs
+    )
+    if gives_them and _fitting(info.default, rows):
+        return replace(info, task=model.info.task, task_method=info.default)
+    return info
 
 
 def _signature_of(handler: Pool) -> HandlerSignature:
@@ -138,6 +153,7 @@ def _made_up(info: ModelInfo, signature: HandlerSignature) -> list[Values]:
     method, models_own = info.default, dict(info.examples.get(info.bare.name, {}))
     if len(arrays := [spec.name for spec in method.inputs if spec.shape is None]) == len(models_own) == 1:
         models_own = {arrays[0]: models_own.popitem()[1]}
+    models_own |= next((info.examples[name] for name in info.examples if name != info.bare.name), {})  # a task's
     tries = [guess | signature.examples for guess in guesses(method)]
     models_own = {name: value for name, value in models_own.items() if _fitting(method, tries[0] | {name: value})}
     return [*filter(None, [_fitting(method, tries[0] | models_own)] if models_own else []), *tries]

@@ -1,6 +1,6 @@
 """Takes a job through steps. Only the event loop's thread calls any of this."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -145,9 +145,3 @@ class Steps:
 def span_of(name: str, job: Job, needs: tuple[int, ...]) -> Span:
     profile = job.profile or Profile([], (job.ended_at - job.started_at) * 1e6)
     return Span(name, profile, needs, (job.started_at - job.queued_at) * 1e6)
-
-
-def picking(names: Mapping[str, str]) -> Callable[[Values], Values]:
-    """For `read` and `give`: the values that are there, each under its new name. The keys are the new names."""
-    pairs = list(names.items())
-    return lambda values: {new: values[old] for new, old in pairs if old in values}

@@ -1,4 +1,4 @@
-"""A text or image task, wired around a Pool."""
+"""A task, wired around a Pool."""
 
 from modelpool.runtime.batching.padding import prove_padding
 from modelpool.runtime.batching.pool import Pool
@@ -7,12 +7,15 @@ from modelpool.runtime.core.servable import Servable
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.pipeline.by_row import ByRow
 from modelpool.runtime.pipeline.composite import Composite
+from modelpool.runtime.pipeline.fan_out import RESULTS, RUNS, FanOut
 from modelpool.runtime.pipeline.function import Function
-from modelpool.runtime.pipeline.run import Step, Steps, picking
+from modelpool.runtime.pipeline.run import Step, Steps
 from modelpool.runtime.tasks.local import info_with_task
-from modelpool.runtime.tasks.task import Task
+from modelpool.runtime.tasks.task import Options, Task
 
 _QUICK_WEIGHT = 1500  # characters, which take under a millisecond to tokenise
+_QUICK_RUNS = 2
+_CONTEXT = "the row's context"
 _PROBE_TEXTS = (
     "a",
     "Rain.",
@@ -23,21 +26,28 @@ _PROBE_TEXTS = (
 
 def with_task(pool: Pool, task: Task, scheduler: Scheduler) -> Servable:
     """It blocks while it tries whether texts can be padded."""
-    front, forward = task.front, task.forward
+    front, back = task.front, task.back
     if front.padding is not None:
-        rows = [task.model_inputs(_row_of(task, text), {"truncate": True}) for text in _PROBE_TEXTS]
-        pool.pad_with(prove_padding(pool.program, pool.batcher, front.padding, rows, task.output))
-    models_own = picking({spec.name: spec.name for spec in forward.required_inputs})
+        rows = [front(_row_of(task, text), {"truncate": True}).runs[0] for text in _PROBE_TEXTS]
+        pool.pad_with(prove_padding(pool.program, pool.batcher, front.padding, rows, back.outputs))
+
+    def prepare(row: Values, options: Options) -> Values:
+        runs, context, notes = front(row, options)
+        return {RUNS: runs, _CONTEXT: context, **notes}
+
+    def finish(values: Values, options: Options) -> Values:
+        return back(values[RESULTS], values[_CONTEXT], options)
+
     steps = Steps(
-        Step(front.stage, Function(front, scheduler, lambda row: front.weight(row) <= _QUICK_WEIGHT)),
-        Step("run", pool, (0,), forward.name, (task.output,), models_own, pads=front.padding is not None),
-        Step(task.back.stage, Function(task.finish, scheduler), (1,)),
+        Step(front.stage, Function(prepare, scheduler, lambda row: front.weight(row) <= _QUICK_WEIGHT)),
+        Step("run", FanOut(pool, pool.clones), (0,), task.forward.name, back.outputs, pads=front.padding is not None),
+        Step(back.stage, Function(finish, scheduler, lambda values: len(values[RESULTS]) <= _QUICK_RUNS), (1,)),
     )
-    by_row = ByRow(steps, task.method, front.notes, front.weight, pool.clones, pool.max_batch)
+    by_row = ByRow(steps, task.method, front, pool.clones, pool.max_batch)
     return Composite(info_with_task(pool.info, task), pool.limits, by_row, [pool])
 
 
 def _row_of(task: Task, text: str) -> Values:
     row = task.front.example()
-    row[[*row][-1]][0] = text
+    row[task.method.required_inputs[-1].name][0] = text
     return row

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -11,7 +12,16 @@ from urllib.parse import unquote
 
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines import choose_engine, companions
-from modelpool.runtime.sources.pretrained import CONFIG, DESCRIPTIONS, GRAPHS, SAFETENSORS, deciding_files, weights_in
+from modelpool.runtime.sources.pretrained import (
+    CONFIG,
+    DESCRIPTIONS,
+    GRAPHS,
+    SAFETENSORS,
+    deciding_files,
+    modules_in,
+    needs_whole_export,
+    weights_in,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +30,11 @@ _ADDRESS = re.compile(
     r"(?:(?P<kind>model|dataset|space)s/)?+(?P<org>[^/@]+)/(?P<repo>[^/@]+)"
     r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<path>.+)|/)?"
 )
-_FOR_AN_EXPORT = ("model.safetensors*", "model-*.safetensors", "vocab.json", "merges.txt", "*.model")
+_FOR_AN_EXPORT = ("model.safetensors*", "model-*.safetensors", "merges.txt", "*.model")
+
+
+class _RefusedError(Exception):
+    """The model was refused, and nothing is wrong with its download."""
 
 
 class Download(NamedTuple):
@@ -29,8 +43,11 @@ class Download(NamedTuple):
     path: Path
 
 
-def download(address: str, prefer_graph: bool = True) -> Download:
-    """The hub's own cache, token and offline settings apply."""
+def download(address: str, prefer_graph: bool = True, before_weights: Callable[[Path], object] = id) -> Download:
+    """The hub's own cache, token and offline settings apply.
+
+    `before_weights` gets the folder of config files before any safetensors are fetched, and may raise.
+    """
     parts = _ADDRESS.fullmatch(address[len(SCHEME) :])
     if parts is None:
         raise LoadError(f"expected hf://ORG/REPO[@REVISION][/PATH], got {quote(address)}")
@@ -39,7 +56,13 @@ def download(address: str, prefer_graph: bool = True) -> Download:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     repository = _Repository(f"{parts['org']}/{parts['repo']}", parts["kind"], parts["revision"])
     try:
-        path = repository.file(PurePosixPath(parts["path"])) if parts["path"] else repository.model(prefer_graph)
+        path = (
+            repository.file(PurePosixPath(parts["path"]))
+            if parts["path"]
+            else repository.model(prefer_graph, before_weights)
+        )
+    except _RefusedError as error:
+        raise LoadError(f"{address}: {error.__cause__}") from None
     except Exception as error:  # the hub raises its own errors, its HTTP client's and the system's
         raise LoadError(f"can't download {address}: {' '.join(str(error).split())}") from error
     return Download(parts["org"], parts["repo"], path)
@@ -51,17 +74,37 @@ class _Repository:
     def __init__(self, name: str, kind: str | None, revision: str | None) -> None:
         self._name, self._kind, self._revision = name, kind, revision and unquote(revision)
 
-    def model(self, prefer_graph: bool) -> Path:
-        """Its float graph or, if it has none, its safetensors."""
-        folder = self._fetch_all([*DESCRIPTIONS, *(GRAPHS if prefer_graph else ())])
-        if prefer_graph and (weights := weights_in(folder)) and weights.suffix == ".onnx":
+    def model(self, prefer_graph: bool, before_weights: Callable[[Path], object]) -> Path:
+        """Its float graph or, if it has none that holds the whole model, its safetensors."""
+        folder, modules = self._fetch_all([*DESCRIPTIONS]), []
+        with suppress(LoadError):  # loading it will say why
+            modules = [path for _, path in modules_in(folder) if path]
+        self._fetch_all([f"{path}/*.json" for path in modules] or [CONFIG])
+        if (
+            prefer_graph
+            and not needs_whole_export(folder)
+            and (weights := weights_in(self._fetch_all([*GRAPHS]), GRAPHS))
+        ):
             self._fetch_companions(weights, folder)
-        elif not (weights := weights_in(self._fetch_all(list(_FOR_AN_EXPORT)), SAFETENSORS)):
+        elif not (weights := self._safetensors(folder, modules, before_weights)):
             raise LoadError(
                 f"it has no {CONFIG} with model.onnx or model.safetensors; add a model file's path to the address"
             )
         self._check_whole(folder, folder)
         return weights
+
+    def _safetensors(self, folder: Path, modules: list[str], before_weights: Callable[[Path], object]) -> Path | None:
+        try:
+            if (folder / CONFIG).is_file() and not weights_in(folder, SAFETENSORS):
+                before_weights(folder)
+        except LoadError as error:
+            raise _RefusedError from error
+        own = [f"{path}/{name}" for path in modules for name in (*_FOR_AN_EXPORT, "vocab.txt")]
+        self._fetch_all([*_FOR_AN_EXPORT, *own])
+        # Older modules have only torch's own format, which their library reads with no code from the file.
+        if older := [path for path in modules if path[:2] != "0_" and not (folder / path / SAFETENSORS[0]).exists()]:
+            self._fetch_all([f"{path}/pytorch_model.bin" for path in older])
+        return weights_in(folder, SAFETENSORS)
 
     def file(self, remote: PurePosixPath) -> Path:
         choose_engine(Path(remote.name), None)

@@ -1,6 +1,7 @@
 """The sources named on the command line."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from modelpool.runtime.engines.mlflow import FILE as MLMODEL
 from modelpool.runtime.engines.mlflow import read_mlmodel
 from modelpool.runtime.sources import hub
 from modelpool.runtime.sources.places import HANDLER, PIPELINE, normal_name
-from modelpool.runtime.sources.pretrained import SAFETENSORS
+from modelpool.runtime.sources.pretrained import SAFETENSORS, folder_of
 from modelpool.runtime.sources.stores import Store
 from modelpool.runtime.system.cache import users_cache_folder
 
@@ -29,13 +30,13 @@ class Source:
     store: Store = field(default_factory=Store)
 
 
-def resolve(text: str, cache_folder: Path | None = None) -> Source:
+def resolve(text: str, cache_folder: Path | None = None, before_weights: Callable[[Path], object] = id) -> Source:
     """Find `FILE`, `FOLDER`, `hf://...` or a bucket, each with an optional `NAME=`, downloading it if need be."""
     name, location = None, text
     if (named := _NAMED.fullmatch(text)) and not Path(text).exists():
         name, location = normal_name(named["name"]), named["location"]
     if location.lower().startswith(hub.SCHEME):
-        found = hub.download(location)
+        found = hub.download(location, before_weights=before_weights)
         return Source(found.path, False, name or found.repository, f"{found.organisation}/{found.repository}")
     if location.lower().startswith(_BUCKETS):
         from modelpool.runtime.sources.buckets import Bucket
@@ -64,9 +65,10 @@ def _refuse_other_formats(folder: Path) -> None:
     read_mlmodel(folder)
 
 
-def safetensors_folder(text: str) -> Path:
+def safetensors_folder(text: str, before_weights: Callable[[Path], object]) -> Path:
     """For an export, which passes over any graph that is there."""
-    folder = hub.download(text, prefer_graph=False).path.parent if text.lower().startswith(hub.SCHEME) else Path(text)
+    is_on_the_hub = text.lower().startswith(hub.SCHEME)
+    folder = (folder_of(hub.download(text, False, before_weights).path) if is_on_the_hub else None) or Path(text)
     if not any(path for pattern in SAFETENSORS for path in folder.expanduser().glob(pattern)):
         raise LoadError(f"{quote(text)} has no model.safetensors; expected a folder as `save_pretrained` writes it")
     return folder.expanduser()

@@ -8,15 +8,15 @@ from modelpool.runtime.tasks.task import Task
 
 
 def is_judged_by_labels(task: Task | None) -> bool:
-    return task is not None and task.method.outputs[0].dtype == "string"
+    return task is not None and not task.back.needs_context and task.method.outputs[0].dtype == "string"
 
 
 def disagreement(task: Task | None, got: list[Values], exact: list[Values]) -> tuple[float, str | None]:
     """The error to compare with the tolerance, and a description of the agreement, such as "cosine 0.9998"."""
-    if task is None:
+    if task is None or task.back.needs_context:
         return relative_error(got, exact), None
     first = task.method.output_names[0]
-    ours, theirs = (np.concatenate([task.finish(one, {})[first] for one in answers]) for answers in (got, exact))
+    ours, theirs = (np.concatenate([task.back([one], None, {})[first] for one in answers]) for answers in (got, exact))
     if ours.dtype.hasobject:
         return float(np.mean(ours != theirs)), f"{np.sum(ours != theirs)} of {ours.size} labels changed"
     if first != "embedding":

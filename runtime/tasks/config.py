@@ -10,17 +10,21 @@ from modelpool.runtime.core.specs import MethodSpec
 from modelpool.runtime.sources.pretrained import (
     CHAT_TEMPLATE,
     CONFIG,
-    MODULES,
+    EXPORT_RECORD,
     SENTENCE_MODEL_CONFIG,
     TOKENIZER_CONFIG,
+    beyond_the_plain_chain,
+    ends_by_normalising,
+    modules_in,
     read_json,
     sentence_config_in,
 )
 
 SETTINGS, DEFAULT = "the settings file", "the default"
 TOKEN_VECTORS = ("last_hidden_state", "token_embeddings")
-_SUPPORTED_MODULES = ["Transformer", "Pooling", "Normalize"]
+SENTENCE_VECTOR = "sentence_embedding"
 _SUPPORTED_KEYS = ("max_seq_length", "do_lower_case", "unpad_inputs")
+_DECIDED_BY_THE_GRAPH = ("transformer_task", "modality_config", "module_output_name")
 _HARMLESS_VALUES: dict[str, list[Any]] = {
     "transformer_task": ["feature-extraction", "sequence-classification"],
     "modality_config": [
@@ -34,9 +38,11 @@ _HARMLESS_VALUES: dict[str, list[Any]] = {
 class TaskConfig:
     """`model` holds config.json. As in sentence-transformers, that library's files count only beside modules.json."""
 
-    def __init__(self, folder: Path, settings: TaskSettings) -> None:
+    def __init__(self, folder: Path, settings: TaskSettings, will_be_whole: bool = False) -> None:
         self.folder, self.settings = folder, settings
-        self.model = self.file(CONFIG)
+        self.model, self.export = self.file(CONFIG), self.file(EXPORT_RECORD)
+        self.is_whole = will_be_whole or bool(self.export.get("whole"))
+        """Whether the graph holds the whole chain of modules, or both of a CLIP model's encoders."""
         self.decided: dict[str, dict[str, Any]] = {}
 
     def file(self, name: str) -> dict[str, Any]:
@@ -58,7 +64,7 @@ class TaskConfig:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        if not (named := self.model.get("id2label")):
+        if not (named := self.export.get("id2label") or self.model.get("id2label")):
             return tuple(f"LABEL_{number}" for number in range(self.model.get("num_labels", 2)))
         return tuple(str(named[str(number)]) for number in range(len(named)))
 
@@ -73,44 +79,40 @@ class TaskConfig:
     @cached_property
     def sentence_model_config(self) -> dict[str, Any]:
         config = self.file(SENTENCE_MODEL_CONFIG) if self.modules else {}
-        if config.get("model_type") not in (None, "SentenceTransformer", "CrossEncoder"):
+        if config.get("model_type") not in (None, "SentenceTransformer", "CrossEncoder", "SparseEncoder"):
             raise unsupported("the kind of model", config["model_type"], SENTENCE_MODEL_CONFIG)
         return config
 
     @cached_property
     def modules(self) -> dict[str, str]:
         """sentence-transformers' modules in order, each with its folder."""
-        listed = read_json(self.folder, MODULES, list)
-        kinds = [module["type"].rpartition(".")[2] for module in listed]
-        for module, kind in zip(listed, kinds, strict=True):
-            if not module["type"].startswith("sentence_transformers.") or kind not in _SUPPORTED_MODULES:
-                raise unsupported("the module", module["type"], MODULES)
-        if kinds != _SUPPORTED_MODULES[: len(listed)]:
-            raise unsupported("this order of modules,", [module["type"] for module in listed], MODULES)
-        modules = {kind: module.get("path", "") for module, kind in zip(listed, kinds, strict=True)}
-        if (path := modules.get("Transformer", "").strip("./")) and self.file(f"{path}/{CONFIG}"):
-            raise unsupported("a Transformer in the subfolder", path, MODULES)
-        if path := modules.get("Normalize"):
-            for key, value in self.file(name := f"{path}/{CONFIG}").items():
-                if key in ("module_input_name", "module_output_name") and value not in (None, "sentence_embedding"):
-                    raise unsupported("the setting", {key: value}, name)
-        return modules
+        if not self.is_whole and (what := beyond_the_plain_chain(self.folder, bool(self.settings.pooling))):
+            raise LoadError(f"the graph lacks {what}; `modelpool export` makes a whole one from the safetensors")
+        return dict(modules_in(self.folder))
+
+    @property
+    def normalises(self) -> bool | None:
+        return ends_by_normalising(self.folder) if self.modules else None
+
+    @property
+    def chat_template(self) -> str | None:
+        """The model's own template for messages."""
+        if (path := self.folder / CHAT_TEMPLATE).is_file():
+            return path.read_text("utf-8-sig")
+        stated = self.file(TOKENIZER_CONFIG).get("chat_template")
+        if isinstance(stated, list):
+            return next((str(one["template"]) for one in stated if one["name"] == "default"), None)
+        return stated and str(stated)
 
     def check_sentence_config(self) -> None:
         """Refuses any setting that is not known to be harmless, since it could change the answer."""
-        name = sentence_config_in(self.folder)
-        if "message" in (self.sentence_config.get("modality_config") or ()):
-            raise _needs_chat_template(name)
-        for key, value in self.sentence_config.items():
-            if value and key not in _SUPPORTED_KEYS and value not in _HARMLESS_VALUES.get(key, ()):
-                raise unsupported("the setting", {key: value}, name)
-
-    def refuse_chat_template(self) -> None:
-        """Without modules.json, sentence-transformers uses any chat template that it finds."""
-        if not self.modules and (self.folder / CHAT_TEMPLATE).is_file():
-            raise _needs_chat_template(CHAT_TEMPLATE)
-        if not self.modules and self.file(TOKENIZER_CONFIG).get("chat_template") is not None:
-            raise _needs_chat_template(TOKENIZER_CONFIG)
+        given = dict(self.sentence_config)
+        for key, supported in (("modality_config", "message"), ("processing_kwargs", "chat_template")):
+            given[key] = {name: value for name, value in (given.get(key) or {}).items() if name != supported}
+        for key, value in given.items():
+            is_supported = key in _SUPPORTED_KEYS or (self.is_whole and key in _DECIDED_BY_THE_GRAPH)
+            if value and not is_supported and value not in _HARMLESS_VALUES.get(key, ()):
+                raise unsupported("the setting", {key: value}, sentence_config_in(self.folder))
 
 
 def find_output(forward: MethodSpec, *names: str) -> str:
@@ -125,9 +127,3 @@ def find_output(forward: MethodSpec, *names: str) -> str:
 
 def unsupported(what: str, value: object, file: str) -> LoadError:
     return LoadError(f"{what} {quote(value)} in {file} is not supported")
-
-
-def _needs_chat_template(file: str) -> LoadError:
-    return LoadError(
-        f"going by {file}, sentence-transformers puts its texts in a chat template, which is not supported"
-    )

@@ -19,7 +19,7 @@ def info_with_task(info: ModelInfo, task: Task) -> ModelInfo:
         {**info.methods, task.method.name: task.method},
         {**info.examples, task.method.name: task.front.example()},
     )
-    described = replace(info, task=task.name, task_method=task.method, decided=task.decided)
+    described = replace(info, task=task.name, task_method=task.method, decided=task.decided, labels=task.labels)
     return replace(described, methods=methods, default=task.method, examples=examples)
 
 
@@ -60,8 +60,8 @@ class TaskRunner(Runner):
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         if method != (task := self._task).method.name:
             return self._runner.run(method, inputs, outputs)
-        forward, answers = partial(self._runner.run, task.forward.name, outputs=[task.output]), []
-        for index, row in enumerate(rows := split_rows(inputs)):
+        forward, answers = partial(self._runner.run, task.forward.name, outputs=task.back.outputs), []
+        for index, row in enumerate(rows := split_rows(inputs, task.front.lists)):
             try:
                 answers.append(task.run_row(forward, row, {}))
             except ModelpoolError as error:
@@ -69,16 +69,16 @@ class TaskRunner(Runner):
         return join_rows(task.method, answers, outputs)
 
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
-        """The profile is the first row's."""
+        """The profile is that of the first row's first run."""
         if method != (task := self._task).method.name:
             return self._runner.trace(method, inputs, outputs)
         answer, started = self.run(method, inputs, outputs), perf_counter()
-        if not (rows := split_rows(inputs)):
+        if not (rows := split_rows(inputs, task.front.lists)):
             return answer, Profile([], 0)
-        prepared, front_us = task.model_inputs(rows[0], {}), (perf_counter() - started) * 1e6
-        values, profile = self._runner.trace(task.forward.name, prepared, [task.output])
-        started = perf_counter()
-        task.finish(values, {})
+        prepared, front_us = task.front(rows[0], {}), (perf_counter() - started) * 1e6
+        traced = [self._runner.trace(task.forward.name, run, task.back.outputs) for run in prepared.runs]
+        profile, started = traced[0][1] if traced else Profile([], 0), perf_counter()
+        task.back([values for values, _ in traced], prepared.context, {})
         back_us = (perf_counter() - started) * 1e6
         spans = [Span(task.front.stage, Profile([], front_us)), Span("run", profile, (0,))]
         return answer, Profile.of_steps([*spans, Span(task.back.stage, Profile([], back_us), (1,))])

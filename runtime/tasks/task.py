@@ -1,15 +1,26 @@
 """A task is a preprocessor, the model's `forward` and a postprocessor. A `TaskDefinition` says how to make one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.tasks.config import TaskConfig
 
 Options: TypeAlias = Mapping[str, Any]
 """What one request asks for beside its inputs, such as `truncate`."""
+
+
+class Prepared(NamedTuple):
+    """One row of a request, ready for the model."""
+
+    runs: Sequence[Values]
+    """The model's inputs for each run that the row takes, such as one for each window of a long text."""
+    context: Any = None
+    """What the postprocessor must know of the row."""
+    notes: Mapping[str, Any] = {}
+    """For the reply to mention."""
 
 
 class Preprocessor(ABC):
@@ -20,12 +31,14 @@ class Preprocessor(ABC):
     stage = "preprocess"
     """Its name in traces and timings."""
     notes: tuple[str, ...] = ()
-    """The names of values that it gives beside the model's inputs, for the reply to mention."""
+    """The names of the notes that it gives."""
+    lists: tuple[str, ...] = ()
+    """The inputs that every row gets whole, such as the labels to choose from."""
     padding: Mapping[str, int] | None = None
     """The value that pads each of the model's inputs, if they may be padded."""
 
     @abstractmethod
-    def __call__(self, row: Values, options: Options) -> Values: ...
+    def __call__(self, row: Values, options: Options) -> Prepared: ...
 
     @abstractmethod
     def example(self) -> Values:
@@ -37,28 +50,32 @@ class Preprocessor(ABC):
 
 
 class Postprocessor(ABC):
-    """Turns the model's output for one row into one row of the task's outputs. Any thread may call it."""
+    """Turns the results of a row's runs into one row of the task's outputs. Any thread may call it."""
 
-    output: str
-    """The one output of `forward` that it reads."""
+    outputs: tuple[str, ...]
+    """The outputs of `forward` that it reads."""
     stage = "postprocess"
     """Its name in traces and timings."""
     labels: tuple[str, ...] | None = None
-    """The classes of its output `scores`."""
+    """The classes of its output `scores`, if every request has the same."""
+    needs_context = True
+    """If not, any one run of the graph can be judged in the task's terms."""
 
     @abstractmethod
-    def __call__(self, output: Array, options: Options) -> Values: ...
+    def __call__(self, results: Sequence[Values], context: Any, options: Options) -> Values: ...
 
 
 @dataclass(frozen=True)
 class TaskDefinition:
-    """Each function gets the model's config and its method `forward`, and raises LoadError to refuse the model."""
+    """Its functions raise LoadError to refuse a model. The MethodSpec is that of the graph's `forward`."""
 
     method: str
-    recognise: Callable[[TaskConfig, MethodSpec], str | None]
+    recognise: Callable[[TaskConfig], str | None]
     """The name of the file which shows that a model has this task, or None."""
     preprocessor: Callable[[TaskConfig, MethodSpec], Preprocessor]
     postprocessor: Callable[[TaskConfig, MethodSpec], Postprocessor]
+    check: Callable[[TaskConfig], object] = id
+    """Refuses what it can with no graph, so before the weights are downloaded."""
 
 
 @dataclass(frozen=True)
@@ -69,21 +86,15 @@ class Task:
     method: MethodSpec
     front: Preprocessor
     forward: MethodSpec
-    output: str
-    """The one output of `forward` that it reads."""
     back: Postprocessor
     decided: Mapping[str, dict[str, Any]]
     """Each setting's value, and the file that it came from."""
-
-    def finish(self, values: Values, options: Options) -> Values:
-        return self.back(values[self.output], options)
-
-    def model_inputs(self, row: Values, options: Options) -> Values:
-        prepared = self.front(row, options)
-        return {spec.name: prepared[spec.name] for spec in self.forward.required_inputs}
+    labels: tuple[str, ...]
+    """The model's own classes."""
 
     def run_row(self, run: Callable[[Values], Values], row: Values, options: Options) -> Values:
-        return self.finish(run(self.model_inputs(row, options)), options)
+        prepared = self.front(row, options)
+        return self.back([*map(run, prepared.runs)], prepared.context, options)
 
 
 def image_processor(config: TaskConfig, forward: MethodSpec) -> Preprocessor:

@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.sources.pretrained import TOKENIZER_CONFIG, was_exported
@@ -26,8 +26,7 @@ class OpenedTokenizer(NamedTuple):
 def open_tokenizer(config: TaskConfig) -> OpenedTokenizer:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would be outside the CPU budget
     options = config.file(TOKENIZER_CONFIG)
-    stated = options.get("tokenizer_class") or config.model.get("tokenizer_class")
-    known = CLASSES.get(name := class_name(stated, str(config.model.get("model_type"))))
+    known = CLASSES.get(name := _class_name(config))
     tokenizer = saved = _read(config, known is not None and known.algorithm == "WordPiece")
     side = options.get("truncation_side") or (saved.truncation or {}).get("direction", "right")
     named, extra = _special_tokens(config, known.special_tokens if known else {})
@@ -42,6 +41,9 @@ def open_tokenizer(config: TaskConfig) -> OpenedTokenizer:
         tokenizer.add_tokens([AddedToken(str(token), special=True) for token in (*named.values(), *extra)])
     if known and known.template and not (name == "Albert" and saved.post_processor):
         set_template(tokenizer, known.template, named)
+    if name == "Roberta" and options.get("trim_offsets", True):  # a token's span leaves out the space before it
+        trim = processors.ByteLevel(add_prefix_space=bool(options.get("add_prefix_space")), trim_offsets=True)
+        tokenizer.post_processor = processors.Sequence([trim, tokenizer.post_processor])
     # The file carries whatever its last user had set.
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -52,6 +54,18 @@ def open_tokenizer(config: TaskConfig) -> OpenedTokenizer:
     if "model_input_names" in options:
         return OpenedTokenizer(tokenizer, side, "token_type_ids" in options["model_input_names"])
     return OpenedTokenizer(tokenizer, side, known.gives_types if known else name != GENERIC)
+
+
+def special_tokens_by_role(config: TaskConfig) -> dict[str, str]:
+    """Such as `eos_token`."""
+    known = CLASSES.get(_class_name(config))
+    named, _ = _special_tokens(config, known.special_tokens if known else {})
+    return {role: str(token) for role, token in named.items()}
+
+
+def _class_name(config: TaskConfig) -> str:
+    stated = config.file(TOKENIZER_CONFIG).get("tokenizer_class") or config.model.get("tokenizer_class")
+    return class_name(stated, str(config.model.get("model_type")))
 
 
 def _read(config: TaskConfig, is_wordpiece: bool) -> Any:

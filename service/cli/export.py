@@ -16,6 +16,7 @@ def export(
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write. It must be new, or empty.")],
 ) -> None:
     """Write a folder with an ONNX graph, which serves with no torch."""
+    from modelpool.runtime.library.export import check_before_export
     from modelpool.runtime.library.export import export as export_into
     from modelpool.runtime.sources.source import safetensors_folder
 
@@ -24,7 +25,7 @@ def export(
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise LoadError(f"{out} is already there; name a new folder")
-        folder = safetensors_folder(source)
+        folder = safetensors_folder(source, check_before_export)
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         # Hidden until it is whole, since a server may be watching its parent.
         with tempfile.TemporaryDirectory(prefix=".", dir=out.absolute().parent) as hidden:

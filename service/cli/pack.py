@@ -10,6 +10,7 @@ import typer
 
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines.contract import Environment, LoadOptions
+from modelpool.runtime.library.export import check_before_export
 from modelpool.runtime.sources.layout import StoredVersion, find_models
 from modelpool.runtime.sources.source import resolve
 from modelpool.service.cli.flags import given
@@ -61,7 +62,11 @@ def _install(sources: list[str], **flags: object) -> tuple[list[tuple[StoredVers
     logging.basicConfig(format="%(message)s")
     (logger := logging.getLogger("modelpool")).setLevel(logging.INFO)
     settings = read_settings(**given(flags))
-    models = [model for text in sources for model in find_models(resolve(text, settings.cache_dir.expanduser()))]
+    models = [
+        model
+        for text in sources
+        for model in find_models(resolve(text, settings.cache_dir.expanduser(), check_before_export))
+    ]
     for model in (model for model in models if model.warning):
         logger.warning("%s", printable(model.warning or ""))
     names = Counter(model.name for model in models if model.versions)

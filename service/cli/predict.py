@@ -13,6 +13,7 @@ from modelpool.service.cli.releases import DEFAULT_URL, Name, Url
 
 _MEDIA_TYPES = {".npy": "application/x-npy", ".npz": "application/x-npz", ".jpg": "image/jpeg"}
 _MEDIA_TYPES |= {f".{kind}": f"image/{kind}" for kind in ("jpeg", "png", "webp")}
+_MEDIA_TYPES |= {f".{kind}": "audio/*" for kind in ("wav", "flac", "mp3", "ogg", "opus", "webm", "m4a")}
 _PART_TIMEOUT = 600
 
 
@@ -24,7 +25,7 @@ def predict(
             metavar="FILE",
             exists=True,
             dir_okay=False,
-            help="A JSON body, a .npy, a .npz, a table or rows of JSON, an image, a .txt or a payload log.",
+            help="A JSON body, a .npy, a .npz, a table or rows of JSON, an image, audio, a .txt or a payload log.",
         ),
     ],
     url: Url = DEFAULT_URL,

@@ -86,7 +86,7 @@ class Client:
     ) -> Any:
         """`inputs` is values by name, or the one value of a model with one input. `None` is the default model.
 
-        A value is an array, texts, or images: each as a file's bytes or its Path. The result is a Prediction.
+        A value is an array, texts, or images and audio as a file's bytes or Path. The result is a Prediction.
         A pandas or polars DataFrame gives a DataFrame instead, with its index and the columns named in `keep`.
         """
         keep = [keep] if isinstance(keep, str) else keep

@@ -15,6 +15,7 @@ router = APIRouter(tags=["Inference"])
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 _ARRAYS = {"application/x-npy": BINARY, "application/x-npz": BINARY} | {kind.decode(): BINARY for kind in FILE_TYPES}
 _IMAGES = {f"image/{kind}": BINARY for kind in ("jpeg", "png", "webp")}
+_AUDIO = {f"audio/{kind}": BINARY for kind in ("wav", "flac", "mpeg", "ogg")}
 
 
 def _native(
@@ -37,7 +38,7 @@ def _foreign(body: dict[str, Any]) -> None: ...
 for path, dialect, summary in ROUTES:
     names = re.findall(r"\{(\w+)\}", path)
     in_path = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
-    bodies = {"requestBody": {"content": _ARRAYS | _IMAGES}} if issubclass(dialect, NativeCall) else {}
+    bodies = {"requestBody": {"content": _ARRAYS | _IMAGES | _AUDIO}} if issubclass(dialect, NativeCall) else {}
     described: dict[str, Any] = {"endpoint": _foreign}
     if dialect.word_error is not Call.word_error:
         described["responses"] = {status: {"model": dict[str, Any]} for status in ("4XX", "5XX")}

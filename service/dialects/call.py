@@ -42,8 +42,8 @@ class Call(ABC):
     trace: bool | None = None
     keep: list[str] | None = None
     decimal: str | None = None
-    task: str | None = None
-    """What the route asks of a model, if it is for one task."""
+    tasks: tuple[str, ...] = ()
+    """The route needs a model with one of these, if it names any."""
     options: Mapping[str, Any] = {}
     """For the task, such as `truncate`."""
     notes: Mapping[str, Any] = {}

@@ -1,19 +1,20 @@
-"""text-embeddings-inference's `/embed` and `/rerank`, and the one route that `InferenceClient` posts every task to."""
+"""The one route that `InferenceClient` posts every task to. The model's task decides how a request is read."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, unknown
 from modelpool.runtime.core.servable import ServableHandle
-from modelpool.runtime.core.specs import MethodSpec, Values
-from modelpool.service.dialects.call import Reply
-from modelpool.service.dialects.native import is_image
+from modelpool.runtime.core.specs import Values
+from modelpool.service.dialects.native import is_media
 from modelpool.service.dialects.tasks import (
     ANYTHING,
     COUNT,
     FLAG,
-    LIST,
+    NUMBER,
+    OBJECT,
     TEXT,
+    TEXTS,
     Check,
     TaskCall,
     best_first,
@@ -21,58 +22,31 @@ from modelpool.service.dialects.tasks import (
     one_of,
     refuse_token_ids,
 )
+from modelpool.service.dialects.tei import CUTTING, EMBEDDING
 
-_CUTTING = {"truncate": FLAG, "truncation_direction": one_of("left", "right")}
-_EMBEDDING = {"normalize": FLAG, "prompt_name": TEXT, "dimensions": COUNT, **_CUTTING}
-_LABELLING = {"top_k": COUNT, "function_to_apply": one_of("sigmoid", "softmax", "none")}
-_OBJECT: Check = (lambda value: type(value) is dict, "an object")
-_ERROR_TYPES = {400: "validation", 413: "validation", 429: "overloaded", 503: "unhealthy"}
+_LABELLING = {"top_k": COUNT, "function_to_apply": one_of("sigmoid", "softmax", "none"), **CUTTING}
+_STRIDE: Check = (lambda value: type(value) is int and value >= 0, "a whole number")
+_PARAMETERS: dict[str, Mapping[str, Check]] = {
+    "token-classification": {"aggregation_strategy": one_of("simple"), "ignore_labels": TEXTS, "stride": _STRIDE},
+    "question-answering": {"doc_stride": _STRIDE, "max_answer_len": COUNT, "top_k": (lambda value: value == 1, "1")},
+    "zero-shot-classification": {
+        "candidate_labels": TEXTS,
+        "multi_label": FLAG,
+        "hypothesis_template": TEXT,
+        **_LABELLING,
+    },
+    "object-detection": {"threshold": NUMBER},
+    "speech-to-text": {"return_timestamps": (lambda value: value is False, "false")},
+    **dict.fromkeys(("embeddings", "image-embeddings", "multimodal-embeddings"), EMBEDDING),
+}
+_OPTIONS = ("normalize", "ignore_labels", "stride", "doc_stride", "max_answer_len", *CUTTING)
+_INPUTS = {"candidate_labels": "labels", "hypothesis_template": "template"}
+_INPUTS |= {name: name for name in ("multi_label", "threshold", "prompt_name")}
 _LABELS_OF_AN_IMAGE = 5
 
 
-class _TeiCall(TaskCall):
-    @staticmethod
-    def word_error(status: int, code: str, message: str) -> tuple[int, Any]:
-        body = {"error": message, "error_type": _ERROR_TYPES.get(status, "backend"), "code": code}
-        return 422 if status == 400 else status, body
-
-
-class EmbedCall(_TeiCall):
-    task: str | None = "embeddings"
-    FIELDS = _EMBEDDING | {"inputs": ANYTHING}
-    REQUIRED = ("inputs",)
-
-    def inputs(self) -> Mapping[str, Any]:
-        self.fields.setdefault("normalize", True)
-        self.pass_on(*_EMBEDDING)
-        return {"text": refuse_token_ids(self.fields.pop("inputs"))}
-
-    def reply(self, model: ServableHandle, outputs: Values) -> Any:
-        return outputs["embedding"]
-
-
-class RerankCall(_TeiCall):
-    task: str | None = "rerank"
-    FIELDS = _CUTTING | {"query": TEXT, "texts": LIST, "raw_scores": FLAG, "return_text": FLAG}
-    REQUIRED = ("query", "texts")
-
-    def inputs(self) -> Mapping[str, Any]:
-        self.pass_on(*_CUTTING)
-        self.options = {**self.options, "activation": "none" if self.fields.get("raw_scores") else "sigmoid"}
-        return {"query": self.fields["query"], "text": self.fields["texts"]}
-
-    def reply(self, model: ServableHandle, outputs: Values) -> Any:
-        scores, texts, with_text = outputs["score"], self.fields["texts"], self.fields.get("return_text")
-        return [
-            {"index": index, "score": scores[index]} | ({"text": texts[index]} if with_text else {})
-            for index in best_first(scores)
-        ]
-
-
 class InferenceClientCall(TaskCall):
-    """The request names no task, so the model's decides how it is read."""
-
-    FIELDS = _EMBEDDING | {"inputs": ANYTHING, "parameters": _OBJECT, "options": ANYTHING}
+    FIELDS = EMBEDDING | {"inputs": ANYTHING, "parameters": OBJECT, "options": ANYTHING}
     REQUIRED = ("inputs",)
 
     def read_options(self) -> None:
@@ -80,40 +54,59 @@ class InferenceClientCall(TaskCall):
         try:
             super().read_options()
         except (InvalidInputError, TooLargeError):
-            if not is_image(body):
+            if not is_media(body):
                 raise
             self.fields, self.is_raw = {"inputs": body}, True
 
-    def read_inputs(self, method: MethodSpec) -> Values:
-        self._method = method
-        return super().read_inputs(method)
-
-    def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
-        self._method = method  # a canary's labels may not be the default's
-        return super().write_reply(model, method, outputs, trace_id)
-
     def inputs(self) -> Mapping[str, Any]:
-        if self.task == "rerank":
+        task, method = str(self._info.task), self._info.task_method
+        if task == "rerank":
             raise InvalidInputError("a reranker answers at /rerank, /v2/rerank and /predict")
-        known = (_EMBEDDING if self._method.name == "embed" else _LABELLING) | _CUTTING
-        given = {name: self.fields.pop(name) for name in _EMBEDDING if name in self.fields}
+        known = _PARAMETERS.get(task, _LABELLING)
+        given = {name: self.fields.pop(name) for name in EMBEDDING if name in self.fields}
         given |= self.fields.pop("parameters", {})
         if strange := [name for name, value in given.items() if name not in known and value is not None]:
             raise InvalidInputError(unknown("parameter", strange[0], known))
         self.fields |= checked(given, known)
-        self.pass_on(*_EMBEDDING)
+        self.pass_on(*_OPTIONS)
         if activation := self.fields.get("function_to_apply"):
             self.options = {**self.options, "activation": activation.lower()}
         inputs = refuse_token_ids(self.fields.pop("inputs"))
         if type(inputs) is dict and "source_sentence" in inputs:
             raise InvalidInputError("sentence similarity is not supported; embed the texts, and compare the vectors")
-        self._is_one_image = self.task == "image-classification" and type(inputs) is not list
-        return inputs if type(inputs) is dict else {self._method.only_input().name: inputs}
+        if type(inputs) is not dict:
+            assert method is not None
+            is_either = task == "multimodal-embeddings"
+            inputs = {("image" if self.is_raw else "text") if is_either else method.only_input().name: inputs}
+        self._is_one = not any(type(value) is list for value in inputs.values())
+        return inputs | {own: self.fields[name] for name, own in _INPUTS.items() if name in self.fields}
 
     def reply(self, model: ServableHandle, outputs: Values) -> Any:
-        if "embedding" in outputs:
-            return outputs["embedding"]
-        labels = self._method.output("scores").classes or ()
-        most = self.fields.get("top_k", _LABELS_OF_AN_IMAGE if self.task == "image-classification" else None)
-        rows = [[{"label": labels[at], "score": row[at]} for at in best_first(row, most)] for row in outputs["scores"]]
-        return rows[0] if self._is_one_image else rows
+        match self._info.task:
+            case "token-classification":
+                rows: list[Any] = [[_entity(**one) for one in row] for row in outputs["entities"]]
+            case "object-detection":
+                rows = [[one | {"box": _corners(one["box"])} for one in row] for row in outputs["objects"]]
+            case "question-answering" | "speech-to-text":
+                rows = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+            case _ if "embedding" in outputs:
+                return self.vectors(outputs, self.fields.get("dimensions"), self.fields.get("normalize"))
+            case task:
+                rows = self._ranked(self.fields.get("candidate_labels") or model.info.labels, outputs["scores"])
+                if task != "image-classification" and "candidate_labels" not in self.fields:
+                    return rows  # the client reads a text's labels only from a nested list
+        return rows[0] if self._is_one else rows
+
+    def _ranked(self, labels: Any, scores: Any) -> list[Any]:
+        if scores.shape[1] != len(labels) and len(scores):
+            raise InvalidInputError(f"the model gives {scores.shape[1]} scores for {len(labels)} labels")
+        most = self.fields.get("top_k", _LABELS_OF_AN_IMAGE if self._info.task == "image-classification" else None)
+        return [[{"label": labels[at], "score": row[at]} for at in best_first(row, most)] for row in scores]
+
+
+def _entity(label: str = "", text: str = "", **rest: Any) -> dict[str, Any]:
+    return {"entity_group": label, "word": text, **rest}
+
+
+def _corners(box: list[float]) -> dict[str, int]:
+    return dict(zip(("xmin", "ymin", "xmax", "ymax"), map(int, box), strict=True))

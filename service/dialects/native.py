@@ -1,4 +1,4 @@
-"""modelpool's own dialect: JSON, .npy, .npz, a table or an image in, and any but an image out."""
+"""modelpool's own dialect: JSON, .npy, .npz, a table, an image or audio in, and any but the last two out."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from urllib.parse import quote as percent_encode
 from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quote
 from modelpool.runtime.core.npy import names_in_npz, read_npy, read_npz, unpacked_size, write_npy, write_npz
 from modelpool.runtime.core.servable import ServableHandle
-from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.values import conform_all
 from modelpool.service.dialects.call import JSON_TYPE, Call, Headers, Reply, Target
 from modelpool.service.dialects.merging import parse_rows
@@ -35,11 +35,12 @@ _FRAMES = ("dataframe_split", "dataframe_records")
 _MUCH_CSV = 32 * 1024
 
 
-def is_image(body: bytes) -> bool:
+def is_media(body: bytes) -> bool:
     """For a body that is not JSON after all, since curl and InferenceClient may name no type, or a wrong one."""
     from modelpool.runtime.core.pictures import is_picture
+    from modelpool.runtime.core.sounds import is_sound
 
-    return is_picture(body)
+    return is_sound(body) or is_picture(body)
 
 
 class NativeCall(Call):
@@ -51,6 +52,8 @@ class NativeCall(Call):
     _reply_type: bytes | None = None
     """Of a table, if one is sent and if one is asked for."""
     _frame: tuple[str, Any] | None = None
+    _in_the_query: Mapping[str, str] = {}
+    """The other inputs, beside an image or a recording that is the body."""
     _kept: Mapping[str, Any] = {}
     _skips_unknown_columns = False
     _header_is_optional = False
@@ -62,10 +65,10 @@ class NativeCall(Call):
     def __init__(self, target: Target, query: bytes, headers: dict[bytes, bytes], body: bytes) -> None:
         self.model, self.version = target
         self.size, self._body, self._media_type = len(body), body, headers.get(b"content-type", b"").lower()
-        self._is_image = self._media_type.startswith(b"image/")
-        self.is_raw = self._is_image or self._media_type.startswith(NPY)
+        self._is_media = self._media_type.startswith((b"image/", b"audio/"))
+        self.is_raw = self._is_media or self._media_type.startswith(NPY)
         if query:
-            set_from_query(self, query)
+            self._in_the_query = set_from_query(self, query, skip_unknown=self._is_media)
         if self._media_type and self._media_type != JSON_TYPE[1]:
             self._file_type = file_type_in(self._media_type)
         if (accept := headers.get(b"accept", _ANY).lower()) != _ANY:
@@ -82,9 +85,9 @@ class NativeCall(Call):
         try:
             self._document = document = JsonDocument(self._merged or self._body, self._null_is_nan)
         except (InvalidInputError, TooLargeError):
-            if not is_image(self._body):
+            if not is_media(self._body):
                 raise
-            self._is_image = self.is_raw = True
+            self._is_media = self.is_raw = True
             return
         self._body, fields = b"", document.fields(document.root, "the body")
         self._inputs, self._instances = fields.pop("inputs", None), fields.pop("instances", None)
@@ -117,10 +120,12 @@ class NativeCall(Call):
 
     def read_inputs(self, method: MethodSpec) -> Values:
         body, self._body = self._body, b""
-        if self._is_image:
-            if (spec := method.only_input()).dtype != "bytes":
-                raise spec.invalid(f"expected {spec.dtype} values, got an image")
-            return conform_all(method, {spec.name: body})
+        if self._is_media:
+            files = [spec for spec in method.inputs if spec.dtype == "bytes"]
+            if (spec := files[0] if len(files) == 1 else method.only_input()).dtype != "bytes":
+                raise spec.invalid(f"expected {spec.dtype} values, got an image or a recording")
+            others = {name: _from_text(method.input(name), text) for name, text in self._in_the_query.items()}
+            return conform_all(method, others | {spec.name: body})
         if self._file_type:
             if self._header_is_optional and self._file_type == CSV:
                 method = with_numbered_columns(method)
@@ -195,6 +200,10 @@ class NativeCall(Call):
         arrays = {name: method.output(name).as_tensor(value) for name, value in outputs.items()}
         kind, body = (NPZ, write_npz(arrays)) if NPZ in self._accept else (NPY, write_npy(*arrays.values()))
         return [(b"content-type", kind), *_names_of(model)], body
+
+
+def _from_text(spec: TensorSpec, text: str) -> Any:
+    return text if spec.dtype == "string" else plain(JsonDocument(text.encode()).root)
 
 
 def _names_of(model: ServableHandle) -> Headers:

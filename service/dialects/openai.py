@@ -7,14 +7,14 @@ from typing import Any
 from modelpool.runtime.core.errors import InvalidInputError
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import Values
-from modelpool.service.dialects.tasks import ANYTHING, COUNT, FLAG, TaskCall, one_of, refuse_token_ids
+from modelpool.service.dialects.tasks import ANYTHING, COUNT, EMBEDDERS, FLAG, TaskCall, one_of, refuse_token_ids
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _FIELDS = {"input": ANYTHING, "encoding_format": one_of("float", "base64"), "dimensions": COUNT, "user": ANYTHING}
 
 
 class OpenAICall(TaskCall):
-    task: str | None = "embeddings"
+    tasks = EMBEDDERS
     FIELDS = _FIELDS | {"truncate": FLAG}
     REQUIRED = ("input",)
 
@@ -24,8 +24,7 @@ class OpenAICall(TaskCall):
         return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
     def inputs(self) -> Mapping[str, Any]:
-        self.pass_on("dimensions", "truncate")
-        self.options = {**self.options, "normalize": True}  # its clients take a dot product to be a cosine
+        self.pass_on("truncate")
         if (texts := self.fields.pop("input")) == []:
             raise InvalidInputError('"input" is an empty list; send at least one text')
         return {"text": refuse_token_ids(texts)}
@@ -34,7 +33,8 @@ class OpenAICall(TaskCall):
         return bool(self.fields.get("encoding_format", "").lower() == "base64")
 
     def reply(self, model: ServableHandle, outputs: Values) -> Any:
-        vectors = outputs["embedding"]
+        # Its clients take a dot product to be a cosine.
+        vectors: Any = self.vectors(outputs, self.fields.get("dimensions"), normalize=True)
         if self.is_binary("embedding"):
             vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
         data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(vectors)]

@@ -58,11 +58,14 @@ def set_option(call: Call, name: str, given: Any) -> None:
     setattr(call, name, value)
 
 
-def set_from_query(call: Call, query: bytes, skip_unknown: bool = False) -> None:
+def set_from_query(call: Call, query: bytes, skip_unknown: bool = False) -> dict[str, str]:
+    """Returns the parameters that it has skipped."""
     lists: dict[str, list[str]] = {}
+    skipped = {}
     for name, text in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
         if name not in _OPTIONS:
             if skip_unknown:
+                skipped[name] = text
                 continue
             raise InvalidInputError(unknown("query parameter", name, _OPTIONS))
         if _OPTIONS[name][0] is _names:
@@ -71,6 +74,7 @@ def set_from_query(call: Call, query: bytes, skip_unknown: bool = False) -> None
             set_option(call, name, _typed(name, text))
     for name, names in lists.items():
         set_option(call, name, names)
+    return skipped
 
 
 def _typed(name: str, text: str) -> Any:

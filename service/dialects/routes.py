@@ -5,11 +5,12 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from modelpool.service.dialects.call import Call, Target
-from modelpool.service.dialects.cohere import CohereV1Call, CohereV2Call
-from modelpool.service.dialects.hugging_face import EmbedCall, InferenceClientCall, RerankCall
+from modelpool.service.dialects.cohere import CohereEmbedCall, CohereV1Call, CohereV2Call
+from modelpool.service.dialects.hugging_face import InferenceClientCall
 from modelpool.service.dialects.mlflow import InvocationsCall
 from modelpool.service.dialects.native import NativeCall
 from modelpool.service.dialects.openai import OpenAICall
+from modelpool.service.dialects.tei import EmbedCall, RerankCall, SparseEmbedCall
 from modelpool.service.dialects.v1 import V1Call
 from modelpool.service.dialects.v2 import V2Call
 
@@ -33,6 +34,10 @@ ROUTES = [
     Route("/v1/embeddings", OpenAICall, "Embed texts, as OpenAI does."),
     Route("/v1/rerank", CohereV1Call, "Rank documents for a query, as Cohere and Jina do."),
     Route("/v2/rerank", CohereV2Call, "Rank documents for a query, as Cohere does."),
+    Route("/v2/embed", CohereEmbedCall, "Embed texts or images, as Cohere does."),
+    Route(
+        "/embed_sparse", SparseEmbedCall, "Give each vector's values that are not 0, as text-embeddings-inference does."
+    ),
     Route("/embed", EmbedCall, "Embed texts, as text-embeddings-inference does."),
     Route("/rerank", RerankCall, "Rank texts for a query, as text-embeddings-inference does."),
     Route("/models/{name}", InferenceClientCall, "Run a model's task, for huggingface_hub's InferenceClient."),

@@ -1,4 +1,4 @@
-"""What the dialects of other embedding and reranking servers share. Each asks for one task."""
+"""What the dialects of other servers' task routes share."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from modelpool.runtime.core.accuracy import unit
 from modelpool.runtime.core.errors import InvalidInputError, quote
 from modelpool.runtime.core.servable import ServableHandle
-from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.specs import Array, MethodSpec, Values
 from modelpool.runtime.core.values import conform_all
 from modelpool.service.dialects.call import JSON_TYPE, Call, Reply, Target
 from modelpool.service.dialects.options import set_from_query, set_option
@@ -23,6 +24,11 @@ TEXT: Check = (lambda value: type(value) is str, "a string")
 FLAG: Check = (lambda value: type(value) is bool, "true or false")
 COUNT: Check = (lambda value: type(value) is int and value > 0, "a whole number above 0")
 LIST: Check = (lambda value: type(value) is list, "a list")
+NUMBER: Check = (lambda value: type(value) in (int, float), "a number")
+TEXTS: Check = (lambda value: type(value) is list and all(type(one) is str for one in value), "a list of strings")
+OBJECT: Check = (lambda value: type(value) is dict, "an object")
+EMBEDDERS = ("embeddings", "multimodal-embeddings")
+_FOR_THE_OUTPUTS = ("activation", "normalize")
 
 
 def one_of(*words: str) -> Check:
@@ -59,15 +65,19 @@ class TaskCall(Call):
 
     def choose(self, model: ServableHandle) -> MethodSpec:
         info = model.info
-        if info.task_method is None or self.task not in (None, info.task):
+        if info.task_method is None or (self.tasks and info.task not in self.tasks):
             has = f"its task is {quote(info.task)}" if info.task else info.task_refusal or "it has no task"
-            wanted = f"the task {quote(self.task)}" if self.task else "a text or image task"
+            has = "its handler doesn't keep a task's inputs and outputs" if info.handler and not info.task else has
+            wanted = f"the task {quote(self.tasks[0])}" if self.tasks else "a task"
             raise InvalidInputError(f"this route needs {wanted}, and model {quote(model.name)} lacks it: {has}")
-        self.task, self.outputs = info.task, None
+        self._info, self.outputs = info, None
         return info.task_method
 
     def read_inputs(self, method: MethodSpec) -> Values:
-        return conform_all(method, self.inputs())
+        inputs = conform_all(method, {name: value for name, value in self.inputs().items() if value is not None})
+        if "after" in self._info.handler:  # it gets what it would at /predict
+            self.options = {name: value for name, value in self.options.items() if name not in _FOR_THE_OUTPUTS}
+        return inputs
 
     @abstractmethod
     def inputs(self) -> Mapping[str, Any]:
@@ -88,6 +98,14 @@ class TaskCall(Call):
         if "truncation_direction" in given:
             given["truncation_direction"] = given["truncation_direction"].lower()
         self.options = {**self.options, **given}
+
+    def vectors(self, outputs: Values, dimensions: int | None, normalize: bool | None) -> Array:
+        """A vector that is cut is normalised again, unless the caller says not to."""
+        vectors = np.asarray(outputs["embedding"], np.float32)
+        if dimensions and dimensions > vectors.shape[1]:
+            raise InvalidInputError(f"{dimensions} dimensions are asked for, but the model gives {vectors.shape[1]}")
+        vectors = vectors[:, :dimensions]
+        return unit(vectors) if (dimensions if normalize is None else normalize) else vectors
 
     def tokens(self) -> int:
         return int(np.sum(self.notes.get("tokens", 0)))

@@ -63,7 +63,7 @@ class Inference(Job):
 
     def _find(self, _: object = None) -> None:
         call, record = self._call, self._record
-        self._model = model = self._service.repository.model(call.model, call.task)
+        self._model = model = self._service.repository.model(call.model, call.tasks)
         record.model = model.name
         if call.size > SMALL or call.is_packed:
             self._service.byte_budget.check_body(call.size, "unpacks to")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from modelpool.runtime.batching.scheduler import Scheduler
 from modelpool.runtime.core.errors import NotReadyError, missing_extra
+from modelpool.runtime.library.export import check_before_export
 from modelpool.runtime.lifecycle.budget import MemoryBudget
 from modelpool.runtime.lifecycle.loader import Loader
 from modelpool.runtime.lifecycle.releasing import Releases
@@ -51,7 +52,7 @@ class Service:
         self.scheduler = Scheduler(settings.cpus or cpu_budget(), max_queue_bytes=settings.max_queue_bytes / 2)
         loader = Loader(self.scheduler, load_options(settings))
         resolved = [
-            resolve(source, settings.cache_dir.expanduser())
+            resolve(source, settings.cache_dir.expanduser(), check_before_export)
             for source in sources or [settings.default_source or str(DEMO)]
         ]
         budget = MemoryBudget(settings.memory_budget)

@@ -1,6 +1,7 @@
 """Texts and images as people really have them."""
 
 import io
+import wave
 
 import numpy as np
 from PIL import Image
@@ -45,3 +46,17 @@ def images():
         "transparent": saved(transparent, "PNG"),
         "webp": saved(photo(), "WEBP"),
     }
+
+
+def recording(seconds, rate=16000, channels=1):
+    """Notes that change ten times a second, as int16 samples of [count, channels]."""
+    count = int(seconds * rate)
+    pitches = np.random.default_rng(0).uniform(100, 1500, (int(10 * seconds) + 1, channels))
+    return (9000 * np.sin(np.cumsum(2 * np.pi * pitches[np.arange(count) * 10 // rate] / rate, 0))).astype("<i2")
+
+
+def as_wav(samples, rate=16000):
+    with wave.open(stream := io.BytesIO(), "wb") as file:
+        file.setparams((samples.shape[1], 2, rate, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    return stream.getvalue()

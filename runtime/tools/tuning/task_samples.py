@@ -10,25 +10,29 @@ from modelpool.runtime.tasks.task import Task
 
 MOST_SAMPLES = 256
 Item = TypeVar("Item")
+_TEXTS = ("query", "question", "text", "text_pair", "context")
 _IMAGES = (".jpg", ".jpeg", ".png", ".webp")
 
 
 def read_samples(path: Path, task: Task) -> list[Values]:
     """A folder's images, or a file's lines, in which a tab separates the two texts of a pair."""
-    takes_images = "image" in task.method.inputs_by_name
+    names = [name for name in task.method.inputs_by_name if name in _TEXTS]
+    if "audio" in task.method.inputs_by_name:
+        raise LoadError(f"the samples for {task.name} must be the graph's own inputs, in an .npz")
+    takes_images = "image" in task.method.inputs_by_name and (path.is_dir() or not names)
     if path.is_dir() != takes_images:
         wanted = "a folder of images" if takes_images else "a file with a text on each line"
         raise LoadError(f"the samples for {task.name} must be {wanted}")
     try:
-        rows = _images(path) if takes_images else _texts(path, list(task.method.inputs_by_name))
+        rows = _images(path) if takes_images else _texts(path, names)
     except UnicodeDecodeError as error:
         raise LoadError(f"{path.name}: not UTF-8 text; save it as UTF-8") from error
     except OSError as error:
         raise LoadError(f"{path.name}: {error.strerror}") from error
-    requests = []
+    requests: list[Values] = []
     for place, row in rows.items():
         try:
-            requests.append(task.model_inputs(conform_all(task.method, row), {}))
+            requests += task.front(conform_all(task.method, row), {}).runs[:1]
         except (InvalidInputError, TooLargeError) as error:
             raise LoadError(f"{path.name}, {place}: {error}") from error
     if not requests:

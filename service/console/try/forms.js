@@ -5,7 +5,8 @@ import { actions, h, note, show } from "../dom.js";
 import { filePicker } from "../fields.js";
 import { pretty } from "../json.js";
 import { bound } from "../state.js";
-import { labels, ranking, rowByRow, similarities, tensors } from "./outputs.js";
+import { rowByRow, tensors } from "./outputs.js";
+import { taskForms } from "./task-forms.js";
 
 const JSON_TYPE = "application/json";
 const TYPES = {
@@ -18,15 +19,14 @@ const TYPES = {
 };
 const typeOf = (file, otherwise) => TYPES[file.name.split(".").at(-1).toLowerCase()] ?? otherwise;
 
-/** The form that suits a method better than JSON does, with its title. */
-export function formFor({ inputs }, task) {
-  const required = inputs.filter(({ optional }) => !optional);
+/** The forms that suit a method better than JSON does, each with its title. */
+export function formsFor({ inputs }, task) {
   const isColumn = ({ kind, dtype, shape }) => kind === "tensor" && dtype !== "bytes" && String(shape) === "-1";
-  if (required.length === 1 && required[0].dtype === "bytes") return ["Photograph", photoForm];
-  if (task) return ["Text", textForm];
-  if (inputs.length === 1 && inputs[0].columns) return ["Table", tableForm];
+  const forTheTask = taskForms(inputs, task);
+  if (forTheTask.length) return forTheTask;
+  if (inputs.length === 1 && inputs[0].columns) return [["Table", tableForm]];
   const isTable = inputs.every(isColumn) && (inputs.length > 1 || inputs[0]?.nullable || inputs[0]?.dtype === "string");
-  return isTable ? ["Table", tableForm] : null;
+  return isTable ? [["Table", tableForm]] : [];
 }
 
 export function jsonForm({ held, example, target }) {
@@ -48,48 +48,6 @@ export function jsonForm({ held, example, target }) {
       present: tensors,
     }),
   };
-}
-
-function textForm({ held, task }) {
-  const isRanking = task === "rerank";
-  held.query ??= "Where did the cat sit?";
-  held.texts ??= "The cat sat on the mat.\nA kitten slept on a rug.\nStocks fell on Monday.";
-
-  function request() {
-    const text = held.texts.split("\n").filter((line) => line.trim());
-    if (!text.length) throw new Error("Type a text first.");
-    const present = { embeddings: similarities, rerank: ranking }[task] ?? labels;
-    const inputs = isRanking ? { query: [held.query], text } : { text };
-    return { text: pretty({ inputs }), type: JSON_TYPE, present: (outputs) => present(outputs, text) };
-  }
-
-  const field = (label, element, name) => h("label", { class: "stack" }, label, bound(element, held, name));
-  return {
-    elements: [
-      isRanking && field("Query", h("input"), "query"),
-      field("Texts, one on each line", h("textarea", { class: "prose" }), "texts"),
-    ],
-    request,
-  };
-}
-
-function photoForm({ held, target, task }) {
-  const preview = h("div");
-  const onchange = (file) => {
-    URL.revokeObjectURL(held.address);
-    held.address = file && URL.createObjectURL(file);
-    const image = file && h("img", { class: "photo", src: held.address, alt: "", onerror: () => show(preview) });
-    show(preview, image);
-  };
-
-  function request({ file } = held) {
-    if (!file) throw new Error("Choose a photograph first.");
-    const present = task === "image-classification" ? (outputs) => labels(outputs, [file.name]) : rowByRow;
-    return { file, type: "image/*", present };
-  }
-
-  const picker = filePicker("Choose a photograph", held, target, { accept: "image/*", onchange });
-  return { elements: [note("Drop a JPEG, PNG or WebP file here."), preview, picker], request };
 }
 
 function tableForm({ held, example, target, method: { inputs } }) {

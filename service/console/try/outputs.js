@@ -26,8 +26,8 @@ export async function readReply(reply, specs) {
   return { ...summary, outputs: summary.outputs.map(whole) };
 }
 
-const named = (outputs, wanted) => outputs.find(({ name }) => name === wanted);
-const firstOf = (shown, all, what) => shown < all && note(`The first ${shown} of ${all} ${what}.`);
+export const named = (outputs, wanted) => outputs.find(({ name }) => name === wanted);
+export const firstOf = (shown, all, what) => shown < all && note(`The first ${shown} of ${all} ${what}.`);
 
 /** Bars for one row, if its values are probabilities. For logits or labels, a bar's length would mean nothing. */
 function probabilities(row, spec) {
@@ -54,19 +54,19 @@ export function tensors(outputs) {
   );
 }
 
-export function labels(outputs, subjects) {
+export function labels(outputs, { text: subjects, labels: classes }) {
   const [label, scores] = [named(outputs, "label"), named(outputs, "scores")];
   const one = (text, row) =>
     h(
       "div",
       { class: "stack output" },
       h("h3", {}, text, " ", h("span", { class: "quiet" }, clipped(subjects[row], 200))),
-      probabilities(scores.rows?.[row], scores.spec) || h("pre", {}, JSON.stringify(scores.rows?.[row] ?? [])),
+      probabilities(scores.rows?.[row], { ...scores.spec, classes: classes ?? scores.spec.classes }) || h("pre", {}, JSON.stringify(scores.rows?.[row] ?? [])),
     );
   return [label.rows.map(one), firstOf(label.rows.length, subjects.length, "texts")];
 }
 
-export function ranking(outputs, texts) {
+export function ranking(outputs, { text: texts }) {
   const scored = named(outputs, "score").rows.map((score, row) => ({ score, text: texts[row] }));
   const columns = [
     { title: "Score", number: true, cell: ({ score }) => String(score) },
@@ -76,7 +76,7 @@ export function ranking(outputs, texts) {
   return [table(columns, scored), firstOf(scored.length, texts.length, "texts, ranked")];
 }
 
-export function similarities(outputs, texts) {
+export function similarities(outputs, { text: texts }) {
   const vectors = named(outputs, "embedding").rows.slice(0, MOST_COMPARED);
   const dot = (one, other) => one.reduce((total, value, at) => total + value * other[at], 0);
   const cell = (one, other) => {

@@ -3,7 +3,7 @@ import { action, actions, card, download, errorLine, h, note, show } from "../do
 import { bytes, clipped, duration } from "../format.js";
 import { parse } from "../json.js";
 import { draft, follow, once } from "../state.js";
-import { formFor, jsonForm } from "../try/forms.js";
+import { formsFor, jsonForm } from "../try/forms.js";
 import { readReply } from "../try/outputs.js";
 import { copyText, curl, python } from "../try/snippets.js";
 
@@ -33,7 +33,7 @@ export function tryIt({ meta, query, route, signal }) {
 }
 
 function requestCard(model, held, routeFor) {
-  const forms = [formFor(model.method, model.task), ["JSON", jsonForm]].filter(Boolean);
+  const forms = [...formsFor(model.method, model.task), ["JSON", jsonForm]];
   const [element, errors, snippet] = [card(), errorLine(), h("div", { class: "stack" })];
   let form = null;
 

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from langchain_openai import OpenAIEmbeddings
 
-from support.samples import images
+from support.samples import as_wav, images, recording
 
 MINILM, RERANKER = "all-MiniLM-L6-v2", "ms-marco-MiniLM-L6-v2"
 TEXTS, QUERY = ["Stocks fell.", "A cat sat on the mat.", "It rained."], "Where did the cat sit?"
@@ -64,3 +64,43 @@ def test_inference_client(hub, vectors):
     for count, labels in ((5, client.image_classification(image)), (2, client.image_classification(image, top_k=2))):
         assert (len(labels), labels[0].label) == (count, expected["label"][0])
         assert labels[0].score == pytest.approx(expected["score"][0])
+
+
+def test_cohere_embeds_with_the_models_prompts(hub):
+    client = cohere.ClientV2(api_key="-", base_url=hub.url)
+    for input_type, prompt in (("search_query", "query"), ("search_document", "passage"), ("clustering", None)):
+        expected = hub.outputs("chain", {"text": TEXTS} | ({"prompt_name": prompt} if prompt else {}))["embedding"]
+        reply = client.embed(model="chain", texts=TEXTS, input_type=input_type, embedding_types=["float"])
+        np.testing.assert_allclose(reply.embeddings.float_, expected, atol=1e-5)
+
+
+def test_sparse_vectors(hub):
+    (dense,) = hub.outputs("sparse", "a cat")["embedding"]
+    (sparse,) = hub.post("/embed_sparse", json={"model": "sparse", "inputs": "a cat"}).json()
+    assert {one["index"]: one["value"] for one in sparse} == {at: value for at, value in enumerate(dense) if value}
+
+
+def test_inference_client_on_the_other_tasks(hub):
+    def client(name):
+        return InferenceClient(f"{hub.url}/models/{name}")
+
+    (entities,) = hub.outputs("entities", QUERY)["entities"]
+    found = client("entities").token_classification(QUERY)
+    assert [(one.entity_group, one.word) for one in found] == [(one["label"], one["text"]) for one in entities] != []
+
+    expected = hub.outputs("answers", {"question": QUERY, "context": TEXTS[1]})
+    answer = client("answers").question_answering(QUERY, TEXTS[1])
+    assert ([answer.answer], [answer.end]) == (expected["answer"], expected["end"])
+
+    expected = hub.outputs("zero_shot", {"text": QUERY, "labels": ["rain", "cats"]})
+    best, _ = client("zero_shot").zero_shot_classification(QUERY, ["rain", "cats"])
+    assert ([best.label], [best.score]) == (expected["label"], pytest.approx(expected["score"]))
+
+    image = images()["jpeg"]
+    reply = hub.post("/models/detector/predict?threshold=0.01", content=image, headers={"content-type": "image/jpeg"})
+    (objects,), found = reply.json()["outputs"]["objects"], client("detector").object_detection(image, threshold=0.01)
+    assert [(one.label, one.box.ymax) for one in found] == [(one["label"], int(one["box"][3])) for one in objects] != []
+
+    sound = as_wav(recording(1))
+    reply = hub.post("/models/speech/predict", content=sound, headers={"content-type": "audio/wav"})
+    assert [client("speech").automatic_speech_recognition(sound).text] == reply.json()["outputs"]["text"] != [""]

@@ -17,7 +17,8 @@ from modelpool.runtime import InvalidInputError, LoadError, MethodSpec, TensorSp
 from modelpool.runtime.core.settings import TaskSettings
 from modelpool.runtime.library.export import export
 from modelpool.runtime.tasks.config import TaskConfig
-from modelpool.runtime.tasks.images import PROCESSORS, ImageProcessor
+from modelpool.runtime.tasks.image_configs import PROCESSORS
+from modelpool.runtime.tasks.images import ImageProcessor
 from support import tasks
 from support.samples import photo, saved
 
@@ -45,7 +46,7 @@ CHOICES = {
 def our_pixels(folder):
     forward = MethodSpec("forward", (TensorSpec("x", "float32", None),), ())
     processor = ImageProcessor(TaskConfig(folder, TaskSettings()), forward)
-    return [processor({"image": [content]}, {})["x"][0] for content in PICTURES]
+    return [processor({"image": [content]}, {}).runs[0]["x"][0] for content in PICTURES]
 
 
 def their_pixels(folder):
@@ -127,6 +128,8 @@ POOLED = {"modules.json": MODULES, "1_Pooling/config.json": {"embedding_dimensio
 PROMPTED = {"config_sentence_transformers.json": {"prompts": {"query": "Ask: "}, "default_prompt_name": "query"}}
 SAME = {
     "no template": {},
+    "a template": {"chat_template.jinja": TEMPLATE},
+    "a template in the config": {"tokenizer_config.json": {"chat_template": TEMPLATE}},
     "a template that the library leaves out": POOLED | PROMPTED | {"chat_template.jinja": TEMPLATE},
     "configs that the library leaves out": PROMPTED | {"sentence_bert_config.json": {"max_seq_length": 9}},
     "xlnet's config": POOLED | {"sentence_xlnet_config.json": {"max_seq_length": 9}},
@@ -142,27 +145,10 @@ def test_embeddings_are_the_librarys(exported, tmp_path, case):
     np.testing.assert_allclose(answer(folder, {"text": TEXTS}), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("files", "cause"),
-    [
-        ({"chat_template.jinja": TEMPLATE}, "chat template"),
-        ({"tokenizer_config.json": {"chat_template": TEMPLATE}}, "chat template"),
-        (POOLED | {"2_Normalize/config.json": {"module_input_name": "token_embeddings"}}, "module_input_name"),
-    ],
-)
-def test_what_changes_the_librarys_answer_is_refused(exported, tmp_path, files, cause):
-    folder = changed(exported, tmp_path / "with", files)
-    without = changed(exported, tmp_path / "without", POOLED if "modules.json" in files else {})
-    assert not np.allclose(*(SentenceTransformer(str(one)).encode(TEXTS) for one in (folder, without)), atol=1e-2)
-    with pytest.raises(InvalidInputError, match=cause):
-        answer(folder, {"text": TEXTS})
-
-
-def test_a_template_is_refused_as_sentence_transformers_saves_it(exported, tmp_path):
-    folder = changed(exported, tmp_path, {"chat_template.jinja": TEMPLATE})
-    SentenceTransformer(str(folder)).save(str(folder), create_model_card=False)
-    with pytest.raises(InvalidInputError, match="chat template"):
-        answer(folder, {"text": TEXTS})
+def test_a_graph_that_lacks_a_module_is_refused(exported, tmp_path):
+    files = POOLED | {"2_Normalize/config.json": {"module_input_name": "token_embeddings"}}
+    with pytest.raises(InvalidInputError, match="lacks the module Normalize"):
+        answer(changed(exported, tmp_path, files), {"text": TEXTS})
 
 
 def test_a_rerankers_template_outlasts_its_export(tmp_path):
@@ -171,9 +157,9 @@ def test_a_rerankers_template_outlasts_its_export(tmp_path):
     expected = CrossEncoder(str(folder)).predict(pairs, batch_size=1)
     np.testing.assert_allclose(answer(folder, inputs), expected, atol=1e-4)
     (folder / "source/chat_template.jinja").write_text(TEMPLATE)
-    assert not np.allclose(CrossEncoder(str(folder / "source")).predict(pairs, batch_size=1), expected, atol=1e-3)
-    with pytest.raises(InvalidInputError, match="chat template"):
-        answer(folder / "source", inputs)
+    templated = CrossEncoder(str(folder / "source")).predict(pairs, batch_size=1)
+    assert not np.allclose(templated, expected, atol=1e-3)
+    np.testing.assert_allclose(answer(folder / "source", inputs), templated, atol=1e-4)
 
 
 def test_an_export_makes_up_no_vocabulary(tmp_path):

@@ -18,15 +18,15 @@ from support import tasks
 
 class TokenCounter(Postprocessor):
     def __init__(self, config, forward):
-        self.output = find_output(forward, "last_hidden_state")
+        self.outputs = (find_output(forward, "last_hidden_state"),)
 
-    def __call__(self, output, options):
-        return {"count": np.array([output.shape[1]])}
+    def __call__(self, results, context, options):
+        return {"count": np.array([results[0]["last_hidden_state"].shape[1]])}
 
 
 TOY = TaskDefinition(
     method="count",
-    recognise=lambda config, forward: "config.json" if config.architecture.endswith("ForCounting") else None,
+    recognise=lambda config: "config.json" if config.architecture.endswith("ForCounting") else None,
     preprocessor=lambda config, forward: TextProcessor(config, forward, ("text",)),
     postprocessor=TokenCounter,
 )
@@ -65,7 +65,7 @@ def test_a_dropped_task_frees_its_tokenizer_with_no_garbage_collection(tmp_path,
     task = find(model(tmp_path))
     gc.disable()
     try:
-        holders = [weakref.ref(one) for one in (task.front, task.front._encode, task.front._encode_whole)]
+        holders = [weakref.ref(one) for one in (task.front, task.front._tokeniser, task.front._whole_ids)]
         del task
         assert [holder() for holder in holders] == [None] * 3
     finally:

@@ -1,0 +1,5 @@
+"""Exports models to ONNX with torch. Only a worker process imports this."""
+
+import os
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
