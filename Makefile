@@ -29,8 +29,8 @@ test-api: .venv/dev  ## Needs promtool, from Debian's prometheus
 test-engines: build/engines/installed
 	build/engines/bin/pytest tests/runtime/engines/graphs $(ARGS)
 
-test-tasks: build/engines/installed  ## Three hub models, or all nine with ARGS=--every-model
-	build/engines/bin/pytest tests/runtime/tasks $(ARGS)
+test-tasks: build/engines/installed build/timm  ## ARGS=--every-model adds the slow hub models
+	PYTHONPATH=$(CURDIR)/build/timm build/engines/bin/pytest tests/runtime/tasks $(ARGS)
 
 test-tables: build/engines/installed
 	build/engines/bin/pytest tests/runtime/engines/tabular $(ARGS)
@@ -87,7 +87,7 @@ bench-engines: build/engines/installed
 
 constraints:  ## Pin the newest releases of everything but torch, whose newer builds pull in gigabytes
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet --editable '$(EVERYTHING)' $(REFERENCES) torch==2.13.0
+	build/pins/bin/python -m pip install --quiet --editable '$(EVERYTHING)' $(REFERENCES) timm torch==2.13.0
 	build/pins/bin/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/python:
@@ -105,9 +105,13 @@ $(BIN)/python:
 # torch comes by pip, whose settings may lead to a build without CUDA's gigabytes. uv is far quicker for the rest.
 build/engines/installed: pyproject.toml constraints.txt | .venv/dev
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) torch torchvision
+	$(@D)/bin/python $(INSTALL) torch
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --constraint constraints.txt --editable '$(EVERYTHING)' $(REFERENCES)
 	touch $@
+
+# Apart, since transformers fails to import beside a torchvision that was built for another torch.
+build/timm: constraints.txt | .venv/dev
+	rm -rf $@ && $(BIN)/uv pip install --quiet --compile-bytecode --no-deps --target $@ --constraint $< timm torchvision
 
 build/clients/installed: tests/service/dialects/requirements.txt | .venv/dev
 	$(PYTHON) -m venv $(@D)

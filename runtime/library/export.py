@@ -63,7 +63,10 @@ def check_before_export(source: Path) -> None:
     if name.endswith(_GENERATIVE_SUFFIXES) and len(kinds) < 2:
         raise LoadError(f"{quote(name)} generates text, which is not supported")
     needed = ["torch", "transformers", "onnxscript", *["sentence_transformers"] * needs_whole_export(source)]
-    if not all(map(find_spec, needed + ["timm"] * ("pretrained_cfg" in config))):
+    is_timms = "pretrained_cfg" in config or (config.get("backbone") and config.get("use_timm_backbone", True))
+    if (is_timms or "timm" in str(config.get("backbone_config"))) and not find_spec("timm"):
+        raise LoadError(f"there is no ONNX graph, and exporting one {missing_extra('timm')}")
+    if not all(map(find_spec, needed)):
         raise LoadError(f"there is no ONNX graph, and exporting one {missing_extra('export')}")
     if refusal := foresee_refusal(source, TaskSettings()):
         if needs_whole_export(source):

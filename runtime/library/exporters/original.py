@@ -65,8 +65,12 @@ def save_tokenizer(tokenizer: Any, target: Path) -> None:
 
 def load_weights(kind: Any, source: Path) -> tuple[Any, bool]:
     """The model, and whether its pooler's weights are missing from the file, so that the pooler must not be used."""
+    config = kind.config_class.from_pretrained(source) if "TimmWrapper" in kind.__name__ else None
+    if config and config.model_args:  # timm saves this there too, and transformers would then pass it twice
+        config.model_args.pop("num_classes", None)
     model, report = kind.from_pretrained(
         source,
+        config=config,
         use_safetensors=True,
         dtype="float32",
         attn_implementation="eager",

@@ -39,6 +39,7 @@ def open_original(source: Path, target: Path) -> Original:
         load_weights(type(first.model), first_module(source))  # which refuses a file that lacks some
         save_tokenizer(first.tokenizer, target)
         longest, first.model.config.use_cache = model.max_seq_length, False
+    modules = [partial(_splade, one) if type(one).__name__ == "SpladePooling" else one for one in modules]
     leaves_out_prompt = not all(getattr(module, "include_prompt", True) for module in modules)
     samples, constants = [], {}
     for texts in sample_texts(min(longest, LONGEST_CHECKED)):
@@ -85,6 +86,13 @@ def _mean_of_vectors(bag: Any, features: dict[str, Any]) -> dict[str, Any]:
     mask = features[MASK][..., None].float()
     total = (torch.nn.functional.embedding(features[IDS], bag.weight) * mask).sum(1)
     return features | {SENTENCE_VECTOR: total / mask.sum(1).clamp(min=1)}
+
+
+def _splade(pooling: Any, features: dict[str, Any]) -> dict[str, Any]:
+    """The library loops over the tokens, which would fix their number."""
+    weights = (features["token_embeddings"] * features[MASK][..., None]).relu().log1p()
+    weights = weights.log1p() if pooling.activation_function == "log1p_relu" else weights
+    return features | {SENTENCE_VECTOR: weights.amax(1) if pooling.pooling_strategy == "max" else weights.sum(1)}
 
 
 def _pool(pooling: Any, features: dict[str, Any], mask: Any) -> Any:

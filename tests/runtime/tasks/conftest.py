@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from support import tiny_hub
+from modelpool.runtime.library.torchvision_import import import_torchvision
 from support.server import run_cli, serving
 
+import_torchvision()  # before transformers tries to
 os.environ.update(DO_NOT_TRACK="1", LANGSMITH_TRACING="false", TOKENIZERS_PARALLELISM="false")
 
 # A name with no slash is that of a function in tiny_hub.
@@ -14,7 +15,8 @@ USUAL = {
     "embeddings": ["sentence-transformers/all-MiniLM-L6-v2"],
     "prompted": ["chain", "static", "sparse", "chat_embedder"],
     "rerank": ["cross-encoder/ms-marco-MiniLM-L6-v2", "chat_reranker"],
-    "image_classifier": ["microsoft/resnet-50", "timm_classifier"],
+    "image_classifier": ["microsoft/resnet-50"],
+    "timm_model": ["timm_classifier"],
     "dual_encoder": ["clip"],
     "tagger": ["entities"],
     "reader": ["answers"],
@@ -30,7 +32,8 @@ MORE = {
         "intfloat/e5-small-v2",
     ],
     "text_classifier": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
-    "image_classifier": ["google/vit-base-patch16-224", "timm/resnet18.a1_in1k"],
+    "image_classifier": ["google/vit-base-patch16-224"],
+    "timm_model": ["timm/resnet18.a1_in1k"],
     "image_embeddings": ["facebook/dinov2-small"],
     "dual_encoder": ["siglip"],
     "tagger": ["dslim/bert-base-NER"],
@@ -67,6 +70,8 @@ def original(folder):
 @pytest.fixture(scope="session")
 def hub(request, folder, original):
     """One server for all the models. It exports those of the hub, and `modelpool export` does the others."""
+    from support import tiny_hub
+
     names = [name for names in models(request.config).values() for name in names]
     tiny = [name for name in names if "/" not in name]
     new = [name for name in tiny if not (folder / "exports" / name).exists()]

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+import timm
 import torch
 import transformers
 from PIL import Image
@@ -99,9 +100,22 @@ def test_text_classification(hub, text_classifier):
     compare(hub, text_classifier, {"text": TEXTS}, labelled(model, inputs))
 
 
-def test_image_classification(hub, original, image_classifier):
-    model = transformers.AutoModelForImageClassification.from_pretrained(original(image_classifier))
-    compare(hub, image_classifier, as_json(PICTURES), labelled(model, prepared(original(image_classifier))))
+def test_image_classification(hub, image_classifier):
+    model = transformers.AutoModelForImageClassification.from_pretrained(image_classifier)
+    compare(hub, image_classifier, as_json(PICTURES), labelled(model, prepared(image_classifier)))
+
+
+@torch.no_grad()
+def test_timm(hub, original, timm_model):
+    model = timm.create_model(
+        f"{'hf-hub' if '/' in timm_model else 'local-dir'}:{original(timm_model)}", pretrained=True
+    )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    pixels = torch.stack([transform(load_image(Image.open(io.BytesIO(content)))) for content in PICTURES])
+    scores = model.eval()(pixels).softmax(1).numpy()
+    name_of = "abc".__getitem__ if scores.shape[1] == 3 else timm.data.ImageNetInfo().index_to_description
+    expected = {"label": [*map(name_of, scores.argmax(1))], "score": scores.max(1), "scores": scores}
+    compare(hub, timm_model, as_json(PICTURES), expected)
 
 
 def test_image_embeddings(hub, image_embeddings):
@@ -182,10 +196,10 @@ def test_answers(hub, original, reader):
 def test_zero_shot(hub, original, nli, labels, options):
     classify = transformers.pipeline("zero-shot-classification", original(nli))
     theirs = {key.replace("template", "hypothesis_template"): value for key, value in options.items()}
-    found = classify(TEXTS, labels, **theirs)
+    found = classify(TEXTS[1:], labels, **theirs)  # it refuses an empty text
     scores = np.array([[one["scores"][one["labels"].index(label)] for label in labels] for one in found])
     expected = {"label": [one["labels"][0] for one in found], "score": scores.max(1), "scores": scores}
-    compare(hub, nli, {"text": TEXTS}, expected, labels=labels, **options)
+    compare(hub, nli, {"text": TEXTS[1:]}, expected, labels=labels, **options)
 
 
 def test_an_nli_model_classifies_a_pair_too(hub, original, nli):

@@ -99,11 +99,14 @@ def task_of(folder):
 def assert_same_ids(folder, context):
     task, theirs = task_of(folder), transformers.AutoTokenizer.from_pretrained(folder)
     for texts in (*zip(TEXTS), TEXTS[:2]):
-        ours = task.model_inputs({name: [text] for name, text in zip(("text", "text_pair"), texts, strict=False)}, {})
+        ours = task.front({name: [text] for name, text in zip(("text", "text_pair"), texts, strict=False)}, {}).runs[0]
         expected = theirs(*texts)
         assert ours["input_ids"][0].tolist() == expected["input_ids"], (texts, context)
         types = expected.get("token_type_ids", [0] * len(expected["input_ids"]))
         assert ours["token_type_ids"][0].tolist() == types, (texts, context)
+    for text in TEXTS:
+        spans = theirs(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+        assert task.front._tokeniser.ids_and_spans(text)[1] == spans, (text, context)
 
 
 @pytest.mark.parametrize(("algorithm", "model_type"), [(one, kind) for one in KINDS for kind in KINDS[one]])
