@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from benchmarks import HERE, platform_loads, race, report, tables_and_python, text_and_images, wire
+from benchmarks import HERE, hub_tasks, platform_loads, race, report, tables_and_python, text_and_images, wire
 from benchmarks.contenders import CONTENDERS, Contender, modelpool
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment
@@ -18,7 +18,7 @@ from benchmarks.loads import LOADS, engine_call, expected_outputs, model_path, v
 from benchmarks.process import CORES, free_port, running
 from benchmarks.race import ENGINE_ALONE
 
-RACES = text_and_images.RACES | tables_and_python.RACES | platform_loads.RACES
+RACES = text_and_images.RACES | hub_tasks.RACES | tables_and_python.RACES | platform_loads.RACES
 
 
 def launch(contender: Contender, load_name: str, setting: str, model: Path):

@@ -27,7 +27,7 @@ TORCH = "torch==2.13.0"
 JSON = {"content-type": "application/json"}
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
 OURS = partial(environment, "modelpool", modelpool_packages())
-EXPORTER = partial(environment, "export", f"{TORCH} {modelpool_packages(extras='[export]')} gguf sentence-transformers")
+EXPORTER = partial(environment, "export", f"{TORCH} {modelpool_packages(extras='[timm]')} gguf")
 
 
 @cache

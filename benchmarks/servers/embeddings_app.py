@@ -19,6 +19,9 @@ if os.environ["LIBRARY"] == "fastembed":
     def encode(texts):
         return list(model.embed(texts, batch_size=1))  # it doesn't sort by length
 else:
+    from modelpool.runtime.library.torchvision_import import import_torchvision
+
+    import_torchvision()
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(os.environ["MODEL"], device="cpu")

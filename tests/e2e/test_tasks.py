@@ -1,4 +1,4 @@
-"""Text and image tasks on tiny models. tests/tasks compares real ones with their reference libraries."""
+"""Text and image tasks on tiny models. tests/runtime/tasks compares real ones with their reference libraries."""
 
 import base64
 import io
@@ -40,6 +40,8 @@ def folder(tmp_path_factory):
         home / "rank", ["LABEL_0"], sbert_ce_default_activation_function="torch.nn.modules.linear.Identity"
     )
     tasks.image_classifier(home / "see")
+    tasks.tagger(home / "tag")
+    tasks.detector(home / "find")
     tasks.image_classifier(home / "donut", image_processor_type="DonutImageProcessor")
     return home
 
@@ -151,7 +153,7 @@ def test_a_settings_file_overrides_the_models_own(server):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [("dense", "sentence_transformers.models.Dense"), ("donut", "DonutImageProcessor"), ("bare", "processing_kwargs")],
+    [("dense", "lacks the module Dense"), ("donut", "DonutImageProcessor"), ("bare", "processing_kwargs")],
 )
 def test_what_is_not_implemented_is_refused_by_name(server, model, cause):
     assert (server.meta(model)["task"], cause in server.meta(model)["task_refusal"]) == (None, True)
@@ -326,3 +328,43 @@ def test_rows_that_fail_in_one_batch_leave_its_other_callers_their_answers(serve
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(ask, range(40))) == [200, 400] * 20
     assert "KeyError" not in server.log
+
+
+def test_the_end_of_a_long_text_is_tagged(server):
+    text = "the cat sat . rain fell , a cat " * 400
+    (entities,), short = server.outputs("tag", text)["entities"], server.outputs("tag", [text[-32:], ""])["entities"]
+    assert [one["text"] for one in entities[-2:]] == [one["text"] for one in short[0][-2:]] != short[1] == []
+    assert text[entities[-1]["start"] : entities[-1]["end"]] == entities[-1]["text"]
+    assert entities[-1]["start"] > len(text) - 32
+    assert server.get(f"/traces/{server.predict('tag', text, trace=True).json()['trace_id']}").json()["operators"]
+    assert server.outputs("tag", {"text": []}) == {"entities": []}
+
+
+def test_a_box_is_in_the_pixels_of_the_upright_image(server):
+    def objects(query=""):
+        headers = {"content-type": "image/jpeg"}
+        return server.post(f"/models/find/predict{query}", content=images()["rotated"], headers=headers)
+
+    assert objects().json()["outputs"]["objects"][0][0]["box"] == [120, 160, 240, 320]
+    assert objects("?threshold=0.999").json()["outputs"] == {"objects": [[]]}
+    assert_error(objects("?threshold=50"), 400, "from 0 to 1")
+    assert_error(objects("?treshold=0.5"), 400, '"threshold"')
+
+
+def test_a_handler_keeps_the_routes_that_it_still_fits(tmp_path):
+    handlers = {
+        "fits": "def before(text: list[str]):\n    return {'text': ['rain ' + one for one in text]}\n"
+        "def after(embedding):\n    return {'embedding': embedding[:, ::-1]}",
+        "other": "def after(embedding):\n    return {'size': embedding.sum(1)}",
+    }
+    for name, code in handlers.items():
+        tasks.embedder(tmp_path / name, {"handler.py": code})
+    with serving(tmp_path, "--trust-models") as server:
+        reply = server.post("/v1/embeddings", json={"input": "a cat", "dimensions": 3}).json()
+        expected = tasks.embedding("rain a cat")[::-1][:3]
+        close(reply["data"][0]["embedding"], expected / np.linalg.norm(expected))
+        assert reply["usage"]["total_tokens"] == 5
+        assert "its handler" in server.post("/v1/embeddings", json={"input": "a", "model": "other"}).text
+        assert_error(
+            server.predict("fits", {name: [[1]] for name in ("input_ids", "attention_mask", "token_type_ids")}), 400
+        )

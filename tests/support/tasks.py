@@ -91,6 +91,28 @@ def classifier(folder, labels=LABELS, **config):
     return write(folder, text_graph(len(labels)), files)
 
 
+def tagger(folder):
+    files = _text_files("BertForTokenClassification", id2label=dict(enumerate(["O", "B-PET", "I-PET"])))
+    body = f"{_ENCODER.format(mask='mask')} logits = MatMul(own, head)"
+    shapes = {"up": (SIZE, 512), "down": (512, SIZE), "table": (len(WORDS), SIZE), "head": (SIZE, 3)}
+    return write(folder, _graph(f"({_TOKENS}) => (float[N, L, 3] logits) {{ {body} }}", **shapes), files)
+
+
+def detector(folder):
+    """It finds a cat in the lower right quarter of every image."""
+    body = """
+        mean = ReduceMean<axes = [2, 3], keepdims = 0>(pixel_values)  rows = Constant<value_ints = [-1, 1, 3]>()
+        each = Reshape(mean, rows)  none = Constant<value = float[3, 1] {0, 0, 0}>()  zero = MatMul(each, none)
+        sure = Constant<value_floats = [5.0, 0.0]>()  logits = Add(zero, sure)
+        box = Constant<value_floats = [0.75, 0.75, 0.5, 0.5]>()  pred_boxes = Add(zero, box)
+    """
+    graph = _graph(
+        f"(float[N, 3, H, W] pixel_values) => (float[N, 1, 2] logits, float[N, 1, 4] pred_boxes) {{ {body} }}"
+    )
+    config = {"architectures": ["DetrForObjectDetection"], "model_type": "detr", "id2label": {0: "cat"}}
+    return write(folder, graph, {"config.json": config, "preprocessor_config.json": {"size": 32}})
+
+
 def image_classifier(folder, **processor):
     config = {"architectures": ["ViTForImageClassification"], "model_type": "vit", "id2label": dict(enumerate(LABELS))}
     return write(folder, image_graph(), {"config.json": config, "preprocessor_config.json": {"size": 16, **processor}})

@@ -102,17 +102,19 @@ def _from_sentencepiece(siglips: Any) -> Any:
     pieces = [(one.piece, one.score) for one in saved.pieces]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, siglips.unk_token_id))
     punctuation = Regex("[" + "".join(f"\\{mark}" for mark in string.punctuation) + "]")
+    final_sigma = normalizers.Replace(Regex(r"(?<=\p{L})\u03a3(?!\p{L})"), "\N{GREEK SMALL LETTER FINAL SIGMA}")
     characters = saved.normalizer_spec.precompiled_charsmap
     tokenizer.normalizer = normalizers.Sequence(
         [
-            *([normalizers.Lowercase()] if siglips.do_lower_case else []),
+            *([final_sigma, normalizers.Lowercase()] if siglips.do_lower_case else []),
             normalizers.Replace(punctuation, ""),
             *([normalizers.Precompiled(characters)] if characters else []),
             normalizers.Replace(Regex(r"\s+"), " "),
             normalizers.Strip(),
         ]
     )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.add_special_tokens(siglips.all_special_tokens)
     end = siglips.eos_token, siglips.eos_token_id
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"$A {end[0]}", special_tokens=[end])
     return tokenizer

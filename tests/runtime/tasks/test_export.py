@@ -59,3 +59,9 @@ def test_a_refused_export_leaves_nothing(saved, tmp_path, change, cause):
     done = run_cli("export", saved, "-o", tmp_path / "out")
     assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
     assert list(tmp_path.iterdir()) == [saved]
+
+
+def test_a_model_with_no_task_is_told_so_before_its_weights_are_fetched(tmp_path):
+    done = run_cli("export", "hf://google-t5/t5-small", "-o", tmp_path / "out", env={"HF_HUB_CACHE": str(tmp_path)})
+    assert (done.returncode, "T5ForConditionalGeneration" in done.stderr) == (1, True), done.stderr
+    assert {path.suffix for path in tmp_path.glob("*/snapshots/*/*")} == {".json"}

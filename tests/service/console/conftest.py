@@ -52,6 +52,8 @@ def home(tmp_path_factory):
     tasks.classifier(folder / "mood")
     tasks.classifier(folder / "rank", ["LABEL_0"])
     tasks.image_classifier(folder / "see")
+    tasks.tagger(folder / "tag")
+    tasks.detector(folder / "find")
     for name, text in {"forks/pipeline.toml": FORKS, "quote/handler.py": QUOTE}.items():
         (folder / name).parent.mkdir()
         (folder / name).write_text(text)

@@ -165,3 +165,28 @@ def test_a_file_that_is_saved_again_says_so(phone, kinds, tmp_path):
     choose(phone, file)
     press(phone, "Run")
     shows(phone, "[[22]]")
+
+
+def test_entities_are_marked_in_their_text(phone, kinds):
+    try_it(phone, kinds, "tag")
+    phone.get_by_label("Texts").fill(text := "🙂 the cat sat . rain fell")
+    press(phone, "Run")
+    (entities,) = kinds.outputs("tag", text)["entities"]
+    assert entities
+    expect(phone.locator("mark")).to_have_text([one["text"] + one["label"] for one in entities])
+
+
+def test_boxes_are_drawn_on_the_upright_photograph(phone, kinds, tmp_path):
+    (path := tmp_path / "cat.jpg").write_bytes(images()["rotated"])
+    try_it(phone, kinds, "find")
+    phone.locator("input[type=file]").set_input_files(path)
+    press(phone, "Run")
+    expect(phone.locator(".boxes div")).to_have_text("cat")
+    box, image = (phone.locator(f".boxes {name}").bounding_box() for name in ("div", "img"))
+    quarter = [
+        image["x"] + image["width"] / 2,
+        image["y"] + image["height"] / 2,
+        image["width"] / 2,
+        image["height"] / 2,
+    ]
+    assert [box[side] for side in ("x", "y", "width", "height")] == pytest.approx(quarter, abs=1)
