@@ -95,7 +95,10 @@ def join(texts: Path, images: Path, target: Path) -> None:
 
 
 def _from_sentencepiece(siglips: Any) -> Any:
-    """transformers has only a Python tokenizer for the first SigLIP. It drops punctuation before it splits a text."""
+    """transformers has only a Python tokenizer for the first SigLIP. It drops punctuation before it splits a text.
+
+    Here a special token in a user's text, such as `</s>`, stays text.
+    """
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     (saved := ModelProto()).ParseFromString(siglips.sp_model.serialized_model_proto())
@@ -113,8 +116,7 @@ def _from_sentencepiece(siglips: Any) -> Any:
             normalizers.Strip(),
         ]
     )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
-    tokenizer.add_special_tokens(siglips.all_special_tokens)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     end = siglips.eos_token, siglips.eos_token_id
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"$A {end[0]}", special_tokens=[end])
     return tokenizer

@@ -13,7 +13,10 @@ function marked(text, spans) {
     const from = Math.max(start, done);
     const before = piece(done, from);
     done = Math.max(end, done);
-    return [before, h("mark", { title: `Score ${score.toFixed(3)}` }, piece(from, end), label && h("small", {}, label))];
+    return [
+      before,
+      h("mark", { title: `Score ${score.toFixed(3)}` }, piece(from, end), label && h("small", {}, label)),
+    ];
   });
   return h("p", { class: "prose output marked" }, parts, piece(done));
 }
@@ -25,7 +28,10 @@ export function entities(outputs, { text }) {
 
 export function answer(outputs, { context }) {
   const [text, score, start, end] = ["answer", "score", "start", "end"].map((name) => named(outputs, name).rows[0]);
-  return [h("h3", {}, text, " ", h("span", { class: "quiet" }, score.toFixed(3))), marked(context[0], [{ start, end, score }])];
+  return [
+    h("h3", {}, text, " ", h("span", { class: "quiet" }, score.toFixed(3))),
+    marked(context[0], [{ start, end, score }]),
+  ];
 }
 
 export function transcript(outputs) {

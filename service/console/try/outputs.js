@@ -61,7 +61,8 @@ export function labels(outputs, { text: subjects, labels: classes }) {
       "div",
       { class: "stack output" },
       h("h3", {}, text, " ", h("span", { class: "quiet" }, clipped(subjects[row], 200))),
-      probabilities(scores.rows?.[row], { ...scores.spec, classes: classes ?? scores.spec.classes }) || h("pre", {}, JSON.stringify(scores.rows?.[row] ?? [])),
+      probabilities(scores.rows?.[row], { ...scores.spec, classes: classes ?? scores.spec.classes }) ||
+        h("pre", {}, JSON.stringify(scores.rows?.[row] ?? [])),
     );
   return [label.rows.map(one), firstOf(label.rows.length, subjects.length, "texts")];
 }

@@ -67,7 +67,12 @@ function textForm({ held, task }) {
 
   function field({ name, title, start, isLong }) {
     held[name] ??= start;
-    return h("label", { class: "stack" }, title, bound(isLong ? h("textarea", { class: "prose" }) : h("input"), held, name));
+    return h(
+      "label",
+      { class: "stack" },
+      title,
+      bound(isLong ? h("textarea", { class: "prose" }) : h("input"), held, name),
+    );
   }
 
   return { elements: fields.map(field), request };

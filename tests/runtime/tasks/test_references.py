@@ -136,9 +136,10 @@ def test_chains_of_modules(hub, original, prompted, prompt):
 def test_texts_and_images_in_one_space(hub, original, dual_encoder):
     model = transformers.AutoModel.from_pretrained(source := original(dual_encoder))
     tokenize = partial(transformers.AutoTokenizer.from_pretrained(source), truncation=True, return_tensors="pt")
-    tokens = [tokenize(text, padding=dual_encoder == "siglip" and "max_length")["input_ids"] for text in TEXTS]
+    given = [text for text in TEXTS if dual_encoder != "siglip" or "</s>" not in text]
+    tokens = [tokenize(text, padding=dual_encoder == "siglip" and "max_length")["input_ids"] for text in given]
     texts = torch.cat([model.get_text_features(ids).pooler_output for ids in tokens])
-    compare(hub, dual_encoder, {"text": TEXTS}, {"embedding": texts.numpy()})
+    compare(hub, dual_encoder, {"text": given}, {"embedding": texts.numpy()})
     pictures = torch.cat([model.get_image_features(**one).pooler_output for one in prepared(source)])
     compare(hub, dual_encoder, as_json(PICTURES), {"embedding": pictures.numpy()})
     assert_error(hub.predict(dual_encoder, {"text": "a cat", **as_json(PICTURES[:1])}), 400, "either")
