@@ -1,7 +1,7 @@
 // Ways to write a request. A form takes `{ held, example, target, method, task }`, where `held` is its draft and `target`
 // takes dropped files. It gives its `elements`, and a `request` that returns the body and how to `present` the reply.
 
-import { actions, h, note, show } from "../dom.js";
+import { actions, h, note } from "../dom.js";
 import { filePicker } from "../fields.js";
 import { pretty } from "../json.js";
 import { bound } from "../state.js";
