@@ -11,8 +11,9 @@ from modelpool.runtime.core.specs import Array, MethodSpec, TensorSpec, Values
 MAX_ROWS = 16_384
 
 
-def split_rows(inputs: Values, lists: Collection[str] = ()) -> list[Values]:
-    """Every row gets the scalars and the `lists`, and any input with just one row, such as a query."""
+def split_rows(method: MethodSpec, inputs: Values) -> list[Values]:
+    """Every row gets the scalars, and any input with just one row, such as a query."""
+    lists = [spec.name for spec in method.inputs if spec.is_for_all_rows]
     counts = {
         name: len(value) for name, value in inputs.items() if name not in lists and value.shape[:1] not in ((), (1,))
     }

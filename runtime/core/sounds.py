@@ -2,9 +2,11 @@
 
 import io
 import wave
+from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from modelpool.runtime.core.errors import InvalidInputError, LoadError, TooLarge
 from modelpool.runtime.core.specs import Array
 
 MAX_SECONDS = 1800
+_MOST_STRAY_PACKETS = 4
 # FFmpeg's other formats include playlists, which would have it open files and URLs.
 _ONLY = {"format_whitelist": "wav,flac,mp3,ogg,matroska,mov", "protocol_whitelist": "none"}
 _SIGNATURES = (b"fLaC", b"OggS", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xf2", b"\xff\xe3", b"\x1aE\xdf\xa3")
@@ -32,7 +35,7 @@ def read_sound(content: bytes, rate: int) -> Array:
             if not container.streams.audio:
                 raise InvalidInputError("the file holds no audio")
             resampler = av.AudioResampler("flt", rate=rate)
-            for decoded in chain(container.decode(audio=0), [None]):
+            for decoded in chain(_frames(container), [None]):
                 if decoded and count + decoded.samples * rate / decoded.sample_rate > MAX_SECONDS * rate:
                     raise TooLargeError(f"the recording is over the limit of {MAX_SECONDS} seconds; send it in parts")
                 for frame in resampler.resample(decoded):
@@ -44,6 +47,17 @@ def read_sound(content: bytes, rate: int) -> Array:
     if not np.isfinite(samples := np.concatenate(pieces)).all():
         raise InvalidInputError("the audio has samples that are not numbers")
     return samples
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    """An MP3 may have a tag or padding among its frames, which the decoder takes for damage."""
+    to_skip = _MOST_STRAY_PACKETS if container.format.name == "mp3" else 0
+    for packet in container.demux(audio=0):
+        try:
+            yield from packet.decode()
+        except ValueError:
+            if (to_skip := to_skip - 1) < 0:
+                raise
 
 
 def is_sound(content: bytes) -> bool:

@@ -88,6 +88,8 @@ class TensorSpec:
     """What a CSV's empty cell means. A model may know "" as a category."""
     columns: tuple[str, ...] | None = None
     """For an input of [rows, features], the features' names, if its settings give them."""
+    is_for_all_rows: bool = False
+    """For a list that every row gets whole, such as the labels to choose from."""
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -184,7 +186,9 @@ class MethodSpec:
         """The columns of a table that it takes. Empty if it takes none."""
         if self.inputs and (first := self.inputs[0]).columns:
             return {name: TensorSpec(name, first.dtype, (-1,), nullable=first.nullable) for name in first.columns}
-        specs = {spec.name: spec for spec in self.inputs if spec.shape != () or not spec.optional}
+        specs = {
+            one.name: one for one in self.inputs if not (one.optional and (one.shape == () or one.is_for_all_rows))
+        }
         return specs if all(one.kind == "tensor" and one.shape in ((-1,), (-1, 1)) for one in specs.values()) else {}
 
     def input(self, name: str) -> TensorSpec:
@@ -205,7 +209,8 @@ class MethodSpec:
         if len(candidates) == 1:
             return candidates[0]
         names = quote([spec.name for spec in candidates])
-        raise InvalidInputError(f"got one unnamed array, but the model takes {len(candidates)} inputs by name: {names}")
+        takes = f"{len(candidates)} inputs" if self.required_inputs else "any of these"
+        raise InvalidInputError(f"got one unnamed array, but the model takes {takes} by name: {names}")
 
     def check_complete(self, given: Collection[str]) -> None:
         for spec in self.required_inputs:

@@ -15,8 +15,8 @@ _WEIGHT_FOR_A_CLONE = 2000  # enough to fill a batch with short texts, and it de
 
 
 class _Request:
-    def __init__(self, job: Job, front: Preprocessor) -> None:
-        self.job, self.rows = job, split_rows(job.inputs, front.lists)
+    def __init__(self, job: Job, method: MethodSpec, front: Preprocessor) -> None:
+        self.job, self.rows = job, split_rows(method, job.inputs)
         self.weights = [*map(front.weight, self.rows)]
         # The heaviest start first, and rows of like length meet in the queue.
         self.unstarted = sorted(range(len(self.rows)), key=self.weights.__getitem__)
@@ -44,7 +44,7 @@ class ByRow:
         self._is_feeding = False
 
     def submit(self, job: Job) -> None:
-        self._requests[job] = request = _Request(job, self._front)
+        self._requests[job] = request = _Request(job, self._method, self._front)
         job.queued_at = job.started_at = perf_counter()
         if request.rows:
             self._new[request] = None

@@ -61,7 +61,7 @@ class TaskRunner(Runner):
         if method != (task := self._task).method.name:
             return self._runner.run(method, inputs, outputs)
         forward, answers = partial(self._runner.run, task.forward.name, outputs=task.back.outputs), []
-        for index, row in enumerate(rows := split_rows(inputs, task.front.lists)):
+        for index, row in enumerate(rows := split_rows(task.method, inputs)):
             try:
                 answers.append(task.run_row(forward, row, {}))
             except ModelpoolError as error:
@@ -73,7 +73,7 @@ class TaskRunner(Runner):
         if method != (task := self._task).method.name:
             return self._runner.trace(method, inputs, outputs)
         answer, started = self.run(method, inputs, outputs), perf_counter()
-        if not (rows := split_rows(inputs, task.front.lists)):
+        if not (rows := split_rows(task.method, inputs)):
             return answer, Profile([], 0)
         prepared, front_us = task.front(rows[0], {}), (perf_counter() - started) * 1e6
         traced = [self._runner.trace(task.forward.name, run, task.back.outputs) for run in prepared.runs]

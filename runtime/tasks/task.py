@@ -32,8 +32,6 @@ class Preprocessor(ABC):
     """Its name in traces and timings."""
     notes: tuple[str, ...] = ()
     """The names of the notes that it gives."""
-    lists: tuple[str, ...] = ()
-    """The inputs that every row gets whole, such as the labels to choose from."""
     padding: Mapping[str, int] | None = None
     """The value that pads each of the model's inputs, if they may be padded."""
 

@@ -26,12 +26,11 @@ class Choice(NamedTuple):
 class Hypotheses(TextProcessor):
     """With `text_pair` in place of `labels`, the model classifies that pair with its own labels."""
 
-    lists = ("labels",)
-
     def __init__(self, config: TaskConfig, forward: MethodSpec) -> None:
         super().__init__(config, forward, ("text",), ("text_pair",))
         text, text_pair = self.inputs
-        labels, template = (TensorSpec(name, "string", (-1,), optional=True) for name in ("labels", "template"))
+        labels = TensorSpec("labels", "string", (-1,), optional=True, is_for_all_rows=True)
+        template = TensorSpec("template", "string", (-1,), optional=True)
         self.inputs = text, labels, TensorSpec("multi_label", "bool", (), optional=True), template, text_pair
 
     def example(self) -> Values:

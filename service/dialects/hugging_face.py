@@ -1,6 +1,7 @@
 """The one route that `InferenceClient` posts every task to. The model's task decides how a request is read."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, unknown
@@ -77,7 +78,9 @@ class InferenceClientCall(TaskCall):
         if type(inputs) is not dict:
             assert method is not None
             is_either = task == "multimodal-embeddings"
-            inputs = {("image" if self.is_raw else "text") if is_either else method.only_input().name: inputs}
+            named = {_INPUTS[name] for name in self.fields if name in _INPUTS}
+            rest = replace(method, inputs=tuple(spec for spec in method.inputs if spec.name not in named))
+            inputs = {("image" if self.is_raw else "text") if is_either else rest.only_input().name: inputs}
         self._is_one = not any(type(value) is list for value in inputs.values())
         return inputs | {own: self.fields[name] for name, own in _INPUTS.items() if name in self.fields}
 

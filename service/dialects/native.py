@@ -203,7 +203,10 @@ class NativeCall(Call):
 
 
 def _from_text(spec: TensorSpec, text: str) -> Any:
-    return text if spec.dtype == "string" else plain(JsonDocument(text.encode()).root)
+    try:
+        return text if spec.dtype == "string" else plain(JsonDocument(text.encode()).root)
+    except InvalidInputError:
+        raise spec.invalid(f"expected a {spec.dtype} value in the query, got {quote(text)}") from None
 
 
 def _names_of(model: ServableHandle) -> Headers:

@@ -51,7 +51,9 @@ def are_records(instances: Any, method: MethodSpec) -> bool:
     """Whether they are a table's rows, and not the rows of a matrix under its own name."""
     if not isinstance(instances, ARRAYS) or not len(instances) or not _is_by_name(instances[0], method):
         return False
-    return bool(method.table_columns) and not (method.inputs[0].columns and method.inputs[0].name in instances[0])
+    if not (columns := method.table_columns):
+        return False
+    return not any(spec.name in instances[0] for spec in method.inputs if spec.name not in columns)
 
 
 def _is_by_name(node: Any, method: MethodSpec) -> bool:
@@ -81,7 +83,9 @@ def _rows(document: JsonDocument, instances: Any, method: MethodSpec) -> Values:
 
 
 def _column(document: JsonDocument, column: list[Any], spec: TensorSpec) -> Any:
-    if spec.shape == () and len(column) == 1:
+    if spec.shape == () or spec.is_for_all_rows:
+        if any(value != column[0] for value in column):
+            raise spec.invalid("it holds for the whole request, so every instance must have the same")
         return document.tensor(column[0], spec)
     # A data frame's column is exported as [rows, 1], and its records hold single values.
     if spec.shape is not None and spec.shape[1:] == (1,) and not isinstance(column[0], list):

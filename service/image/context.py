@@ -15,7 +15,7 @@ from modelpool.runtime.library.export import Exported
 from modelpool.runtime.sources.layout import StoredVersion, find_models
 from modelpool.runtime.sources.lone_files import as_a_folder, is_inside
 from modelpool.runtime.sources.places import SETTINGS
-from modelpool.runtime.sources.pretrained import needs_export
+from modelpool.runtime.sources.pretrained import folder_of, needs_export
 from modelpool.runtime.sources.requirements import read_requirements, without_credentials
 from modelpool.runtime.sources.source import Source
 from modelpool.service.image.server import ServerPackages
@@ -69,9 +69,10 @@ def _copy(stored: StoredVersion, options: LoadOptions, home: Path) -> None:
     if needs_export(manifest.main):
         exported = Exported(manifest, options.cache)  # its files last as long as this name
         files = {name: path for name, path in files.items() if path not in (manifest.main, *manifest.companions)}
-        place = Path(names[manifest.main]).parent
-        for path in (path for path in exported.path.parent.iterdir() if path.name not in ("checksum", SETTINGS)):
-            files.setdefault(str(place / path.name), path)
+        place, folder = Path(names[manifest.main]).parent, exported.path.parent
+        place = place if folder_of(manifest.main) in (None, manifest.main.parent) else place.parent
+        written = (path for path in folder.rglob("*") if path.name not in ("checksum", SETTINGS))
+        files |= {str(place / path.relative_to(folder)): path for path in written}
     requirements = read_requirements(manifest.requirements)
     for name, path in files.items():
         if path.is_file() and path not in requirements.files:

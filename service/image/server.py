@@ -17,6 +17,7 @@ from modelpool.runtime.sources.manifest import Manifest
 _PACKAGES = ("runtime", "service")
 # The image has each of these extras if this machine has its package.
 _FEATURES = {
+    "audio": "av",
     "grpc": "grpcio-reflection",
     "otel": "opentelemetry-exporter-otlp",
     "storage": "obstore",

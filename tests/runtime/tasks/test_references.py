@@ -203,6 +203,17 @@ def test_zero_shot(hub, original, nli, labels, options):
     compare(hub, nli, {"text": TEXTS[1:]}, expected, labels=labels, **options)
 
 
+def test_instances_do_not_pool_their_labels(hub, nli):
+    name, rows = nli.rpartition("/")[2], [{"text": text, "labels": ["rain", "cats"]} for text in TEXTS[1:3]]
+    expected = hub.outputs(name, {"text": TEXTS[1:3], "labels": ["rain", "cats"]})
+    answer = hub.post(f"/models/{name}/predict", json={"instances": rows}).json()["outputs"]
+    np.testing.assert_allclose(answer["scores"], expected["scores"], atol=1e-5)
+    rows[1]["labels"] = ["dogs"]
+    assert_error(hub.post(f"/models/{name}/predict", json={"instances": rows}), 400, "must have the same")
+    table = {"content": "text,labels\nA cat.,cats\nRain.,rain\n", "headers": {"content-type": "text/csv"}}
+    assert_error(hub.post(f"/models/{name}/predict", **table), 400, '"labels"')
+
+
 def test_an_nli_model_classifies_a_pair_too(hub, original, nli):
     tokenizer = transformers.AutoTokenizer.from_pretrained(original(nli))
     model = transformers.AutoModelForSequenceClassification.from_pretrained(original(nli))

@@ -59,3 +59,8 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 def test_length_has_a_limit():
     with pytest.raises(TooLargeError, match=str(MAX_SECONDS)):
         read_sound(as_wav(np.zeros((100 * (MAX_SECONDS + 1), 1), "<i2"), 100), 1000)
+
+
+def test_an_mp3_may_have_tags_and_padding_among_its_frames():
+    content, _ = encoded("mp3", "libmp3lame", 22050, "mono")
+    assert len(read_sound(content + content + bytes(2000), 16000)) == pytest.approx(64000, rel=0.08)
