@@ -62,6 +62,14 @@ def status_of(error: BaseException) -> tuple[int, str] | None:
     return next((STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES), None)
 
 
+def saying_that_the_session_ended(error: Exception) -> Exception:
+    if isinstance(error, CallerLeftError):
+        return error
+    kind, what = (type(error), error) if status_of(error) else (EngineError, "the request failed, as the log explains")
+    (said := kind(f"{what}; the session has ended")).__cause__ = error
+    return said
+
+
 GRPC_CODES = {200: "OK", 400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND"}
 GRPC_CODES |= {409: "FAILED_PRECONDITION", 413: "RESOURCE_EXHAUSTED", 429: "RESOURCE_EXHAUSTED", 499: "CANCELLED"}
 GRPC_CODES |= {408: "DEADLINE_EXCEEDED", 500: "INTERNAL", 503: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}

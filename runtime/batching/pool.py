@@ -50,6 +50,7 @@ class Pool(Servable):
         self.limits, self.max_batch = Limits(settings.timeout, settings.max_queue), settings.max_batch
         self.stats, self.last_run = RunStats(), 0.0
         self.clones = settings.clones or (1 if settings.device == "cuda" else scheduler.cpus // program.threads)
+        self.clones = 1 if program.has_one_worker else self.clones
         self.padded = batcher
         """For jobs that may be padded."""
         self.tuning: str | None = None
@@ -210,12 +211,14 @@ class Pool(Servable):
     def start(self) -> Work:
         queue, likely_end = self._queue if self._queue.jobs else self._spare, perf_counter() + _SLACK * self._usual_run
         jobs = queue.take(self._share(), self.max_batch, self._batch_bytes, likely_end)
-        predictor = self._wide if self._goes_wide else self._idle.pop() if self._idle else None
-        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, predictor)
+        batch = Batch(jobs, self._batcher_of(jobs[0]), self.program, self._clone_for(jobs[0]))
         self._batches.add(batch)
         give_way = partial(self._give_way, batch) if jobs[0].spare else None
         is_waiting = batch.is_waiting if self.program.may_wait else None
         return Work(batch.run, partial(self._end, batch), give_way, None, is_waiting)
+
+    def _clone_for(self, job: Job) -> Predictor | None:
+        return self._wide if self._goes_wide else self._idle.pop() if self._idle else None
 
     def _batcher_of(self, job: Job) -> Batcher:
         return self.padded if job.pads else self.batcher

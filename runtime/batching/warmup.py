@@ -8,6 +8,8 @@ import numpy as np
 
 from modelpool.runtime.batching.batcher import Batcher
 from modelpool.runtime.batching.collator import Collator
+from modelpool.runtime.batching.generation import GenerationPool
+from modelpool.runtime.batching.lending import LendingPool
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.probe import Probe, fastest, unproven
 from modelpool.runtime.batching.scheduler import Scheduler
@@ -17,6 +19,7 @@ from modelpool.runtime.core.sameness import is_records
 from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.genai.protocol import GENERATOR, graph_for
 from modelpool.runtime.library.opening import open_program
 from modelpool.runtime.library.predictor import Predictor
 from modelpool.runtime.library.program import Program
@@ -39,8 +42,11 @@ def warm_up(
     manifest: Manifest, settings: ModelSettings, scheduler: Scheduler, base: LoadOptions, kind: type[Pool] = Pool
 ) -> Pool:
     """Blocks while it loads and measures. The caller closes the result."""
-    program = open_program(manifest, settings, replace(base, threads=min(settings.threads or 1, scheduler.cpus)))
+    threads = settings.threads or (_MOST_THREADS if graph_for(manifest.main) == GENERATOR else 1)
+    program = open_program(manifest, settings, replace(base, threads=min(threads, scheduler.cpus)))
     try:
+        if settings.state:
+            program._declare_state(dict(settings.state))
         phases, method = Phases(), program.method()
         with phases("warm_up"), program.predictor() as predictor:
             info, cost = _try_out(program, predictor, manifest.example)
@@ -54,6 +60,8 @@ def warm_up(
             program.release_scratch([predictor])
             trim_allocator()
         program.phases_ms |= phases.milliseconds
+        kind = GenerationPool if method.streams else kind
+        kind = LendingPool if any(one.keeps_state for one in program.methods.values()) else kind
         return kind(program, info, settings, scheduler, cost, batcher)
     except BaseException:
         program.close()
@@ -93,7 +101,11 @@ def _try_out(program: Program, predictor: Predictor, example: Path | None) -> tu
 def _probe(
     program: Program, predictor: Predictor, settings: ModelSettings, sample: Values | None, cost: float | None
 ) -> Batcher:
-    collator, probe = Collator(program.method()), None
+    collator, probe = Collator(method := program.method()), None
+    if method.keeps_state:
+        return Batcher(collator, False, "each session runs on a clone of its own")
+    if method.is_for_its_task and program._batching:
+        return Batcher(collator, False, program._batching.reason)
     if sample is not None and cost is not None:
         probe = Probe(program, predictor, collator, sample, cost)
         collator.row_axes = probe.row_axes()

@@ -5,7 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from modelpool.runtime.core.errors import ConflictError
 from modelpool.runtime.core.specs import PARAMS, Values
+from modelpool.runtime.core.state import State
 from modelpool.runtime.core.tracing import Profile
 from modelpool.runtime.core.values import converted
 
@@ -23,6 +25,20 @@ class EndedStep(NamedTuple):
     ended_at: float
     profile: Profile | None
     steps: Sequence["EndedStep"]
+
+
+class Stream(ABC):
+    """Takes a job's results as they come. Only the event loop's thread calls it."""
+
+    has_begun = False
+
+    @abstractmethod
+    def put(self, result: Values) -> None:
+        """It doesn't raise, but it may cancel the job."""
+
+    def when_ready(self, resume: Callable[[], None]) -> None:
+        """Calls back once the reader has room for another result, which may be at once."""
+        resume()
 
 
 class Job(ABC):
@@ -44,6 +60,10 @@ class Job(ABC):
     """What it asks of a task, such as `truncate`, or of an MLflow model: `params`."""
     leases: Mapping[Any, Any] | None = None
     """Within a pipeline, the version of each member that the whole request sees."""
+    stream: Stream | None = None
+    """For a method that streams. Without one, a handler that yields is stopped at its first result."""
+    state: State | None = None
+    """Its session's."""
     id = b""
     asked_outputs: Sequence[str] | None = None
     is_picked = False
@@ -71,6 +91,14 @@ class Job(ABC):
         """For a run of its own."""
         inputs = converted(self.inputs)
         return inputs | {PARAMS: self.options["params"]} if "params" in self.options else inputs
+
+    def own_state(self) -> State:
+        if self.state is None:
+            raise ConflictError(
+                "the model keeps state between requests, so each needs a session; "
+                'open one with POST /models/NAME/sessions, and send its id as "session"'
+            )
+        return self.state
 
     def note_times(self, call: EndedCall) -> None:
         self.started_at, _, self.ended_at, ends = call
@@ -112,6 +140,7 @@ class Part(Job):
         self.method, self.inputs, self.outputs, self._then = whole.method, inputs, whole.outputs, then
         self.deadline, self.traced, self.spare, self.options = whole.deadline, whole.traced, whole.spare, whole.options
         self.leases, self.parts, self.requests = whole.leases, whole.parts, whole.requests
+        self.stream, self.state = whole.stream, whole.state
 
     def finish(self, outcome: Outcome) -> None:
         self._then(self, outcome)

@@ -10,6 +10,7 @@ from modelpool.runtime.core.errors import DeadlineExceededError, OverloadedError
 from modelpool.runtime.core.job import AwaitedJob, Job
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.specs import MethodSpec, Values
+from modelpool.runtime.core.state import State
 
 
 @dataclass
@@ -60,6 +61,8 @@ class ServableHandle:
     def __init__(self, name: str, version: str, servable: Servable, limits: Limits) -> None:
         self.name, self.version, self.servable, self.limits = name, version, servable, limits
         self.leases = 0
+        self.sessions = 0
+        """How many of the leases are theirs."""
         self.last_used = perf_counter()
 
     @property
@@ -76,7 +79,8 @@ class ServableHandle:
 
 
 async def run_job(servable: Servable, job: AwaitedJob) -> Values:
-    """For a caller that can afford a coroutine."""
+    """For a caller that can afford a coroutine. The job begins with no state, and leaves none."""
+    job.state = state = State()
     try:
         async with asyncio.timeout(job.deadline - perf_counter()):
             servable.submit(job)
@@ -85,3 +89,4 @@ async def run_job(servable: Servable, job: AwaitedJob) -> Values:
         raise DeadlineExceededError("no answer before the deadline") from None
     finally:
         servable.cancel(job)
+        state.close()

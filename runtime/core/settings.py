@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 from tomlkit.exceptions import TOMLKitError
 
 from modelpool.runtime.core.errors import LoadError, quote, unknown
@@ -48,7 +48,7 @@ Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_p
 TUNABLE = ("engine", "precision", "clones", "threads", "batching")
 MAX_OVERLAPPING_CALLS = 1024
 """In one of a handler's workers."""
-_LIVE = ("timeout", "max_queue", "version", "keep_versions", "trial")
+_LIVE = ("timeout", "max_queue", "version", "keep_versions", "trial", "max_sessions", "session_idle", "max_session_bytes")
 
 
 class PoolOptions(BaseModel):
@@ -128,6 +128,10 @@ class ModelSettings(TaskSettings, PoolOptions):
     keep_versions: Count = 1
     trial: ExperimentSettings | None = None
     concurrency: Count = Field(1, le=MAX_OVERLAPPING_CALLS)
+    state: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)] = ()
+    max_sessions: Count = 1024
+    session_idle: Seconds = Field(300, gt=0)
+    max_session_bytes: Annotated[ByteSize, BeforeValidator(_not_boolean)] = ByteSize(2**30)
     columns: tuple[str, ...] = ()
     column_types: Annotated[tuple[tuple[str, Annotated[str, AnyCase]], ...], BeforeValidator(_pairs)] = ()
 

@@ -8,12 +8,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from modelpool.runtime.core.errors import InvalidInputError, LoadError, ShapeError, TooLargeError, quote, unknown
+
+if TYPE_CHECKING:
+    from modelpool.runtime.core.state_tensors import StateTensor
 
 Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = dict[str, Any]
@@ -154,6 +157,16 @@ class MethodSpec:
     """The columns whose categories it knows."""
     params: tuple[str, ...] = ()
     """Those of its MLflow signature."""
+    streams: bool = False
+    """Whether it can give its answer in several results, as they come."""
+    lists_results: bool = False
+    """Whether those results make no whole, so that a caller who takes no stream gets a list of them."""
+    keeps_state: bool = False
+    """Whether it remembers earlier runs, and so needs a session."""
+    state: tuple["StateTensor", ...] = ()
+    """Those of its inputs that a session supplies."""
+    is_for_its_task: bool = False
+    """Whether its inputs are the engine's own business, so that only the task may call it."""
 
     @cached_property
     def inputs_by_name(self) -> dict[str, TensorSpec]:

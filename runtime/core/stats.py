@@ -30,6 +30,7 @@ class RunStats:
     def __init__(self) -> None:
         self.batch_size = Histogram(COUNTS)
         self.queue_seconds = Histogram(SECONDS)
+        self.first_result_seconds, self.result_gap_seconds = Histogram(SECONDS), Histogram(SECONDS)
         self.largest_batch = 0
         self.answered = 0
         self.answered_rows = 0
@@ -49,6 +50,17 @@ class RunStats:
             self.answered += job.requests
             self.answered_rows += job.rows
             self.answered_seconds += (ended - job.queued_at) * job.requests
+
+    def count_step(self, streams: int) -> None:
+        self.batch_size.observe(streams)
+        self.largest_batch = max(self.largest_batch, streams)
+
+    def count_answer(self, job: Job) -> None:
+        """For a stream that has ended."""
+        self.answered += 1
+        self.answered_rows += 1
+        self.answered_seconds += job.ended_at - job.queued_at
+        self.run_seconds += job.ended_at - job.started_at
 
     def count_calls(self, queued_at: float, calls: Sequence[EndedCall], rows: Sequence[int]) -> None:
         """For a handler, which runs one request at a time."""

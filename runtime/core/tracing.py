@@ -78,6 +78,15 @@ class Profile:
         spans = zip(operators, pairwise(marks), strict=True)
         return cls([replace(one, start_us=start, end_us=end) for one, (start, end) in spans], marks[-1], "estimated")
 
+    @classmethod
+    def of_results(cls, started: float, times: Sequence[float]) -> "Profile":
+        """For a stream, from when each result came, in seconds. Each wait for one is listed as an operator."""
+        marks = [0.0, *((time - started) * 1e6 for time in times or [started])]
+        stages = [Stage("first result", 0, marks[1]), Stage("later results", marks[1], marks[-1])]
+        waits = enumerate(pairwise(marks[: len(times) + 1]), 1)
+        operators = [Operator("Result", f"result {at}", None, start, end) for at, (start, end) in waits]
+        return cls(operators, marks[-1], stages=stages[: len(marks) - 1])
+
     def costed(self, offset_us: float = 0) -> list[Operator]:
         total = sum(operator.duration_us for operator in self.operators)
         return [

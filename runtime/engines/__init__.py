@@ -10,6 +10,7 @@ from typing import cast
 
 from modelpool.runtime.core.errors import NEEDS_TRUST, LoadError, missing_extra, quote, unknown
 from modelpool.runtime.engines.contract import EngineModule, LoadOptions
+from modelpool.runtime.engines.genai.protocol import files_beside, graph_for
 from modelpool.runtime.engines.mlflow import FILE as MLMODEL
 from modelpool.runtime.engines.onnx.graph import external_files
 from modelpool.runtime.engines.tabular.files import OWN_SUFFIXES, PICKLES, is_table_model
@@ -45,11 +46,15 @@ class Engine:
     preload: tuple[str, ...] = ()
     """The modules that its workers share. They must be safe to import before a fork."""
 
+    @property
+    def usual_suffix(self) -> str:
+        return next(iter(self.suffixes), "")
+
     def is_installed(self) -> bool:
         return find_spec(self.package or self.name) is not None
 
     def runs_code(self, source: Path | bytes) -> bool:
-        return (_format_of(source) if isinstance(source, Path) else self.suffixes[0]) in self.suffixes_that_run_code
+        return (_format_of(source) if isinstance(source, Path) else self.usual_suffix) in self.suffixes_that_run_code
 
     def check(self, source: Path | bytes, options: LoadOptions) -> None:
         if self.runs_code(source) and not options.trust:
@@ -86,6 +91,7 @@ ENGINES = {
         Engine("paddle", "paddle.engine", (".json", ".pdmodel")),
         Engine("onert", "onert.engine", (".circle", ".tflite")),
         Engine("openvino", "openvino.engine", (".xml", ".onnx"), precisions=("float32", "bfloat16")),
+        Engine("genai", "genai.engine", (), package="openvino_genai"),
         Engine("torch", "torch.engine", (".pt2",), suffixes_that_run_code=(".pt2",), devices=("cpu", "cuda")),
         Engine(
             "sklearn",
@@ -127,6 +133,8 @@ def _format_of(path: Path) -> str:
 
 def engines_for(path: Path) -> list[Engine]:
     """The default comes first."""
+    if graph_for(path):
+        return [ENGINES["genai"]]
     suffix = ".onnx" if path.suffix.lower() == _EXPORTED else _format_of(path)
     if suffix == ".json":
         return [ENGINES["xgboost" if _is_xgboost_json(path) else "paddle"]]
@@ -151,6 +159,8 @@ def _weights_of(path: Path) -> Path:
 
 def companions(path: Path) -> list[Path]:
     """The other files that a model file needs, whether or not they exist."""
+    if graph_for(path) == path.name:
+        return files_beside(path)
     if path.suffix.lower() in _WEIGHTS_SUFFIXES:
         return [] if _is_xgboost_json(path) else [_weights_of(path)]
     if shards := _FIRST_SHARD.fullmatch(path.name):

@@ -6,7 +6,7 @@ An engine translates its runtime's exceptions into ours, and keeps the cause.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
@@ -94,6 +94,9 @@ class HandlerSignature(NamedTuple):
     """Whether its worker can take a request all the way."""
     is_async: bool
     """Whether any of its functions is."""
+    yields: bool
+    """Whether its last function is a generator."""
+    takes_state: bool
 
 
 class Batching(NamedTuple):
@@ -102,11 +105,20 @@ class Batching(NamedTuple):
     can_be_forced: bool = True
 
 
+class EngineState(NamedTuple):
+    """One caller's copy of what an engine keeps between runs."""
+
+    run: Callable[[str, Values, Sequence[str]], Values]
+    size: Callable[[], int]
+
+
 class Runner(ABC):
     """One clone's state. One thread calls it at a time, except for `interrupt`."""
 
     step_ends: Mapping[str, float] = {}
     """For a handler, when each step of the last run ended."""
+    state_bytes = 0
+    """What the engine keeps for this clone between runs."""
 
     @abstractmethod
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
@@ -149,6 +161,8 @@ class Model(ABC):
     """Whether that needs no check."""
     may_wait: bool = False
     """Whether it is a user's code, which may wait for the network."""
+    has_one_worker: bool = False
+    """Whether it holds streams or state for its callers, whose later calls must then reach the same process."""
     handler: HandlerSignature | None = None
 
     @abstractmethod
@@ -191,6 +205,10 @@ class WorkerModel(Model, Runner):
 
     def runner(self) -> Runner:
         return self
+
+    def new_state(self) -> EngineState:
+        """For the methods that keep state. The model's own runs of those are only ever for a trace."""
+        raise NotImplementedError
 
 
 class EngineModule(Protocol):

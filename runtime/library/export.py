@@ -1,4 +1,4 @@
-"""Turns a folder of safetensors into one with an ONNX graph. torch runs in a process of its own."""
+"""Turns a folder of safetensors into one with a graph. torch runs in a process of its own."""
 
 import logging
 import shutil
@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from modelpool.runtime.core.errors import EngineError, LoadError, missing_extra, quote
+from modelpool.runtime.engines.genai.protocol import graph_in
 from modelpool.runtime.sources.manifest import Manifest
 from modelpool.runtime.sources.pretrained import (
     CONFIG,
@@ -29,7 +30,7 @@ from modelpool.runtime.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-_GENERATIVE_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "EncoderDecoderModel")
+_ENCODER_DECODERS = ("ForConditionalGeneration", "EncoderDecoderModel")
 _UNEXPORTED_MODULES = ("Router", "Asym", "WordEmbeddings", "BoW", "SparseStaticEmbedding", "MultiVectorMask")
 _RECIPE = b"export 3"  # change it when the same weights would give another graph
 
@@ -44,7 +45,7 @@ class Exported:
         files = [manifest.main, *manifest.companions, *manifest.descriptions]
         source = folder_of(manifest.main) or manifest.main.parent
         self._holder, folder = kept(cache, lambda: digest([_RECIPE, *files]), partial(export, source))
-        self.path = folder / GRAPHS[0]
+        self.path = folder / (graph_in(source) or GRAPHS[0])
 
 
 def check_before_export(source: Path) -> None:
@@ -60,8 +61,10 @@ def check_before_export(source: Path) -> None:
         raise LoadError(f'{CONFIG} must be beside it and name its "architectures", as transformers writes it')
     if "auto_map" in config:
         raise LoadError(f"{quote(name)} needs the repository's own code, which is never run")
-    if name.endswith(_GENERATIVE_SUFFIXES) and len(kinds) < 2:
-        raise LoadError(f"{quote(name)} generates text, which is not supported")
+    if (generates := graph_in(source)) is None and name.endswith(_ENCODER_DECODERS) and len(kinds) < 2:
+        raise LoadError(f"{quote(name)} generates text from an encoder's output, which is supported only for Whisper")
+    if generates and not all(map(find_spec, ("openvino_genai", "torch", "transformers"))):
+        raise LoadError(f"{quote(name)} generates text, which {missing_extra('generate')}")
     needed = ["torch", "transformers", "onnxscript", *["sentence_transformers"] * needs_whole_export(source)]
     is_timms = "pretrained_cfg" in config or (config.get("backbone") and config.get("use_timm_backbone", True))
     if (is_timms or "timm" in str(config.get("backbone_config"))) and not find_spec("timm"):
@@ -69,7 +72,7 @@ def check_before_export(source: Path) -> None:
     if not all(map(find_spec, needed)):
         raise LoadError(f"there is no ONNX graph, and exporting one {missing_extra('export')}")
     if refusal := foresee_refusal(source, TaskSettings()):
-        if needs_whole_export(source):
+        if generates or needs_whole_export(source):
             raise LoadError(refusal)
         logger.warning("unless its settings name a task, %s will take only tensors, since %s", quote(name), refusal)
 
@@ -85,8 +88,9 @@ def export(source: Path, target: Path) -> None:
     with closing(Worker(Launch(cpu_budget()))) as worker:
         try:
             logger.info("exporting %s, step 1 of 3: reading the weights", quote(architecture_in(target) or "the model"))
-            worker.call(f"{__package__}.exporters.exporter:Exporter", source, target)
-            logger.info("step 2 of 3: writing the ONNX graph, which can take a minute or two")
+            module = "generators" if graph_in(source) else "exporter"
+            worker.call(f"{__package__}.exporters.{module}:Exporter", source, target)
+            logger.info("step 2 of 3: writing the graph, which can take a minute or two")
             worker.call("write")
             logger.info("step 3 of 3: checking the graph against the original")
             logger.info("exported; the largest difference is %.1e", worker.call("check"))

@@ -106,6 +106,10 @@ class Predictor:
         """For a handler whose calls overlap. The caller closes the result."""
         return cast(RemoteRunner, self._open_runner()).stream_calls()
 
+    def state_bytes(self) -> int:
+        """What the engine keeps for this clone between runs."""
+        return runner.state_bytes if (runner := self._runner) else 0
+
     def is_waiting(self) -> bool:
         """From another thread, whether the run in progress is using no CPU just now."""
         return (runner := self._runner) is not None and runner.is_waiting()

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from modelpool.runtime.core.errors import ClosedError, InvalidInputError, TooLargeError
+from modelpool.runtime.core.errors import ClosedError, InvalidInputError, LoadError, TooLargeError
 from modelpool.runtime.core.methods import ModelInfo
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import DEFAULT_METHOD, MethodSpec, Values
 from modelpool.runtime.core.tracing import Operator
 from modelpool.runtime.engines.contract import LoadOptions, Model
 from modelpool.runtime.library.predictor import Predictor
+from modelpool.runtime.library.rows_first import RowsFirstModel
 from modelpool.runtime.library.samples import find_sample
 from modelpool.runtime.system.allocator import trim_allocator
 from modelpool.runtime.system.memory import measure_release
@@ -55,6 +56,7 @@ class Program:
         self._info = ModelInfo(engine, model.methods, default := default_method(model), default, model.properties)
         self.shares_weights = model.shares_weights
         self.bounded_cost, self.may_wait = model.bounded_cost, model.may_wait
+        self.has_one_worker = model.has_one_worker
         self._batching, self._example, self._handler = model.batching, model.example, model.handler
         self._model: Model | None = model
         self._predictors: weakref.WeakSet[Predictor] = weakref.WeakSet()
@@ -144,11 +146,14 @@ class Program:
 
     def _find_task(self, settings: "TaskSettings", info: ModelInfo) -> tuple["Task | None", ModelInfo]:
         """Also gives `info`, with the reason if the task that the files describe can't be run."""
-        from modelpool.runtime.sources.pretrained import folder_of
+        from modelpool.runtime.sources.pretrained import CONFIG, folder_of
         from modelpool.runtime.tasks.reading import find_task
+        from modelpool.runtime.tasks.task import Task
 
         with self.predictor() as predictor:
             found = find_task(self._path and folder_of(self._path), settings, self._info.bare, predictor.run)
+        if self._info.bare.is_for_its_task and not isinstance(found, Task):
+            raise LoadError(found or f"{CONFIG} must be beside it, as transformers writes it")
         return (None, replace(info, task_refusal=found)) if isinstance(found, str) else (found, info)
 
     def _add_task(self, settings: "TaskSettings") -> None:
@@ -158,6 +163,11 @@ class Program:
         task, self._info = self._find_task(settings, self._info)
         if task is not None:
             self._model, self._info = TaskModel(self._open_model(), task), info_with_task(self._info, task)
+
+    def _declare_state(self, state: Mapping[str, str]) -> None:
+        """For a server, whose sessions supply these inputs of the default method."""
+        self._model = model = RowsFirstModel(self._open_model(), self._info.bare, state)
+        self._info = replace(self._info, methods=model.methods, default=(own := default_method(model)), bare=own)
 
     def _open_model(self) -> Model:
         if self._model is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,10 @@ _WORDS = ("the", "a", "good", "bad", "is", "not", "time", "data")
 
 def read_example(path: Path, method: MethodSpec) -> Values:
     try:
-        return conform_all(method, read_npz(path.read_bytes()))
+        state = {one.spec.name: one for one in method.state}
+        sent = replace(method, inputs=tuple(spec for spec in method.inputs if spec.name not in state))
+        inputs = conform_all(sent, read_npz(path.read_bytes()))
+        return inputs | {name: one.zeros(inputs) for name, one in state.items()}
     except InvalidInputError as error:
         raise LoadError(f"{path.name}: {error}") from error
     except OSError as error:
@@ -58,7 +62,8 @@ def guesses(method: MethodSpec) -> Iterator[Values]:
             tried.append(shapes)
             random = np.random.default_rng(0)
             pairs = zip(method.required_inputs, shapes, strict=True)
-            yield {spec.name: made_up(spec, shape, random) for spec, shape in pairs}
+            inputs = {spec.name: made_up(spec, shape, random) for spec, shape in pairs}
+            yield inputs | {one.spec.name: made_up(one.spec, one.zeros(inputs).shape, random) for one in method.state}
 
 
 def _shape(spec: TensorSpec, free_size: int) -> tuple[int, ...]:

@@ -83,6 +83,7 @@ class LoadedVersion(ServableHandle):
     def describe(self) -> dict[str, Any]:
         """How it is run and was loaded, as the metadata's `pool`, `load`, `environment` and `steps`."""
         counts = {"queued": self.depth, "runs": self.stats.batch_size.count, "largest_batch": self.stats.largest_batch}
+        counts["sessions"] = self.sessions
         if self._pipeline:
             pool = counts | {"batching_reason": "each step is batched by its own model"}
             return {"pool": pool, "load": {}, "steps": self._pipeline.describe_steps()}

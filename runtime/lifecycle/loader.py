@@ -33,6 +33,7 @@ from modelpool.runtime.pipeline.definition import read_definition
 from modelpool.runtime.pipeline.handled import try_handler, with_handler
 from modelpool.runtime.pipeline.members import Members, release
 from modelpool.runtime.pipeline.pipeline import Pipeline
+from modelpool.runtime.pipeline.stateful import with_state
 from modelpool.runtime.pipeline.task import with_task
 from modelpool.runtime.sources.layout import StoredVersion
 
@@ -154,6 +155,7 @@ class Loader:
             for one in {exact, pool} if stored.settings.threads is None else ():
                 use_idle_cpus(one, self.scheduler.cpus)
             servable = with_task(pool, task, self.scheduler) if task else pool
+            servable = with_state(pool) if pool.info.bare.state else servable
             undo.pop_all()
         return pool, servable
 
@@ -185,6 +187,8 @@ class Loader:
         program = open_handler(stored.manifest, model.info if model else None, options)
         batcher = Batcher(Collator(program.method()), False, "a handler sees one request at a time")
         settings = stored.settings.model_copy(update={"clones": stored.settings.clones or 1})
+        if program.has_one_worker and settings.clones != 1:
+            logger.warning("%s has one worker in spite of `clones`, since its handler yields", quote(stored.name))
         arguments = program, program._info, settings, self.scheduler, None, batcher
         most_calls = MAX_OVERLAPPING_CALLS if program._handler and program._handler.is_async else concurrency
         pool = OverlapPool(*arguments, most_calls=most_calls) if most_calls > 1 else CallPool(*arguments)

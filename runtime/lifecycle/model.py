@@ -140,12 +140,16 @@ class ServedModel(Versions):
             raise ConflictError(f"model {quote(self.name)} version {number} failed to load: {reason}")
 
     async def unload(self, version: int | None = None) -> None:
-        """It stays unloaded until `load`."""
+        """It stays unloaded until `load`. Its sessions end."""
         self.requested.unload(version, self.listing.released, self.listing.settings.version)
+        if self.requested.unloaded:
+            self.sessions.close()
         await (self.settle() if self.requested.unloaded else self._carry_out())
         if version in self.ready:
             self.requested.withheld.discard(version)
             raise ConflictError(f"version {version} of model {quote(self.name)} keeps serving, since no other loads")
+        self.sessions.close(version)
+        await self.settle()
 
     async def adopt(self, version: int) -> None:
         """Take in a version that has arrived whole, or has left."""
@@ -179,7 +183,7 @@ class ServedModel(Versions):
             if stored := self.listing.versions.get(number):
                 rows = [row for row in rows if (row.version, row.state) != (str(number), "loading")]
                 rows.append(replace(self._row(stored, "loading"), progress=progress))
-        rows += [self._row(stored, "unloading") for stored in self.unloading.values()]
+        rows += [self._row(one.stored, "unloading") for one in self.unloading.values()]
         rows += [self._row(one.stored, "failed", one.reason) for _, one in sorted(self.failures.items(), reverse=True)]
         waiting = sorted(candidates - {int(row.version) for row in rows if row.version}, reverse=True)
         rows = rows or [VersionStatus(self.name, None, "unloaded", None)]
@@ -189,7 +193,7 @@ class ServedModel(Versions):
         """An admin's order evicts other models, and waits for room, as a request does."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self.listing.settings.timeout):
-                await self.demand(None, lambda: not (self.loading or self.unloading))
+                await self.demand(None, lambda: not (self.loading or any(not one.sessions for one in self.unloading.values())))
         await self.settle()
 
     def _is_coming(self, number: int | None) -> bool:

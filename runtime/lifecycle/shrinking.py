@@ -46,4 +46,4 @@ class Shrinker:
 
     def _is_idle(self, version: LoadedVersion) -> bool:
         rested = perf_counter() - version.last_run
-        return 0 < self._idle_seconds < rested and not version.leases
+        return 0 < self._idle_seconds < rested and version.leases == version.sessions

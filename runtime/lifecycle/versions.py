@@ -15,6 +15,7 @@ from modelpool.runtime.lifecycle.installs import SupersededError
 from modelpool.runtime.lifecycle.loaded import LoadedVersion
 from modelpool.runtime.lifecycle.loader import Loader
 from modelpool.runtime.lifecycle.policy import AdminRequests, Held, decide, wanted_versions
+from modelpool.runtime.lifecycle.sessions import Sessions
 from modelpool.runtime.lifecycle.succession import LastLoad, missing_abilities, missing_files
 from modelpool.runtime.releases.changes import changes_between
 from modelpool.runtime.releases.experiment import Experiment
@@ -26,6 +27,7 @@ from modelpool.runtime.sources.scanner import Listing
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS, _LONGEST_WAIT_FOR_A_SCAN = 0.005, 5
+_SECONDS_BETWEEN_LOOKS_AT_SESSIONS = 0.2
 _MOST_CHANGED_LOADS = 3
 
 
@@ -42,7 +44,8 @@ class Versions:
         self.signatures: dict[int, tuple[StoredVersion, ModelInfo | str]] = {}
         """What each version showed when it was last loaded, or why it couldn't be."""
         self.loading: asyncio.Task[None] | None = None
-        self.unloading: dict[asyncio.Task[None], StoredVersion] = {}
+        self.unloading: dict[asyncio.Task[None], LoadedVersion] = {}
+        self.sessions = Sessions(lambda: self.listing.settings)
         self.events: Counter[str] = Counter()
         self.resting = False
         self.waits_for_room = False
@@ -89,7 +92,7 @@ class Versions:
             failed={number for number in self.failures if now < self._retries[number]},
             in_use=busy | {number for number, one in self.ready.items() if one.leases},
             loading=self.loading is not None,
-            unloading=bool(self.unloading),
+            unloading=any(not one.sessions for one in self.unloading.values()),
             demanded=bool(self._waiting),
             resting=self.resting,
             limit_bytes=self._budget.free + self._budget.used,
@@ -137,8 +140,13 @@ class Versions:
     async def settle(self) -> None:
         """Reconciles, and waits until no load or unload is under way."""
         self.reconcile()
-        while tasks := [task for task in (self.loading, *self.unloading) if task and not task.done()]:
+        while tasks := self.under_way():
             await asyncio.wait(tasks)
+
+    def under_way(self) -> list[asyncio.Task[None]]:
+        """The loads and unloads, but not that of a version which stays for its sessions, since they may last hours."""
+        unloads = (task for task, one in self.unloading.items() if not one.sessions)
+        return [task for task in (self.loading, *unloads) if task and not task.done()]
 
     def can_be_reloaded(self) -> bool:
         return all(self.listing.versions.get(number) == one.stored for number, one in self.ready.items())
@@ -302,7 +310,7 @@ class Versions:
         async def free() -> None:
             try:
                 while one.leases:
-                    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+                    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS_AT_SESSIONS if one.sessions else _SECONDS_BETWEEN_LOOKS)
                 await self._loader.unload(one)
             finally:
                 self._budget.release(one.stored.size)
@@ -310,4 +318,4 @@ class Versions:
             self.reconcile()
 
         task = asyncio.create_task(free())
-        self.unloading[task] = one.stored
+        self.unloading[task] = one

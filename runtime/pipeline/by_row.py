@@ -4,6 +4,7 @@ from functools import partial
 from itertools import cycle
 from time import perf_counter
 
+from modelpool.runtime.core.errors import InvalidInputError
 from modelpool.runtime.core.job import Job, Outcome, Part
 from modelpool.runtime.core.rows import join_rows, naming_the_row, split_rows
 from modelpool.runtime.core.specs import MethodSpec, Values
@@ -44,7 +45,10 @@ class ByRow:
         self._is_feeding = False
 
     def submit(self, job: Job) -> None:
-        self._requests[job] = request = _Request(job, self._method, self._front)
+        request = _Request(job, self._method, self._front)
+        if job.stream and len(request.rows) != 1:
+            raise InvalidInputError(f"a stream takes one row, got {len(request.rows)}; send a request for each")
+        self._requests[job] = request
         job.queued_at = job.started_at = perf_counter()
         if request.rows:
             self._new[request] = None

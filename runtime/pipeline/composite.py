@@ -75,7 +75,7 @@ class Composite(Servable):
         part.report_to(job)
         if not isinstance(outcome, Exception):
             try:
-                outcome = only_asked(self._answer(outcome), job.outputs)
+                outcome = only_asked(self._answer(outcome), () if job.stream else job.outputs)
             except InvalidInputError as error:
                 outcome = error
         job.finish(outcome)

@@ -9,7 +9,7 @@ from modelpool.runtime.core.tracing import Profile, Span
 from modelpool.runtime.core.values import size_of
 from modelpool.runtime.pipeline.run import JobRunner
 
-RUNS, RESULTS = "runs", "results"
+RUNS, RESULTS, CONTEXT = "runs", "results", "the row's context"
 _BYTES_FOR_A_CLONE = 8 * 1024  # a batch's worth of short texts
 
 

@@ -17,7 +17,8 @@ from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_M
 from modelpool.runtime.engines.python.results import specs_of
 from modelpool.runtime.library.samples import guesses
 from modelpool.runtime.pipeline.composite import Composite
-from modelpool.runtime.pipeline.run import Step, Steps
+from modelpool.runtime.pipeline.handler_calls import HandlerCalls
+from modelpool.runtime.pipeline.run import JobRunner, Step, Steps
 
 
 class _Handled(Composite):
@@ -27,7 +28,8 @@ class _Handled(Composite):
         self, info: ModelInfo, steps: Steps, parts: list[Servable], handler: Pool, answer: Callable[[Values], Values]
     ) -> None:
         super().__init__(info, handler.limits, steps, [*parts, handler], answer)
-        self._handler, self._answers_alone = handler, _signature_of(handler).answers_alone
+        self._handler = handler
+        self._answers_alone = _signature_of(handler).answers_alone and _caller_of(handler) is handler
 
     @property
     def depth(self) -> int:
@@ -55,10 +57,20 @@ class _Handled(Composite):
 def with_handler(model: Servable | None, handler: Pool) -> Composite:
     """The result owns both. Its outputs are known only once `try_handler` has run it."""
     signature = _signature_of(handler)
-    method = MethodSpec(METHOD, signature.inputs, (), is_open_ended=True)
+    inner = [*model.info.methods.values()] if model else []
+    passes_a_stream_on = "after" not in signature.functions and any(one.streams for one in inner)
+    method = MethodSpec(
+        METHOD,
+        signature.inputs,
+        (),
+        is_open_ended=True,
+        streams=signature.yields or passes_a_stream_on,
+        lists_results=signature.yields,
+        keeps_state=signature.takes_state or bool(model and model.info.method(signature.models_method).keeps_state),
+    )
     if model is None:
         info = ModelInfo("python", {METHOD: method}, method, method, handler=signature.functions)
-        steps = Steps(Step(METHOD, handler, method=METHOD, give=lambda answer: {ANSWER: answer}))
+        steps = Steps(Step(METHOD, _caller_of(handler), method=METHOD, give=_as_the_answer, streams=True))
         return _Handled(info, steps, [], handler, itemgetter(ANSWER))
     methods = {**model.info.methods, METHOD: method}
     info = replace(model.info, methods=methods, default=method, task=None, task_method=None, task_refusal=None)
@@ -95,9 +107,9 @@ async def try_handler(
 
 def _with_the_task(info: ModelInfo, model: Servable | None) -> ModelInfo:
     """The task's routes go to the handler, if it takes the task's rows and gives the task's outputs."""
-    if model is None or (task := model.info.task_method) is None:
+    if model is None or (task := model.info.task_method) is None or info.default.lists_results:
         return info
-    rows = {name: value.repeat(2) for name, value in model.info.examples[task.name].items()}
+    rows = {name: value.repeat(2) if value.ndim else value for name, value in model.info.examples[task.name].items()}
     given = info.default.outputs_by_name
     gives_them = all(
         spec.name in given and (spec.kind == "json" or len(spec.shape or ()) == len(given[spec.name].shape or ()))
@@ -111,6 +123,15 @@ def _with_the_task(info: ModelInfo, model: Servable | None) -> ModelInfo:
 def _signature_of(handler: Pool) -> HandlerSignature:
     assert handler.program._handler is not None
     return handler.program._handler
+
+
+def _caller_of(handler: Pool) -> JobRunner:
+    signature = _signature_of(handler)
+    return HandlerCalls(handler, signature) if signature.yields or signature.takes_state else handler
+
+
+def _as_the_answer(answer: Values) -> Values:
+    return {ANSWER: answer}
 
 
 def _around(model: Servable, handler: Pool, signature: HandlerSignature) -> Steps:
@@ -127,10 +148,12 @@ def _around(model: Servable, handler: Pool, signature: HandlerSignature) -> Step
         outputs = {name: value for name, value in values[FOR_THE_MODEL].items() if name in reads}
         return {name: values[name] for name in (*reads, CARRIED) if name in values} | {FOR_THE_MODEL: outputs}
 
-    steps = [Step("before", handler, method="before")] if "before" in signature.functions else []
-    steps.append(Step("run", model, (0,) * len(steps), call=call_the_model, give=lambda given: {FOR_THE_MODEL: given}))
-    if "after" in signature.functions:
-        steps.append(Step("after", handler, (len(steps) - 1,), "after", read=for_after))
+    caller, has_after = _caller_of(handler), "after" in signature.functions
+    steps = [Step("before", caller, method="before")] if "before" in signature.functions else []
+    run = Step("run", model, (0,) * len(steps), call=call_the_model, give=lambda given: {FOR_THE_MODEL: given})
+    steps.append(replace(run, streams=not has_after))
+    if has_after:
+        steps.append(Step("after", caller, (len(steps) - 1,), "after", read=for_after, give=_as_the_answer, streams=True))
     return Steps(*steps)
 
 

@@ -35,6 +35,8 @@ class Step:
     call: Callable[[Values], tuple[MethodSpec, Values]] | None = None
     """In place of `method`, `outputs` and `read`, where the values decide."""
     pads: bool = False
+    streams: bool = False
+    """Whether its results go to the request's stream, if there is one."""
     is_a_member: bool = False
     """Whether it is a model in its own right, whose full queue refuses it, and which errors name."""
 
@@ -79,6 +81,7 @@ class PipelineRun:
             (method.name, method.select_outputs(None)) if method else (step.method, step.outputs)
         )
         part.pads, part.admitted = step.pads, not step.is_a_member
+        part.stream = part.stream if step.streams else None
         return part
 
     def _fail(self, step: Step, error: Exception) -> None:

@@ -7,7 +7,8 @@ from modelpool.runtime.core.servable import Servable
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.pipeline.by_row import ByRow
 from modelpool.runtime.pipeline.composite import Composite
-from modelpool.runtime.pipeline.fan_out import RESULTS, RUNS, FanOut
+from modelpool.runtime.pipeline.fan_out import CONTEXT, RESULTS, RUNS, FanOut
+from modelpool.runtime.pipeline.following import Following
 from modelpool.runtime.pipeline.function import Function
 from modelpool.runtime.pipeline.run import Step, Steps
 from modelpool.runtime.tasks.local import info_with_task
@@ -15,7 +16,6 @@ from modelpool.runtime.tasks.task import Options, Task
 
 _QUICK_WEIGHT = 1500  # characters, which take under a millisecond to tokenise
 _QUICK_RUNS = 2
-_CONTEXT = "the row's context"
 _PROBE_TEXTS = (
     "a",
     "Rain.",
@@ -33,14 +33,15 @@ def with_task(pool: Pool, task: Task, scheduler: Scheduler) -> Servable:
 
     def prepare(row: Values, options: Options) -> Values:
         runs, context, notes = front(row, options)
-        return {RUNS: runs, _CONTEXT: context, **notes}
+        return {RUNS: runs, CONTEXT: context, **notes}
 
     def finish(values: Values, options: Options) -> Values:
-        return back(values[RESULTS], values[_CONTEXT], options)
+        return back(values[RESULTS], values[CONTEXT], options)
 
+    runner = Following(pool) if task.forward.streams else FanOut(pool, pool.clones)
     steps = Steps(
         Step(front.stage, Function(prepare, scheduler, lambda row: front.weight(row) <= _QUICK_WEIGHT)),
-        Step("run", FanOut(pool, pool.clones), (0,), task.forward.name, back.outputs, pads=front.padding is not None),
+        Step("run", runner, (0,), task.forward.name, back.outputs, pads=front.padding is not None, streams=True),
         Step(back.stage, Function(finish, scheduler, lambda values: len(values[RESULTS]) <= _QUICK_RUNS), (1,)),
     )
     by_row = ByRow(steps, task.method, front, pool.clones, pool.max_batch)

@@ -59,6 +59,8 @@ def _ends(step: StepDefinition, member: ModelInfo) -> Wire:
         method = member.method(step.method, step.inputs.keys)
     except NotFoundError as error:
         raise _fault(step, str(error)) from None
+    if method.keeps_state or method.lists_results:
+        raise _fault(step, f"it {'keeps state' if method.keeps_state else 'yields'}, which a pipeline's step can't")
     if strange := [name for name in step.inputs if name not in method.inputs_by_name]:
         raise _fault(step, unknown("input", strange[0], method.inputs_by_name))
     # A handler may give more than its trial run showed.

@@ -39,6 +39,10 @@ def changes_between(old: ModelInfo, new: ModelInfo) -> list[Change]:
 
 def _of_method(old: MethodSpec, new: MethodSpec) -> Iterator[Change]:
     before, now = old.inputs_by_name, new.inputs_by_name
+    if new.keeps_state != old.keeps_state:
+        yield Change("it needs a session" if new.keeps_state else "it no longer keeps state")
+    if new.lists_results != old.lists_results:
+        yield Change("it yields its results" if new.lists_results else "it no longer yields its results")
     for name in before | now:
         if name not in now:
             yield Change(f"the input {quote(name)} is gone")

@@ -62,6 +62,8 @@ class Experiment:
             own = info.method(method.name if is_named else None, inputs.keys)
             if self.is_canary and not own.is_open_ended and (lost := {*method.output_names} - {*own.output_names}):
                 raise InvalidInputError(f"it doesn't give the output {quote(min(lost))}")
+            if own.lists_results != method.lists_results:
+                raise InvalidInputError("only one of the two versions yields")
             if own.inputs != method.inputs:
                 given = converted(inputs).items()
                 inputs = conform_all(

@@ -96,6 +96,7 @@ class Router(Servable):
         version.release()
         is_canary = version is not self.default
         may_run_again = isinstance(outcome, Exception) and not isinstance(outcome, DeadlineExceededError)
+        may_run_again &= not (job.stream and job.stream.has_begun)
         if may_run_again and job.parts:  # its requests come again, and are counted then
             job.finish(outcome)
             return
@@ -116,7 +117,7 @@ class Router(Servable):
                 experiment.count_failure(canarys_error)
             experiment.answered += is_canary * job.requests
             experiment.latencies["candidate" if is_canary else "default"].append(job.ended_at - job.started_at)
-        elif job.is_picked and not job.traced:
+        elif job.is_picked and not job.traced and not usual.method.streams:
             self._shadow(job, usual, outcome)
 
     def _count_failure(self, version: ServableHandle, error: Exception) -> None:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.engines import choose_engine, companions
+from modelpool.runtime.engines.genai.protocol import graph_in
 from modelpool.runtime.sources.pretrained import (
     CONFIG,
     DESCRIPTIONS,
@@ -82,7 +83,7 @@ class _Repository:
         self._fetch_all([f"{path}/*.json" for path in modules] or [CONFIG])
         if (
             prefer_graph
-            and not needs_whole_export(folder)
+            and not (needs_whole_export(folder) or graph_in(folder))
             and (weights := weights_in(self._fetch_all([*GRAPHS]), GRAPHS))
         ):
             self._fetch_companions(weights, folder)

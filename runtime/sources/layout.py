@@ -9,6 +9,7 @@ from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.engines import is_graph, mlflow
 from modelpool.runtime.sources import hub
 from modelpool.runtime.sources.handler_code import defines_predict
+from modelpool.runtime.engines.genai.protocol import graph_for
 from modelpool.runtime.sources.manifest import Manifest, is_model_file, precedence, read_lone_file, read_version
 from modelpool.runtime.sources.places import (
     CANDIDATES,
@@ -188,7 +189,7 @@ def _is_in_place(version: StoredVersion) -> bool:
     """Whether it lies exactly where the layout puts it: `NAME/VERSION/model.*`, or `NAME/model.*`."""
     manifest, is_numbered = version.manifest, version.folder is None or is_version(version.folder.name)
     stem = fold(manifest.main.stem).partition("-00001-")[0]
-    return is_numbered and (manifest.kind != "model" or stem in ("model", fold(mlflow.FILE)))
+    return is_numbered and (manifest.kind != "model" or stem in ("model", fold(mlflow.FILE)) or bool(graph_for(manifest.main)))
 
 
 def _sort_out(versions: list[StoredVersion]) -> tuple[list[StoredVersion], list[StoredVersion]]:
@@ -209,6 +210,6 @@ def _advice(version: StoredVersion, taken: set[int]) -> str:
     number = version.number if version.number >= 0 and version.number not in taken else max(taken | {0}) + 1
     main, folder = version.manifest.main, f"{version.home.name}/{number}"
     remedy = f"move it to {quote(f'{folder}/model{main.suffix.lower()}')}"
-    if needs_export(main) or version.manifest.kind != "model":
+    if needs_export(main) or graph_for(main) or version.manifest.kind != "model":
         remedy = f"rename its folder to {quote(folder)}"
     return f"{quote(str(main.relative_to(version.home.parent)))} is not served; {remedy}"

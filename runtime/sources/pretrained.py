@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.core.errors import LoadError, quote
+from modelpool.runtime.engines.genai.protocol import graph_in
 
 CONFIG = "config.json"
 EXPORT_RECORD = "export.json"
 GRAPHS = ("model.onnx", "onnx/model.onnx")
 """The float graph's usual places. Quantised ones have other names."""
 SAFETENSORS = ("model.safetensors", "model-00001-of-*.safetensors", "0_*/model.safetensors")
+_ANY_WEIGHTS = (*GRAPHS, *SAFETENSORS)
 SENTENCE_CONFIGS = tuple(
     f"sentence_{kind}_config.json"
     for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -50,11 +52,13 @@ _PLAIN_POOLINGS = ("mean", "cls", "max", "lasttoken", "mean_sqrt_len_tokens")
 _POOLING_BY_FLAG = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 
 
-def weights_in(folder: Path, patterns: tuple[str, ...] = (*GRAPHS, *SAFETENSORS)) -> Path | None:
+def weights_in(folder: Path, patterns: tuple[str, ...] = _ANY_WEIGHTS) -> Path | None:
     """The graph or, failing that, the weights to export. None for any other folder."""
     try:
         if not _is_described(folder):
             return None
+        if patterns is _ANY_WEIGHTS and (own := graph_in(folder)):
+            patterns = (own, *SAFETENSORS, *GRAPHS)
         found = [path for pattern in patterns for path in folder.glob(pattern)]
         if len(found) > 1 and not was_exported(folder) and needs_whole_export(folder):
             return next(filter(needs_export, found), found[0])
@@ -156,7 +160,7 @@ def deciding_files(folder: Path) -> list[str]:
         return []
     if (folder / IMAGE_CONFIG).is_file() or "num_channels" in config:
         return [IMAGE_CONFIG]
-    tokenizer = [TOKENIZER_CONFIG, "tokenizer.json"]
+    tokenizer = [TOKENIZER_CONFIG, "tokenizer.json", *[GENERATION_CONFIG] * bool(graph_in(folder))]
     if modules := read_json(folder, MODULES, list):
         pooling = [f"{one['path']}/{CONFIG}" for one in modules if one["type"].endswith(".Pooling")]
         return [*pooling, sentence_config_in(folder), SENTENCE_MODEL_CONFIG, *tokenizer]

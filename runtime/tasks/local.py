@@ -19,6 +19,9 @@ def info_with_task(info: ModelInfo, task: Task) -> ModelInfo:
         {**info.methods, task.method.name: task.method},
         {**info.examples, task.method.name: task.front.example()},
     )
+    if task.forward.is_for_its_task:
+        methods, examples = {task.method.name: task.method}, {task.method.name: examples[task.method.name]}
+        info = replace(info, bare=task.method)
     described = replace(info, task=task.name, task_method=task.method, decided=task.decided, labels=task.labels)
     return replace(described, methods=methods, default=task.method, examples=examples)
 

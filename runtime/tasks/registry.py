@@ -6,6 +6,7 @@ from modelpool.runtime.tasks.task import TaskDefinition
 
 # A model gets the first task that recognises it, so the more specific goes first.
 TASKS = {
+    "text-generation": "modelpool.runtime.tasks.generation:TASK",
     "multimodal-embeddings": "modelpool.runtime.tasks.multimodal:TASK",
     "embeddings": "modelpool.runtime.tasks.embeddings:TEXT",
     "rerank": "modelpool.runtime.tasks.classification:RERANK",

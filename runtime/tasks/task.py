@@ -63,6 +63,24 @@ class Postprocessor(ABC):
     def __call__(self, results: Sequence[Values], context: Any, options: Options) -> Values: ...
 
 
+class GrowingAnswer(ABC):
+    """A row's context, if its run streams. It takes the results as they come, so the postprocessor may get none."""
+
+    is_whole = False
+    """Whether the run may stop."""
+
+    @abstractmethod
+    def add(self, result: Values) -> None: ...
+
+    @abstractmethod
+    def end(self) -> None:
+        """No more results will come."""
+
+    @abstractmethod
+    def news(self) -> Values | None:
+        """One row of the task's outputs, with what is new since the last call."""
+
+
 @dataclass(frozen=True)
 class TaskDefinition:
     """Its functions raise LoadError to refuse a model. The MethodSpec is that of the graph's `forward`."""

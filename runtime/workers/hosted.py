@@ -7,13 +7,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeAlias, cast
 
-from modelpool.runtime.core.errors import DeadlineExceededError, LoadError
+from modelpool.runtime.core.errors import DeadlineExceededError, EngineError, LoadError
 from modelpool.runtime.core.job import Outcome
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.rows import slice_rows
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines import Engine
-from modelpool.runtime.engines.contract import LoadOptions
+from modelpool.runtime.engines.contract import EngineState, LoadOptions, WorkerModel
 from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.system.allocator import trim_allocator
 from modelpool.runtime.workers.channel import Channel, dumps
@@ -38,16 +38,29 @@ class HostedModel:
         self.plan, self.prepare, self.trace = self._model.plan, self._model.prepare, self._runner.trace
         self.clear_intermediates, self.crossing = self._runner.clear_intermediates, self._model.crossing
         self.draws_at_random = self._model.draws_at_random
+        self._loans: dict[int, EngineState] = {}
 
     def describe(self) -> tuple[dict[str, Any], dict[str, float]]:
         """The model's attributes, and how long it took to load."""
-        names = ("shares_weights", "batching", "example", "keeps_no_state", "may_wait", "handler")
+        names = ("shares_weights", "batching", "example", "keeps_no_state", "may_wait", "has_one_worker", "handler")
         mappings = {"methods": dict(self._model.methods), "properties": dict(self._model.properties)}
         return mappings | {name: getattr(self._model, name) for name in names}, self._phases.milliseconds
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         results = self._runner.run(method, inputs, outputs)
         return {name: results[name] for name in outputs} if outputs else results
+
+    def lend(self, loan: int) -> None:
+        self._loans[loan] = cast(WorkerModel, self._model).new_state()
+
+    def run_on_loan(self, loan: int, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, int]:
+        """Also gives the state's bytes."""
+        if (state := self._loans.get(loan)) is None:
+            raise EngineError("the state was lost when the engine's worker process ended")
+        return state.run(method, inputs, outputs), state.size()
+
+    def take_back(self, loan: int) -> None:
+        self._loans.pop(loan, None)
 
     def run_each(self, all_calls: Sequence[Calls]) -> None:
         """Stops early if asked, or once the first callers have waited long enough for their answers."""

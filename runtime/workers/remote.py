@@ -4,13 +4,15 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from time import monotonic
 from typing import Any, cast
 
-from modelpool.runtime.core.errors import ConflictError, DeadlineExceededError, EngineError, LoadError, quote
+from modelpool.runtime.core.errors import ConflictError, DeadlineExceededError, EngineError, LoadError, ModelpoolError, quote
 from modelpool.runtime.core.job import EndedCall
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import Values
@@ -27,12 +29,14 @@ from modelpool.runtime.workers.worker import Worker, log_output
 
 # A worker takes seconds to replace, so a run that nobody wants any more gets this long to end by itself.
 _GRACE = 2
+_GRACE_OF_AN_ONLY_WORKER = 60  # since it holds other callers' state too
+_LOANS = count(1)
 
 
 class RemoteModel(Model):
     def __init__(self, engine: Engine, source: Path | bytes, options: LoadOptions, phases: Phases) -> None:
         with phases("verify"):
-            self._copy = PrivateCopy(source, engine.suffixes[0], options.cache, options.files)
+            self._copy = PrivateCopy(source, engine.usual_suffix, options.cache, options.files)
         self._environment = environment = options.environment
         python = environment.executable if environment else None
         launch = Launch(options.threads, (HostedModel.__module__, *engine.preload), python)
@@ -44,6 +48,7 @@ class RemoteModel(Model):
         self._fork_server = first.fork_server  # kept, so that a worker that crashes is replaced quickly
         attributes, milliseconds = first.call("describe")
         vars(self).update(attributes)
+        self.has_one_worker |= any(method.keeps_state for method in self.methods.values())
         # ONNX Runtime maps its weights only from the cache.
         self.shares_weights &= engine.needs_workers or (engine.name == "onnxruntime" and options.cache is not None)
         for name, taken in milliseconds.items():
@@ -51,8 +56,8 @@ class RemoteModel(Model):
         # With its imports shared, a worker starts quickly enough to wait until it is needed.
         self.workers = WorkerPool(first, start, on_demand=bool(engine.requires))
         self._stop_workers = weakref.finalize(self, self.workers.resize, 0)
-        self.keeps_state = dict.fromkeys(self.methods, False) if self.keeps_no_state else {}
-        """For each method, once its first run has shown."""
+        self.hides_state = {name: False for name, one in self.methods.items() if self.keeps_no_state or one.keeps_state}
+        """For each method, once its first run has shown: whether it has state that the engine can't keep apart."""
         self._clones = 0
         self._lock = threading.Lock()
 
@@ -63,7 +68,7 @@ class RemoteModel(Model):
     def count_clones(self, change: int) -> None:
         with self._lock:
             self._clones += change
-            self.workers.resize(max(1, self._clones))
+            self.workers.resize(1 if self.has_one_worker else max(1, self._clones))
 
     def plan(self, method: str) -> list[Operator]:
         with self.workers.borrow() as worker:
@@ -144,12 +149,17 @@ class RemoteRunner(Runner):
         self._abandoned_at = math.inf
         self._worker: Worker | None = None
         """The one that it last called."""
+        self._loan = 0
+        """The number of its own state in the worker, once it has run a method that keeps one."""
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
-        return cast(Values, self._call("run", method, inputs, outputs))
+        what = "run_on_loan" if self._model.methods[method].keeps_state else "run"
+        return cast(Values, self._call(what, method, inputs, outputs))
 
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
-        return cast(tuple[Values, Profile], self._call("trace", method, inputs, outputs))
+        """Timing takes several runs, so a method that keeps state is timed on a spare one."""
+        results, profile = self._call("trace", method, inputs, outputs)
+        return self.run(method, inputs, outputs) if self._model.methods[method].keeps_state else results, profile
 
     def send_calls(self, calls: Sequence[Calls], give_up: Callable[[], bool]) -> "SentCalls":
         """Sends a handler's calls in one message. `give_up` is asked if no worker is free."""
@@ -170,17 +180,27 @@ class RemoteRunner(Runner):
         self._abandoned_at = min(self._abandoned_at, monotonic())
 
     def close(self) -> None:
+        if self._loan:
+            with suppress(ModelpoolError), self._model.workers.borrow() as worker:  # a dead worker holds no state
+                worker.call("take_back", self._loan)
         self._model.count_clones(-1)
 
     def _call(self, what: str, method: str, inputs: Values, outputs: Sequence[str]) -> Any:
         model, self._abandoned_at, self._worker = self._model, math.inf, None
         with model.workers.borrow(lambda: monotonic() > self._abandoned_at) as worker:
             self._worker = worker
-            call = partial(worker.call, give_up=lambda: monotonic() > self._abandoned_at + _GRACE)
-            if method not in model.keeps_state:
+            grace = _GRACE_OF_AN_ONLY_WORKER if model.has_one_worker else _GRACE
+            call = partial(worker.call, give_up=lambda: monotonic() > self._abandoned_at + grace)
+            if method not in model.hides_state:
                 spec = model.methods[method]
                 changes = remembers(lambda values: call("run", method, values, spec.output_names), spec, inputs)
-                model.keeps_state[method] = changes and not call("draws_at_random", method)
-            if model.keeps_state[method]:
+                model.hides_state[method] = changes and not call("draws_at_random", method)
+            if model.hides_state[method]:
                 raise ConflictError(f"method {quote(method)} keeps state between runs, so requests would mix")
-            return call(what, method, inputs, outputs)
+            if what != "run_on_loan":
+                return call(what, method, inputs, outputs)
+            if not self._loan:
+                self._loan = next(_LOANS)
+                call("lend", self._loan)
+            results, self.state_bytes = call(what, self._loan, method, inputs, outputs)
+            return results

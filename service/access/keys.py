@@ -28,6 +28,10 @@ class Keys:
         if _key_given(headers) not in self._any and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
+    def owner(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """Whose sessions a request may use. Where no key is needed, all callers are one."""
+        return _key_given(headers) if self.required else b""
+
     def check_admin(self, headers: Mapping[bytes, bytes]) -> None:
         """Local callers need the key too, since a proxy on this machine makes every caller look local."""
         if (given := _key_given(headers)) in self._admin:

@@ -15,7 +15,7 @@ def export(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A folder with safetensors, or hf://ORG/REPO.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write. It must be new, or empty.")],
 ) -> None:
-    """Write a folder with an ONNX graph, which serves with no torch."""
+    """Write a folder with a graph, which serves with no torch."""
     from modelpool.runtime.library.export import check_before_export
     from modelpool.runtime.library.export import export as export_into
     from modelpool.runtime.sources.source import safetensors_folder

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote as percent_encode
@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, quote
+from modelpool.runtime.core.errors import DeadlineExceededError, InvalidInputError, ModelpoolError, NotFoundError, quote
 from modelpool.runtime.core.npy import read_npz, write_npz
 from modelpool.runtime.core.specs import Array
 from modelpool.runtime.core.tracing import Operator, Trace
@@ -22,6 +22,7 @@ from modelpool.runtime.system.memory import Shrinkage
 from modelpool.service.access.key_file import is_loopback
 from modelpool.service.client.auth import LocalAdminKey
 from modelpool.service.client.bodies import encode
+from modelpool.service.client.events import read_results
 from modelpool.service.client.frames import as_frame, as_split, is_frame
 from modelpool.service.client.packing import Package
 from modelpool.service.errors import STATUSES, UnreachableError
@@ -83,6 +84,7 @@ class Client:
         trace: bool | None = None,
         truncate: bool | None = None,
         keep: Sequence[str] = (),
+        session: str | None = None,
     ) -> Any:
         """`inputs` is values by name, or the one value of a model with one input. `None` is the default model.
 
@@ -96,7 +98,7 @@ class Client:
         media_type, body = _encode_frame(inputs, keep, meta) if meta else encode(inputs)
         timeout = self._timeout if timeout is None else timeout
         query: dict[str, Any] = {"model": model, "version": version, "method": method, "outputs": outputs}
-        query |= {"trace": trace, "timeout": timeout, "truncate": truncate}
+        query |= {"trace": trace, "timeout": timeout, "truncate": truncate, "session": session}
         headers = {"content-type": media_type, "accept": "application/x-npz"}
         reply = self.request("POST", "/predict", query, body, headers, timeout)
         prediction = Prediction({name: array.copy() for name, array in read_npz(reply.content).items()})
@@ -108,6 +110,35 @@ class Client:
         if prediction.version != meta.version:  # a canary's classes may be in another order
             meta = self.metadata(prediction.model, version=prediction.version, method=method)
         return as_frame(prediction, {spec.name: spec.classes for spec in meta.outputs}, inputs, keep)
+
+    def stream(
+        self,
+        model: str | None,
+        inputs: Any,
+        *,
+        version: Version = None,
+        method: str | None = None,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+        session: str | None = None,
+    ) -> Generator[dict[str, Any], None, None]:
+        """Yields each result's outputs as it comes, as JSON values. Closing the generator stops the work."""
+        (media_type, body), timeout = encode(inputs), self._timeout if timeout is None else timeout
+        query = {"model": model, "version": version, "method": method, "outputs": outputs, "session": session}
+        headers = {"content-type": media_type, "accept": "text/event-stream"}
+        reply = self.request("POST", "/predict", query | {"timeout": timeout}, body, headers, timeout, stream=True)
+        with closing(reply), self._reaching_the_server(timeout or math.inf):
+            yield from read_results(reply.iter_bytes())
+
+    @contextmanager
+    def session(self, model: str, *, version: Version = None) -> Iterator[str]:
+        """Opens a session, gives its id, and closes it at the end of the block."""
+        opened = self._call(schemas.OpenedSession, "POST", "models", model, "sessions", version=version)
+        try:
+            yield opened.session
+        finally:
+            with suppress(NotFoundError):  # it has ended already
+                self.request("DELETE", _path("models", model, "sessions", opened.session))
 
     def models(self) -> list[schemas.ModelStatus]:
         return self._call(schemas.ModelList, "GET", "models").models
@@ -203,25 +234,22 @@ class Client:
         body: bytes | Iterator[bytes] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        *,
+        stream: bool = False,
     ) -> httpx.Response:
-        """Call any route, with the same key, retries and exceptions."""
+        """Call any route, with the same key, retries and exceptions. With `stream`, the caller reads and closes it."""
         seconds = timeout or self._timeout or math.inf
         deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
         given = {name: value for name, value in (query or {}).items() if value is not None}
         while True:
             left = None if math.isinf(seconds) else max(deadline - time.monotonic(), 1e-3)
-            try:
-                reply = self._http.request(
+            with self._reaching_the_server(seconds):
+                request = self._http.build_request(
                     http_method, path, params=given or None, content=body, headers=headers, timeout=left
                 )
-            except httpx.TimeoutException as error:
-                raise DeadlineExceededError(f"no answer within {seconds:g} seconds") from error
-            except httpx.HTTPError as error:
-                raise UnreachableError(
-                    f"no answer from {self._http.base_url}: {error}; is the server running there?"
-                ) from error
-            if reply.is_success:
-                return reply
+                if (reply := self._http.send(request, stream=stream)).is_success:
+                    return reply
+                reply.read()
             asked = reply.headers.get("retry-after", "")
             wait = (int(asked) if asked.isdecimal() else pause) * random.uniform(1, 1.5)
             may_retry = self._retry and reply.status_code in _RETRIED and not isinstance(body, Iterator)
@@ -238,6 +266,15 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _reaching_the_server(self, seconds: float) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TimeoutException as error:
+            raise DeadlineExceededError(f"no answer within {seconds:g} seconds") from error
+        except httpx.HTTPError as error:
+            raise UnreachableError(f"no answer from {self._http.base_url}: {error}; is the server running there?") from error
 
     def _table_metadata(self, model: str | None, version: Version, method: str | None) -> schemas.Metadata | None:
         """The model's metadata if it takes a table. Otherwise a DataFrame is sent as a plain array."""

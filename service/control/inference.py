@@ -23,6 +23,7 @@ def _native(
     model: str | None = None,
     version: str | None = None,
     method: str | None = None,
+    session: str | None = None,
     outputs: Annotated[list[str] | None, Query()] = None,
     timeout: float | None = None,
     trace: bool = False,

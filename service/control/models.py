@@ -32,6 +32,7 @@ async def metadata(service: TheService, servable: Leased, method: str | None = N
     memory = await asyncio.to_thread(lambda: servable.memory() | {"resident_bytes": resident_bytes()})
     names = {"name": servable.name, "version": servable.version, "state": "ready", "warning": servable.warning}
     methods = vars(info) | {"inputs": main.inputs, "outputs": main.outputs, "handler": info.handler or None}
+    methods |= {"streams": main.streams, "keeps_state": main.keeps_state}
     versions = service.repository.model(servable.name).released_versions()
     return Metadata.model_validate({**methods, **names, **servable.describe(), "versions": versions, "memory": memory})
 

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from modelpool.runtime.core.errors import TooLargeError
+from modelpool.runtime.core.errors import InvalidInputError, TooLargeError
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.service.dialects.merging import Mergeable, join
 from modelpool.service.formats.json_reader import MAX_VALUES, ParsedJson
+from modelpool.service.formats.json_writer import dumps
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 Reply: TypeAlias = tuple[Headers, bytes]
 JSON_TYPE = (b"content-type", b"application/json")
+EVENTS_TYPE = (b"content-type", b"text/event-stream; charset=utf-8")
 MAX_REPLY_BYTES = 2**31
 _MUCH_TEXT, _MANY_RAW_BYTES = 256 * 1024, 2**20
 _JSON_BYTES_A_VALUE = 16  # its text, and the slack in the writer's buffer
@@ -42,6 +44,11 @@ class Call(ABC):
     trace: bool | None = None
     keep: list[str] | None = None
     decimal: str | None = None
+    session: str | None = None
+    opens_session = closes_session = False
+    """Before the request runs, and after."""
+    wants_events = False
+    """Whether each result is sent as it comes."""
     tasks: tuple[str, ...] = ()
     """The route needs a model with one of these, if it names any."""
     options: Mapping[str, Any] = {}
@@ -80,6 +87,21 @@ class Call(ABC):
         self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None
     ) -> Reply: ...
 
+    def write_event(self, model: ServableHandle, method: MethodSpec, result: Values) -> bytes:
+        """For a dialect that sets `wants_events`."""
+        raise NotImplementedError
+
+    def write_last_event(self, trace_id: str | None) -> bytes:
+        return event({"trace_id": trace_id} if trace_id else {}, b"done")
+
+    def write_results(self, model: ServableHandle, method: MethodSpec, results: list[Values], trace_id: str | None) -> Reply:
+        """All that a handler has yielded. Where a reply holds only tensors, each gets a first axis for the results."""
+        self.by_row, arrays = False, [{name: method.output(name).as_tensor(one[name]) for name in one} for one in results]
+        if len({frozenset((name, one.shape, one.dtype) for name, one in result.items()) for result in arrays}) > 1:
+            raise InvalidInputError("the results differ in their names, shapes or types; ask /predict for them as JSON")
+        stacked = {name: np.stack([result[name] for result in arrays]) for name in (arrays[0] if arrays else ())}
+        return self.write_reply(model, method, stacked, trace_id)
+
     @abstractmethod
     def is_binary(self, output: str) -> bool: ...
 
@@ -94,7 +116,7 @@ class Call(ABC):
 
     def can_be_merged(self) -> bool:
         """Whether its options mean the same for a batch as for each of its requests."""
-        return not (self.trace or self.keep or self.options or self.is_raw)
+        return not (self.trace or self.keep or self.options or self.is_raw or self.session or self.wants_events)
 
     def write_own_reply(self, body: Any, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply:
         """For one of the requests that were merged into this one, whose parsed body this is."""
@@ -143,6 +165,11 @@ class Call(ABC):
         if size > MAX_REPLY_BYTES:
             raise TooLargeError(f"the reply has {size} bytes, over the limit of {MAX_REPLY_BYTES}; send fewer rows")
         return size + max(size, written * _JSON_BYTES_A_VALUE)
+
+
+def event(data: Any, name: bytes = b"") -> bytes:
+    """A server-sent event. JSON holds no line break, so it is one line."""
+    return b"%bdata: %b\n\n" % (name and b"event: %b\n" % name, dumps(data))
 
 
 def count_values(outputs: Values) -> int:

@@ -63,6 +63,8 @@ class InferenceClientCall(TaskCall):
         task, method = str(self._info.task), self._info.task_method
         if task == "rerank":
             raise InvalidInputError("a reranker answers at /rerank, /v2/rerank and /predict")
+        if task == "text-generation":
+            raise InvalidInputError("a language model answers at /v1/chat/completions, /v1/completions and /predict")
         known = _PARAMETERS.get(task, _LABELLING)
         given = {name: self.fields.pop(name) for name in EMBEDDING if name in self.fields}
         given |= self.fields.pop("parameters", {})

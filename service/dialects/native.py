@@ -9,7 +9,7 @@ from modelpool.runtime.core.npy import names_in_npz, read_npy, read_npz, unpacke
 from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.values import conform_all
-from modelpool.service.dialects.call import JSON_TYPE, Call, Headers, Reply, Target
+from modelpool.service.dialects.call import JSON_TYPE, Call, Headers, Reply, Target, event
 from modelpool.service.dialects.merging import parse_rows
 from modelpool.service.dialects.options import set_from_query, set_option
 from modelpool.service.formats.json_inputs import are_records, names_in_json, read_tensors
@@ -72,6 +72,8 @@ class NativeCall(Call):
         if self._media_type and self._media_type != JSON_TYPE[1]:
             self._file_type = file_type_in(self._media_type)
         if (accept := headers.get(b"accept", _ANY).lower()) != _ANY:
+            if b"text/event-stream" in accept:
+                self.wants_events, accept = True, b""
             self._accept = accept if NPY in accept or NPZ in accept else b""
             self._reply_type = None if b"json" in accept else file_type_in(accept)
 
@@ -180,12 +182,21 @@ class NativeCall(Call):
             raise InvalidInputError('"keep" needs a reply in JSON, CSV, Parquet or Arrow')
         if self._accept and (reply := self._write_arrays(model, method, outputs)):
             return reply
-        document = {"model": model.name, "version": model.version, "outputs": self._with_kept(outputs)}
+        return [JSON_TYPE], dumps(self._document_of(model, self._with_kept(outputs), trace_id))
+
+    def write_event(self, model: ServableHandle, method: MethodSpec, result: Values) -> bytes:
+        return event(self._document_of(model, self._with_kept(result), None))
+
+    def write_results(self, model: ServableHandle, method: MethodSpec, results: list[Values], trace_id: str | None) -> Reply:
+        if self._accept or self._reply_type or type(self) is not NativeCall:
+            return super().write_results(model, method, results, trace_id)
+        return [JSON_TYPE], dumps(self._document_of(model, [*map(self._with_kept, results)], trace_id))
+
+    def _document_of(self, model: ServableHandle, outputs: object, trace_id: str | None) -> dict[str, Any]:
+        document = {"model": model.name, "version": model.version, "outputs": outputs}
         if trace_id:
             document["trace_id"] = trace_id
-        if self.notes:
-            document |= self.remarks()
-        return [JSON_TYPE], dumps(document)
+        return document | self.remarks() if self.notes else document
 
     def _write_arrays(self, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply | None:
         """None if .npy can't hold the outputs, and the caller takes JSON too."""

@@ -34,6 +34,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "model": (_text, "a string"),
     "version": (_version, "a whole number"),
     "method": (_text, "a string"),
+    "session": (lambda value: _text(value) or None, "a session's id"),
     "outputs": (_names, "a list of names"),
     "timeout": (_seconds, "a number of seconds above 0"),
     "trace": (_boolean, "true or false"),

@@ -9,7 +9,9 @@ from modelpool.service.dialects.cohere import CohereEmbedCall, CohereV1Call, Coh
 from modelpool.service.dialects.hugging_face import InferenceClientCall
 from modelpool.service.dialects.mlflow import InvocationsCall
 from modelpool.service.dialects.native import NativeCall
-from modelpool.service.dialects.openai import OpenAICall
+from modelpool.service.dialects.openai import EmbeddingsCall
+from modelpool.service.dialects.openai_audio import TranscriptionCall
+from modelpool.service.dialects.openai_text import ChatCall, CompletionCall
 from modelpool.service.dialects.tei import EmbedCall, RerankCall, SparseEmbedCall
 from modelpool.service.dialects.v1 import V1Call
 from modelpool.service.dialects.v2 import V2Call
@@ -31,7 +33,10 @@ ROUTES = [
     Route("/v1/models/{name}:predict", V1Call, "Run a model as TensorFlow Serving and KServe do."),
     Route("/v1/models/{name}/versions/{version}:predict", V1Call, "The same, for one version."),
     Route("/invocations", InvocationsCall, "SageMaker's and MLflow's route. It takes `/predict`'s bodies."),
-    Route("/v1/embeddings", OpenAICall, "Embed texts, as OpenAI does."),
+    Route("/v1/embeddings", EmbeddingsCall, "Embed texts, as OpenAI does."),
+    Route("/v1/chat/completions", ChatCall, "Answer messages, as OpenAI does."),
+    Route("/v1/completions", CompletionCall, "Continue a prompt, as OpenAI does."),
+    Route("/v1/audio/transcriptions", TranscriptionCall, "Transcribe a recording in a form, as OpenAI does."),
     Route("/v1/rerank", CohereV1Call, "Rank documents for a query, as Cohere and Jina do."),
     Route("/v2/rerank", CohereV2Call, "Rank documents for a query, as Cohere does."),
     Route("/v2/embed", CohereEmbedCall, "Embed texts or images, as Cohere does."),

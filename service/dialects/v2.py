@@ -22,7 +22,7 @@ _SHORT_JSON = 16 * 1024
 _NOTHING = memoryview(b"")
 _FIELDS = frozenset({"id", "parameters", "inputs", "outputs", "model_name"})  # KServe's client sends the last
 _OUTPUT_FIELDS = frozenset({"name", "parameters"})
-_UNSUPPORTED = ("priority", "sequence_id", "sequence_start", "sequence_end")
+_LONGEST_SEQUENCE_ID = 128
 
 
 class V2Call(Call):
@@ -78,14 +78,27 @@ class V2Call(Call):
 
     def _read_parameters(self, parameters: dict[str, Any]) -> None:
         """The protocol lets clients add keys of their own."""
-        for name in _UNSUPPORTED:
-            if parameters.get(name):
-                raise InvalidInputError(f"the parameter {quote(name)} is not supported")
+        if parameters.get("priority"):
+            raise InvalidInputError('the parameter "priority" is not supported')
+        self._read_sequence(parameters)
         self._binary = _flag(parameters, "binary_data_output", False)
         set_option(self, "timeout", min(_count(parameters, "timeout"), 10**15) / 1e6 or None)
         set_option(self, "method", parameters.get("method"))
         set_option(self, "trace", parameters.get("trace"))
         set_option(self, "truncate", parameters.get("truncate"))
+
+    def _read_sequence(self, parameters: dict[str, Any]) -> None:
+        """A sequence is a session that its caller names. As in Triton, 0 and "" name none."""
+        self.opens_session = _flag(parameters, "sequence_start", False)
+        self.closes_session = _flag(parameters, "sequence_end", False)
+        name = parameters.get("sequence_id") or None
+        if name or self.opens_session or self.closes_session:
+            if type(name) not in (int, str) or len(str(name)) > _LONGEST_SEQUENCE_ID:
+                raise InvalidInputError(
+                    f'"sequence_id" must be a whole number other than 0, or a text of 1 to {_LONGEST_SEQUENCE_ID} '
+                    f"characters, got {quote(name)}"
+                )
+            set_option(self, "session", str(name))
 
     def merge(self, bodies: Sequence[bytes], parsed: Sequence[Mergeable]) -> None:
         self._merged = join(parse_tensors, bodies, parsed)

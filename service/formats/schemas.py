@@ -30,6 +30,7 @@ class PredictRequest(Record):
     model: str | None = Field(None, description="May be left out when one model is served, or one is the default.")
     version: str | int | None = None
     method: str | None = None
+    session: str | None = Field(None, description="The id of the session whose state it runs with.")
     inputs: Any = Field(None, description="Nested arrays by input name, or the bare array of a model's only input.")
     instances: list[Any] | None = Field(None, description="In place of `inputs`: rows, as arrays or as objects.")
     dataframe_records: list[dict[str, Any]] | None = Field(None, description="A table, as a list of objects.")
@@ -44,13 +45,18 @@ class PredictRequest(Record):
 class PredictReply(Record):
     model: str
     version: str
-    outputs: dict[str, Any]
+    outputs: dict[str, Any] | list[dict[str, Any]] = Field(description="A list, for a handler that yields.")
     trace_id: str | None = None
     truncated: list[int] | None = Field(None, description="The rows whose text was cut, if any was.")
     unseen: dict[str, int] | None = Field(
         None, description="By column, how many rows have a category new to the model."
     )
     members: dict[str, str] | None = Field(None, description="For a pipeline, the version of each model that it used.")
+
+
+class OpenedSession(Record):
+    session: str
+    version: str
 
 
 class ModelStatus(Record):
@@ -87,6 +93,8 @@ class Method(Record):
     inputs: list[Tensor]
     outputs: list[Tensor]
     planned_bytes: int | None
+    streams: bool = Field(False, description="Whether it can send its results as they come.")
+    keeps_state: bool = Field(False, description="Whether a request needs a session.")
 
 
 class PoolInfo(Record):
@@ -102,6 +110,7 @@ class PoolInfo(Record):
     padding_reason: str | None = Field(None, description="Whether texts of unequal length share a run, and why.")
     inline: bool = Field(False, description="Whether small requests run on the event loop.")
     cost_ms: float | None = Field(None, description="One run on the sample input.")
+    sessions: int = Field(0, description="How many are open on this version.")
     queued: int
     runs: int
     largest_batch: int = Field(description="The most requests that one run has served.")
@@ -156,6 +165,8 @@ class Metadata(Record):
     engine: str
     inputs: list[Tensor]
     outputs: list[Tensor]
+    streams: bool = False
+    keeps_state: bool = False
     methods: dict[str, Method]
     pool: PoolInfo
     load: LoadInfo

@@ -50,8 +50,11 @@ def configuration(servable: LoadedVersion, method: str | None = None) -> Json:
         "max_batch_size": servable.max_batch if spec.takes_rows else 0,
         "input": [tensor(one) | {"optional": one.optional} for one in spec.inputs],
         "output": [*map(tensor, spec.outputs)],
+        **({"model_transaction_policy": {"decoupled": True}} if spec.streams else {}),
         **(
-            {"dynamic_batching": {"max_queue_delay_microseconds": 0}}
+            {"sequence_batching": {}}
+            if spec.keeps_state
+            else {"dynamic_batching": {"max_queue_delay_microseconds": 0}}
             if servable.describe()["pool"].get("batching")
             else {}
         ),

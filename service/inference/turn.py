@@ -8,6 +8,7 @@ from modelpool.runtime.core.errors import ModelpoolError
 from modelpool.runtime.releases.router import Router
 from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.merging import UNMERGEABLE
+from modelpool.service.inference.infer import SESSION_HEADER
 from modelpool.service.inference.merged import Request, Transport, call_for, infer_merged
 from modelpool.service.inference.state import Service
 
@@ -26,7 +27,7 @@ class Turn:
         """Whether the last turn brought several requests. If not, a request need not wait for others."""
 
     def add(self, request: Request) -> None:
-        if (self._is_due or self._expects_company) and len(request.body) <= _LARGEST_MERGED:
+        if (self._is_due or self._expects_company) and len(request.body) <= _LARGEST_MERGED and SESSION_HEADER not in request.headers:
             self._requests.append(request)
         else:
             self._transport.infer_alone(request)

@@ -62,6 +62,11 @@ class Metrics(Collector):
         yield _histogram("queue_duration_seconds", "How long requests waited for a clone.", waits)
         yield _histogram("batch_size", "Requests in each run.", [(at, pool.stats.batch_size) for at, pool in pools])
         yield _gauge("queue_depth", "Requests that are waiting.", [(at, pool.depth) for at, pool in pools])
+        streams = [(at, pool.stats) for at, pool in pools if pool.info.default.streams]
+        firsts = [(at, stats.first_result_seconds) for at, stats in streams]
+        yield _histogram("first_result_seconds", "From a request to its stream's first result.", firsts)
+        gaps = [(at, stats.result_gap_seconds) for at, stats in streams]
+        yield _histogram("result_gap_seconds", "From one result of a stream to the next.", gaps)
         errors = [(at, pool.live_error) for at, pool in pools if pool.live_error is not None]
         yield _gauge("live_error", "How far int8 is from the exact model on recent requests.", errors)
         yield _gauge("held_body_bytes", "Large bodies and replies in hand.", [({}, self._byte_budget.held_bytes)])
@@ -77,6 +82,9 @@ class Metrics(Collector):
         yield _gauge(
             "model_state", "1 for the state that each version is in.", {str(row): row for row in states}.values()
         )
+        sessions = [({"model": name}, model.sessions) for name, model in repository.models.items()]
+        yield _gauge("sessions", "Open sessions.", [(at, len(table)) for at, table in sessions])
+        yield _gauge("session_bytes", "The state that they hold.", [(at, table.size) for at, table in sessions])
         events = [({"model": name}, model.events) for name, model in repository.models.items()]
         loads = [(at | {"outcome": kind}, counts[kind]) for at, counts in events for kind in ("loaded", "failed")]
         yield _counter("loads", "Attempts to load a version.", loads)

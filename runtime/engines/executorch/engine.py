@@ -13,7 +13,7 @@ from modelpool.runtime.core.errors import ConflictError, quote
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import Array, TensorSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
-from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
+from modelpool.runtime.engines.contract import EngineState, LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.executorch.events import last_run
 from modelpool.runtime.engines.executorch.program_file import MethodFacts, read_methods
 from modelpool.runtime.engines.faults import failing_as, loading, running
@@ -46,6 +46,18 @@ class ExecuTorchModel(WorkerModel):
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         return self._run(self._program, method, inputs, outputs)
 
+    def new_state(self) -> EngineState:
+        """The state lies in a program's arena, where a second method would overwrite it."""
+        program, used = self._open(), list[str]()
+
+        def run(method: str, inputs: Values, outputs: Sequence[str]) -> Values:
+            if used and used != [method]:
+                raise ConflictError(f"this state is that of the method {quote(used[0])}, and can't be shared")
+            used[:] = [method]
+            return self._run(program, method, inputs, outputs)
+
+        return EngineState(run, lambda: self.methods[used[0]].planned_bytes or 0)
+
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
         program = self._open(enable_etdump=True, debug_buffer_size=0)  # any other size aborts a later run
         self._run(program, method, {name: array.copy() for name, array in inputs.items()}, outputs)
@@ -65,8 +77,6 @@ class ExecuTorchModel(WorkerModel):
         return Runtime.get().load_program(self._source, verification=Verification.Minimal, **options)
 
     def _prepared(self, program: Any, method: str) -> Any:
-        if self._facts[method].keeps_state:
-            raise ConflictError(f"method {quote(method)} keeps state between runs, so requests would mix")
         with failing_as(ConflictError, f"method {quote(method)} can't be prepared"):
             return program.load_method(method)
 

@@ -26,7 +26,6 @@ class MethodFacts:
     axis_orders: dict[str, list[int]]
     """For each input that is a tensor, the order of its axes in memory."""
     instructions: dict[int, Operator]
-    keeps_state: bool
 
 
 def read_methods(content: bytes) -> dict[str, MethodFacts]:
@@ -45,11 +44,12 @@ def _method(plan: Any) -> MethodFacts:
     outputs = {f"output_{position}": plan.values[index].val for position, index in enumerate(plan.outputs)}
     arguments, results = ([_spec(*pair) for pair in values.items()] for values in (inputs, outputs))
     planned = int(sum(plan.non_const_buffer_sizes[1:]))  # the first entry is reserved
-    spec = MethodSpec(plan.name, tuple(filter(None, arguments)), tuple(filter(None, results)), planned)
     orders = {name: list(value.dim_order) for name, value in inputs.items() if isinstance(value, schema.Tensor)}
     calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
     steps = {index: step for index, call in enumerate(calls) if (step := _step(plan, index, call))}
-    return MethodFacts(spec, arguments, results, orders, steps, _keeps_state(plan, calls, steps))
+    takes, gives = tuple(filter(None, arguments)), tuple(filter(None, results))
+    spec = MethodSpec(plan.name, takes, gives, planned, keeps_state=_keeps_state(plan, calls, steps))
+    return MethodFacts(spec, arguments, results, orders, steps)
 
 
 def _keeps_state(plan: Any, calls: list[Any], steps: dict[int, Operator]) -> bool:

@@ -14,7 +14,7 @@ from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import DEFAULT_METHOD, Array, MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines import companions
-from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
+from modelpool.runtime.engines.contract import EngineState, LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.faults import loading, running
 from modelpool.runtime.engines.onnx import graph
 from modelpool.runtime.engines.openvino import guards
@@ -65,12 +65,17 @@ class OpenVinoModel(WorkerModel):
         # Its reader renames the ports that an Identity or a Dropout joins.
         names = _port_names(model) if weights else graph.port_names(graph.parse(source).graph)
         self._method = MethodSpec(DEFAULT_METHOD, _specs(model.inputs, names[0]), _specs(model.outputs, names[1]))
-        self.methods = {DEFAULT_METHOD: self._method}
         self._check_shapes, self._guarded = guards.shape_check(model), model.clone()
         self._problems = guards.add_checks(self._guarded, is_onnx=not weights)
         self._start()
-        if self._request.query_state():
-            raise LoadError("it keeps state between runs, so requests would mix; export it with its state as inputs")
+        self.methods = {DEFAULT_METHOD: replace(self._method, keeps_state=bool(self._request.query_state()))}
+
+    def new_state(self) -> EngineState:
+        request = self._compiled.create_infer_request()
+        return EngineState(
+            lambda _, inputs, outputs: self._run(request, inputs, outputs),
+            lambda: sum(variable.state.byte_size for variable in request.query_state()),
+        )
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         return self._run(self._request, inputs, outputs)
@@ -96,7 +101,8 @@ class OpenVinoModel(WorkerModel):
             return find_crossing(self._model.clone(), self._compile, self._checked(fewer), self._checked(more))
 
     def shrink(self) -> None:
-        self._compiled.release_memory()
+        if not self.methods[DEFAULT_METHOD].keeps_state:
+            self._compiled.release_memory()
         self._request = self._compiled.create_infer_request()  # the old one holds the last run's tensors
 
     def _start(self) -> None:

@@ -29,8 +29,9 @@ from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.core.values import conform_all, only_asked
 from modelpool.runtime.engines import choose_engine
 from modelpool.runtime.engines.contract import HandlerSignature, LoadOptions, Model, WorkerModel
+from modelpool.runtime.engines.python.generators import Generators
 from modelpool.runtime.engines.python.parameters import UserFunction, like_the_models
-from modelpool.runtime.engines.python.protocol import ANSWER, CARRIED, FOR_THE_MODEL, METHOD
+from modelpool.runtime.engines.python.protocol import CARRIED, CLOSE, FOR_THE_MODEL, METHOD, NEXT, STATE, STREAM
 from modelpool.runtime.engines.python.results import as_outputs
 
 _FUNCTIONS = ("before", "predict", "after")
@@ -77,6 +78,10 @@ class Handler(WorkerModel):
                 f"it has {'a' if wrapped else 'no'} model beside it, and defines {quote(own) if own else 'nothing'}; "
                 "a handler defines `before` or `after` around a model, or `predict` in place of one"
             )
+        *_, last = self._functions.values()
+        if early := [name for name, one in self._functions.items() if one.yields and (one is not last or name == "before")]:
+            raise LoadError(f"`{early[0]}` yields, which only the last of `predict` and `after` may")
+        self._generators, self.has_one_worker = Generators(last), last.yields
         # It may also be a library's, as in `from joblib import load`.
         if Path(getattr(inspect.getmodule(module.get("load")), "__file__", None) or "").is_relative_to(path.parent):
             loaded = module["load"](path.parent)
@@ -108,7 +113,7 @@ class Handler(WorkerModel):
     async def call(self, method: str, inputs: Values, outputs: Sequence[str], ends: dict[str, float]) -> Values:
         """It notes in `ends` when each step ends."""
         try:
-            return await (self._answer(inputs, outputs, ends) if method == METHOD else self._step(method, inputs))
+            return await self._dispatch(method, inputs, outputs, ends)
         except (InvalidInputError, TooLargeError, EngineError):
             raise
         except ValueError as error:
@@ -122,41 +127,54 @@ class Handler(WorkerModel):
         if self._model:
             self._model.shrink()
 
-    async def _answer(self, values: Values, outputs: Sequence[str], ends: dict[str, float]) -> Values:
-        """A request's whole way."""
+    async def _dispatch(self, method: str, inputs: Values, outputs: Sequence[str], ends: dict[str, float]) -> Values:
+        if method in (NEXT, CLOSE):
+            return await (self._generators.next if method == NEXT else self._generators.close)(inputs[STREAM])
+        pickled, number = inputs.pop(STATE, None), inputs.pop(STREAM, None)
+        state, takes_state = pickle.loads(pickled) if pickled else {}, self.handler.takes_state
+        work = self._answer(inputs, state, ends) if method == METHOD else self._step(method, inputs, state)
+        if number is not None:
+            return await self._generators.begin(number, work, state if takes_state else None)
+        answer = only_asked(await work, outputs)
+        return answer | {STATE: pickle.dumps(state)} if takes_state else answer
+
+    async def _answer(self, values: Values, state: dict[str, Any], ends: dict[str, float]) -> Any:
+        """A request's whole way. If the last function yields, this gives its generator."""
         functions = self._functions
         if self._runner is None:
-            for function in functions.values():
-                values = values | (result := await function(values))
-            ends[METHOD] = perf_counter()
-            return only_asked(as_outputs(result), outputs)
+            *earlier, last = functions.values()
+            for function in earlier:
+                values = values | await function(values, state)
+            result, ends[METHOD] = await last(values, state), perf_counter()
+            return result if last.yields else as_outputs(result)
         if before := functions.get("before"):
-            method, inputs = self._for_the_model(result := await before(values))
+            method, inputs = self._for_the_model(result := await before(values, state))
             values, ends["before"] = values | result, perf_counter()
         else:
             method = self._wrapped[0]
             inputs = {name: values[name] for name in method.inputs_by_name if name in values}
         answer, ends["run"] = self._runner.run(method.name, inputs, method.output_names), perf_counter()
         if "after" in functions:
-            answer, ends["after"] = await self._after(values | answer), perf_counter()
-        return only_asked(answer, outputs)
+            answer, ends["after"] = await self._after(values | answer, state), perf_counter()
+        return answer
 
-    async def _step(self, name: str, values: Values) -> Values:
+    async def _step(self, name: str, values: Values, state: dict[str, Any]) -> Any:
         """One function, with the model's run left to the server."""
         if name == "after":
             outputs, carried = values.pop(FOR_THE_MODEL), pickle.loads(values.pop(CARRIED)) if CARRIED in values else {}
-            return {ANSWER: await self._after(values | carried | outputs)}
-        method, inputs = self._for_the_model(result := await self._functions[name](values))
+            return await self._after(values | carried | outputs, state)
+        method, inputs = self._for_the_model(result := await self._functions[name](values, state))
         reads = self.handler.after_reads
         carried = result if reads is None else {name: result[name] for name in reads if name in result}
         return {FOR_THE_MODEL: (method.name, inputs)} | ({CARRIED: pickle.dumps(carried, 5)} if carried else {})
 
-    async def _after(self, values: Values) -> Values:
+    async def _after(self, values: Values, state: dict[str, Any]) -> Any:
         after = self._functions["after"]
         for one in after.parameters:
             if one.name not in values and not one.is_optional:
                 raise _MisfitError(f"`after` takes {quote(one.name)}, which neither `before` nor the model gives")
-        return as_outputs(await after(values))
+        result = await after(values, state)
+        return result if after.yields else as_outputs(result)
 
     def _for_the_model(self, result: dict[str, Any]) -> tuple[MethodSpec, Values]:
         for method in self._wrapped:
@@ -192,6 +210,8 @@ class Handler(WorkerModel):
             None if takes_all else reads,
             self._model is not None or not self._wrapped,
             any(one.is_async for one in self._functions.values()),
+            self.has_one_worker,
+            any(one.takes_state for one in self._functions.values()),
         )
 
 

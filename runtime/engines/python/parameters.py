@@ -45,13 +45,17 @@ class UserFunction:
         if not callable(function):
             raise LoadError(f"`{name}` must be a function")
         self.name, self._function = name, function
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        forms = function, type(function).__call__
+        yields_async = any(map(inspect.isasyncgenfunction, forms))
+        self.is_async = yields_async or any(map(inspect.iscoroutinefunction, forms))
+        self.yields = yields_async or any(map(inspect.isgeneratorfunction, forms))
         hints, given = get_type_hints(function, include_extras=True), inspect.signature(function).parameters.values()
+        self.takes_state = (get_origin(hints.get("state")) or hints.get("state")) is dict
         self.takes_all = any(one.kind is one.VAR_KEYWORD for one in given)
         self.parameters = [
             _with_rules(one, hints.get(one.name))
             for one in given
-            if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+            if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL) and not (self.takes_state and one.name == "state")
         ]
 
     def inputs(self, without: Sequence[str] = ()) -> list[Parameter]:
@@ -63,7 +67,8 @@ class UserFunction:
             )
         return wanted
 
-    async def __call__(self, values: Values) -> dict[str, Any]:
+    async def __call__(self, values: Values, state: dict[str, Any]) -> Any:
+        """Its dict or, if it yields, its generator."""
         arguments = {}
         for one in self.parameters:
             if one.name in values:
@@ -72,14 +77,24 @@ class UserFunction:
                 arguments[one.name] = one.make_default()
         if self.takes_all:
             arguments = values | arguments
+        if self.takes_state:
+            arguments["state"] = state
+        if self.yields:
+            return self._function(**arguments)
+        return self.checked(await self.run(self._function, **arguments))
+
+    async def run(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
+        """Calls the function itself, or a method of its generator."""
         if self.is_async:
-            result = await self._function(**arguments)
-        elif self.threads:
-            result = await _ended(self.threads.submit(_call, self._function, arguments))
-        else:
-            result = self._function(**arguments)
+            return await function(**arguments)
+        if self.threads:
+            return await _ended(self.threads.submit(_call, function, arguments))
+        return function(**arguments)
+
+    def checked(self, result: Any) -> dict[str, Any]:
         if not isinstance(result, dict):
-            raise TypeError(f"`{self.name}` must return a dict, not {type(result).__name__}")
+            verb = "yield" if self.yields else "return"
+            raise TypeError(f"`{self.name}` must {verb} a dict, not {type(result).__name__}")
         return result
 
 

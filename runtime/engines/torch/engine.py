@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, Values, checked_dtype
 from modelpool.runtime.core.tracing import Operator, Profile
-from modelpool.runtime.engines.contract import LoadOptions, Model, WorkerModel
+from modelpool.runtime.engines.contract import EngineState, LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.crossings import first_crossing
 from modelpool.runtime.engines.faults import loading, running
 from modelpool.runtime.engines.torch import graph
 from modelpool.runtime.engines.torch_values import SCALAR_TYPES, to_array, to_scalar, to_tensor
 
 _SYMBOL_TYPES = {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "float64"}
+_KEPT_IN_TRAINING = ("num_batches_tracked", "running_mean", "running_var")
 _UNITS = {"cpu": "cpu", "cuda": "gpu"}
 
 
@@ -40,10 +42,11 @@ class TorchModel(WorkerModel):
     def __init__(self, program: Any, device: str) -> None:
         self._module, self._device, self._layout = program.module(), device, program.call_spec.in_spec
         graph.inline_no_grad(self._module)
-        if name := graph.changed_weight(self._module):
-            raise LoadError(
-                f"each run changes its buffer {quote(name)}, so requests would mix; was it exported in eval mode?"
-            )
+        changed = dict.fromkeys(graph.changed_weights(self._module))
+        if name := next((name for name in changed if name.endswith(_KEPT_IN_TRAINING)), None):
+            raise LoadError(f"each run changes its buffer {quote(name)}, as in training; was it exported in eval mode?")
+        self._buffers: list[Any] = [reduce(getattr, name.split("."), self._module) for name in changed]
+        self._first_state = [buffer.data.clone() for buffer in self._buffers]
         self._generators = self._generator_states()
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
@@ -55,7 +58,23 @@ class TorchModel(WorkerModel):
         self._tensors = {name for name in inputs if isinstance(examples[name], torch.Tensor)}
         self._results = [_spec(name, value, {}) for name, value in zip(names, outputs, strict=True)]
         method = MethodSpec(DEFAULT_METHOD, tuple(filter(None, self._arguments)), tuple(filter(None, self._results)))
-        self.methods = {method.name: method}
+        self.methods = {method.name: replace(method, keeps_state=bool(changed))}
+
+    def new_state(self) -> EngineState:
+        own = [tensor.clone() for tensor in self._first_state]
+
+        def swap() -> None:
+            for at, buffer in enumerate(self._buffers):
+                buffer.data, own[at] = own[at], buffer.data
+
+        def run(method: str, inputs: Values, outputs: Sequence[str]) -> Values:
+            swap()
+            try:
+                return self.run(method, inputs, outputs)
+            finally:
+                swap()
+
+        return EngineState(run, lambda: sum(tensor.nbytes for tensor in own))
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         arguments, keywords = trees.tree_unflatten(self._in_order(inputs), self._layout)
@@ -64,6 +83,8 @@ class TorchModel(WorkerModel):
             return {spec.name: to_array(spec, value) for spec, value in results if spec and spec.name in outputs}
 
     def trace(self, method: str, inputs: Values, outputs: Sequence[str]) -> tuple[Values, Profile]:
+        for buffer, first in zip(self._buffers, self._first_state, strict=True):
+            buffer.data = first.clone()
         # A model may write to its inputs.
         self.run(method, {name: array.copy() for name, array in inputs.items()}, outputs)
         with torch.profiler.profile(record_shapes=True) as profiler, torch.profiler.record_function("run"):

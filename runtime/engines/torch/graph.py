@@ -36,15 +36,14 @@ def inline_no_grad(module: Any) -> None:
     module.recompile()
 
 
-def changed_weight(module: Any) -> str | None:
-    """The name of a buffer, parameter or constant that a run writes to, directly or through a view."""
+def changed_weights(module: Any) -> Iterator[str]:
+    """The names of the buffers, parameters and constants that a run writes to, directly or through a view."""
     for node in module.graph.nodes:
         for argument, value in _arguments(node):
             if argument.alias_info and argument.alias_info.is_write:
                 for viewed in map(_viewed, value if isinstance(value, list) else [value]):
                     if getattr(viewed, "op", None) == "get_attr":
-                        return str(viewed.target)
-    return None
+                        yield str(viewed.target)
 
 
 def steps(module: Any) -> Iterator[Step]:

@@ -1,4 +1,4 @@
-"""Exports models to ONNX with torch. Only a worker process imports this."""
+"""Exports models with torch. Only a worker process imports this."""
 
 import os
 

@@ -19,6 +19,7 @@ from modelpool.service.formats.raw_tensors import DATATYPES, read_raw, write_raw
 from modelpool.service.transports.grpc.messages import message_class, parameters_of
 
 _Request, _Response = message_class("ModelInferRequest"), message_class("ModelInferResponse")
+_StreamResponse = message_class("ModelStreamInferResponse")
 # The field of typed contents for each datatype that has one, and that field's own type.
 _CONTENTS = {"BOOL": ("bool", "?"), "FP32": ("fp32", "f4"), "FP64": ("fp64", "f8"), "BYTES": ("bytes", "O")}
 _CONTENTS |= {f"{sign}INT{bits}": (f"{sign}int".lower(), "i8") for sign in ("", "U") for bits in (8, 16, 32)}
@@ -75,7 +76,7 @@ class GrpcCall(V2Call):
                     getattr(tensor.contents, field).extend(values)
 
     def can_be_merged(self) -> bool:
-        return not (self.trace or self.options)
+        return not (self.trace or self.options or self.session)
 
     def write_own_reply(self, body: Any, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply:
         self._id = body
@@ -118,6 +119,9 @@ class GrpcCall(V2Call):
         return self._is_answered_raw
 
     def write_reply(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Reply:
+        return [], self._response(model, method, outputs, trace_id).SerializeToString()
+
+    def _response(self, model: ServableHandle, method: MethodSpec, outputs: Values, trace_id: str | None) -> Any:
         """The reply has raw contents if the request had, or if an output's datatype has no typed contents."""
         reply = _Response(model_name=model.name, model_version=model.version, id=self._id)
         tensors = {name: self._tensor(method, name, value) for name, value in outputs.items()}
@@ -131,7 +135,35 @@ class GrpcCall(V2Call):
                 getattr(output.contents, f"{_CONTENTS[datatype][0]}_contents").extend(items)
         for name, text in self._reply_parameters(trace_id).items():
             reply.parameters[name].string_param = text
-        return [], reply.SerializeToString()
+        return reply
+
+
+class StreamCall(GrpcCall):
+    """One request of `ModelStreamInfer`. Its replies say whether they are its last, as Triton's do."""
+
+    wants_events, _wants_an_empty_last = True, False
+
+    def _read_parameters(self, parameters: dict[str, Any]) -> None:
+        super()._read_parameters(parameters)
+        self._wants_an_empty_last = bool(parameters.get("triton_enable_empty_final_response"))
+
+    def write_event(self, model: ServableHandle, method: MethodSpec, result: Values) -> bytes:
+        self._wants_an_empty_last &= method.streams
+        return _streamed(self._response(model, method, result, None), not method.streams)
+
+    def write_last_event(self, trace_id: str | None) -> bytes:
+        return _streamed(self._empty_response(), True) if self._wants_an_empty_last else b""
+
+    def write_error(self, message: str) -> bytes:
+        return _streamed(self._empty_response(), True, message)
+
+    def _empty_response(self) -> Any:
+        return _Response(model_name=self.model, id=self._id)
+
+
+def _streamed(response: Any, is_last: bool, error: str = "") -> bytes:
+    response.parameters["triton_final_response"].bool_param = is_last
+    return bytes(_StreamResponse(infer_response=response, error_message=error).SerializeToString())
 
 
 def _read_typed(tensor: Any, spec: TensorSpec, shape: tuple[int, ...]) -> Array:

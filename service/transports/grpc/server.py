@@ -29,6 +29,8 @@ from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.errors import GRPC_CODES, status_of
 from modelpool.service.inference import open_inference
 from modelpool.service.inference.state import Service
+from modelpool.service.observers.record import Record
+from modelpool.service.transports.grpc.streams import MAX_STREAMS, InferStream
 from modelpool.service.transports.grpc.batches import Batches, GrpcRequest
 from modelpool.service.transports.grpc.connections import MAX_CALLS, Connections
 from modelpool.service.transports.grpc.messages import POOL, SERVICE, message_class, parameters_of
@@ -58,7 +60,8 @@ async def start(service: Service) -> int:
     # Unary calls are registered as streams, because grpcio reads a stream's messages only when we ask.
     unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
     services = {
-        SERVICE.full_name: {one.name: unary(partial(calls.handle, one.name)) for one in SERVICE.methods},
+        SERVICE.full_name: {one.name: unary(partial(calls.handle, one.name)) for one in SERVICE.methods}
+        | {"ModelStreamInfer": stream(partial(_with_status, calls.infer_stream))},
         _HEALTH_SERVICE: {
             "Check": unary(partial(_with_status, calls.check_health)),
             "Watch": stream(partial(_with_status, calls.watch_health)),
@@ -80,7 +83,12 @@ async def start(service: Service) -> int:
         ) from error
     connections.port = port
     await server.start()
-    service.before_closing.append(lambda: server.stop(service.repository.longest_timeout()))
+
+    async def stop() -> None:
+        calls.stop_reading_streams()
+        await server.stop(service.repository.longest_timeout())
+
+    service.before_closing.append(stop)
     return port
 
 
@@ -90,14 +98,15 @@ class _Calls:
         self._reader, self._batches = MessageReader(service.settings, connections), Batches(service)
         self._reflection = reflection.aio.ReflectionServicer([SERVICE.full_name, _HEALTH_SERVICE], POOL)
         self._reflection_slots = asyncio.Semaphore(_MAX_REFLECTION_CALLS)
+        self._streams: set[InferStream] = set()
 
     async def handle(self, name: str, _: object, context: Any) -> bytes:
-        headers = {key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str}
+        headers = _headers_of(context)
         record = GrpcRequest("gRPC", f"/{SERVICE.full_name}/{name}", b"", headers, None)
         record.is_inference = name == "ModelInfer"
         try:
             if self._service.keeps_details or self._service.settings.access_log:
-                record.client = context.peer().partition(":")[2].rpartition(":")[0]
+                record.client = _client_of(context)
             if self._keys.required and name not in _OPEN:
                 self._keys.check(record.path, headers)
             if name in _ADMIN:
@@ -121,6 +130,25 @@ class _Calls:
         if record.status != 200:
             await context.abort(_code(record.status), message, trailers)
         return reply
+
+    async def infer_stream(self, context: Any) -> None:
+        """An idle call can't be told from a slow message, so these are bounded by their number, and not by slots."""
+        headers, path = _headers_of(context), f"/{SERVICE.full_name}/ModelStreamInfer"
+        if self._keys.required:
+            self._keys.check(path, headers)
+        if len(self._streams) >= MAX_STREAMS:
+            raise OverloadedError(f"{MAX_STREAMS} ModelStreamInfer calls are already open")
+        new_record = partial(Record, "gRPC", path, b"", headers, _client_of(context))
+        self._streams.add(stream := InferStream(self._service, new_record, partial(self._write, context)))
+        try:
+            await stream.serve(context)
+        finally:
+            self._streams.remove(stream)
+
+    def stop_reading_streams(self) -> None:
+        for stream in self._streams:
+            if stream.reading:
+                stream.reading.cancel()
 
     async def check_health(self, context: Any) -> bytes:
         """gRPC's standard check. It says what `/readyz` does."""
@@ -222,12 +250,20 @@ class _Calls:
 
 
 async def _with_status(handler: Callable[[Any], Awaitable[Any]], _: object, context: Any) -> Any:
-    """Runs a health or reflection call. These need no key, and are not counted in the metrics."""
+    """Runs a call that is not itself counted in the metrics."""
     try:
         return await handler(context)
     except ModelpoolError as error:
         (status, _), message = status_of(error) or (500, ""), str(error)
     return await context.abort(_code(status), message)
+
+
+def _headers_of(context: Any) -> dict[bytes, bytes]:
+    return {key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str}
+
+
+def _client_of(context: Any) -> str:
+    return str(context.peer().partition(":")[2].rpartition(":")[0])
 
 
 def _code(status: int) -> Any:

@@ -1,6 +1,8 @@
 """The ASGI entry point, for large and streamed bodies, for every other route, and for an app that a user runs."""
 
 import asyncio
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,12 +24,27 @@ class AsgiExchange(Exchange):
         path, client = scope["path"].removeprefix(scope.get("root_path", "")), scope.get("client") or (None,)
         super().__init__(scope["method"], path, scope["query_string"], dict(scope["headers"]), client[0])
         self.cors = scope.get(CORS, ())
-        self.reply: asyncio.Future[tuple[int, Headers, bytes]] = asyncio.get_running_loop().create_future()
         self._receive, self._send = receive, send
+        self._unsent: deque[Message] = deque()
+        self._has_news, self._is_whole = asyncio.Event(), False
+        self._resume: Callable[[], None] | None = None
 
     def send(self, status: int, headers: Headers, body: bytes) -> None:
-        if not self.reply.done():
-            self.reply.set_result((status, headers, body))
+        if not self._is_whole:
+            self.send_part([(b"content-length", b"%d" % len(body)), *headers], body, True, status)
+
+    def send_part(self, headers: Headers | None, body: bytes, is_last: bool, status: int = 200) -> None:
+        if headers is not None:
+            self._unsent.append({"type": "http.response.start", "status": status, "headers": headers})
+        self._unsent.append({"type": "http.response.body", "body": body, "more_body": not is_last})
+        self._is_whole = is_last
+        self._has_news.set()
+
+    def when_ready(self, resume: Callable[[], None]) -> None:
+        if self._unsent:
+            self._resume = resume
+        else:
+            resume()
 
     async def next_chunk(self) -> tuple[bytes, bool]:
         """A part of the body, and whether more follow."""
@@ -44,20 +61,27 @@ class AsgiExchange(Exchange):
         await self._send(message)
 
     async def flush(self) -> None:
-        if self.reply.done():
-            status, headers, body = self.reply.result()
-            headers = [(b"content-length", b"%d" % len(body)), *headers]
-            await self._send({"type": "http.response.start", "status": status, "headers": headers})
-            await self._send({"type": "http.response.body", "body": body})
+        while self._unsent:
+            await self._send(self._unsent[0])
+            self._unsent.popleft()
+        if resume := self._resume:
+            self._resume = None
+            resume()
 
     async def wait_for_reply(self) -> None:
-        """Returns once there is a reply, or the client has disconnected. Call it after the body is read."""
-        if not self.reply.done():
-            left: asyncio.Future[Any] = asyncio.ensure_future(self._receive())
-            try:
-                await asyncio.wait([self.reply, left], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                left.cancel()
+        """Sends a stream's parts until the reply is whole, or the client has gone. Call it after the body is read."""
+        if self._is_whole:
+            return
+        left: asyncio.Future[Any] = asyncio.ensure_future(self._receive())
+        left.add_done_callback(lambda _: self._has_news.set())
+        try:
+            while not (self._is_whole or left.done()):
+                await self._has_news.wait()
+                self._has_news.clear()
+                if not self._is_whole:
+                    await self.flush()
+        finally:
+            left.cancel()
 
 
 async def handle(gateway: Gateway, other_routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,6 +6,7 @@ It answers requests in the order that they came, and bounds the time and the mem
 import asyncio
 import socket
 from collections import deque
+from collections.abc import Callable
 from http import HTTPStatus
 from time import perf_counter
 from typing import Any, Protocol, cast
@@ -32,6 +33,7 @@ class Request(Protocol):
     complete: bool
     """Whether all of the body has arrived."""
     has_begun_reply: bool
+    is_streaming: bool
 
     def advance(self) -> None:
         """Called when the request reaches the front of the queue, and then whenever more of its body arrives."""
@@ -41,6 +43,10 @@ class Request(Protocol):
 
     def abandon(self) -> None:
         """The client has gone."""
+
+
+def as_chunk(body: bytes, is_last: bool) -> bytes:
+    return (body and b"%x\r\n%b\r\n" % (len(body), body)) + b"0\r\n\r\n" * is_last
 
 
 class BaseConnection(asyncio.Protocol):
@@ -59,6 +65,7 @@ class BaseConnection(asyncio.Protocol):
         """What the client has yet to read, as a share of the ByteBudget."""
         self.writable = asyncio.Event()
         self.writable.set()
+        self._resume: Callable[[], None] | None = None
         self.active_at = perf_counter()
         self.sent_early = 0
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -90,6 +97,8 @@ class BaseConnection(asyncio.Protocol):
     def eof_received(self) -> bool:
         """A client may close its side as soon as it has sent its requests. TLS has no such state."""
         if self.hung_up or not (self._requests and self._requests[0].complete and self.transport.can_write_eof()):
+            return False
+        if self._requests[0].is_streaming:  # by now it can only mean that the client has gone
             return False
         self._half_closed = True
         self._drop_incoming()
@@ -150,6 +159,12 @@ class BaseConnection(asyncio.Protocol):
         else:
             self.transport.write(head + body)
 
+    def when_writable(self, resume: Callable[[], None]) -> None:
+        if self.writable.is_set():
+            resume()
+        else:
+            self._resume = resume
+
     def pause_writing(self) -> None:
         self.writable.clear()
         self.gateway.service.byte_budget.set_share(self, unsent := self.transport.get_write_buffer_size())
@@ -160,6 +175,9 @@ class BaseConnection(asyncio.Protocol):
         self.gateway.service.byte_budget.set_share(self, 0)
         if timer := self._timers.pop("unsent", None):
             timer.cancel()
+        if resume := self._resume:
+            self._resume = None
+            self.loop.call_soon(resume)
         self.loop.call_soon(self._advance)
 
     def _hang_up(self, lingering: bool) -> None:

@@ -32,7 +32,7 @@ class Batches:
         except Exception as error:  # noqa: BLE001 - every failure gets the one error shape
             self._gateway.respond(request, error)
         else:
-            if not request.has_begun_reply:
+            if inference.is_open:
                 request.inference = inference
 
     def respond_to_all(self, requests: Sequence[Direct], results: Sequence[Reply | Exception]) -> None:

@@ -6,7 +6,7 @@ import logging
 from starlette.types import ASGIApp, Message, Scope
 
 from modelpool.service.dialects.call import Headers
-from modelpool.service.transports.http.base_connection import BaseConnection
+from modelpool.service.transports.http.base_connection import BaseConnection, as_chunk
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 class Cycle:
     """ASGI's `receive` and `send` for one request."""
 
-    complete = has_begun_reply = False
+    complete = has_begun_reply = is_streaming = False
     _replied = _delivered = _chunked = False
     _head = b""
     _task: asyncio.Task[None] | None = None
@@ -69,9 +69,10 @@ class Cycle:
         if self._scope["method"] == "HEAD":
             body = b""
         elif self._chunked:
-            body = (body and b"%x\r\n%b\r\n" % (len(body), body)) + (b"" if more else b"0\r\n\r\n")
+            body = as_chunk(body, not more)
         self._connection.write(self._head, body)
         self._head, self.has_begun_reply, self._replied = b"", True, not more
+        self.is_streaming = self._chunked and not self._replied
         self._changed.set()
 
     def _make_head(self, status: int, headers: Headers) -> bytes:

@@ -7,7 +7,7 @@ from modelpool.service.dialects.call import Headers
 from modelpool.service.errors import CallerLeftError
 from modelpool.service.inference.infer import Inference
 from modelpool.service.inference.merged import Request
-from modelpool.service.transports.http.base_connection import BaseConnection
+from modelpool.service.transports.http.base_connection import BaseConnection, as_chunk
 from modelpool.service.transports.http.exchange import Exchange
 
 
@@ -47,6 +47,20 @@ class Direct(Exchange, Request):
         head = connection.head(status, headers, self.keep_alive)
         connection.write(b"%b\r\ncontent-length: %d\r\n\r\n" % (head, len(body)), body)
         connection.end_request()
+
+    def send_part(self, headers: Headers | None, body: bytes, is_last: bool) -> None:
+        """A client that won't keep the connection may know no chunks, so its stream ends by closing."""
+        connection, head = self.connection, b""
+        if headers is not None:
+            chunked = [(b"transfer-encoding", b"chunked")] * self.keep_alive
+            self.has_begun_reply, head = True, connection.head(200, headers + chunked, self.keep_alive) + b"\r\n\r\n"
+        connection.write(head, as_chunk(body, is_last) if self.keep_alive else body)
+        if is_last:
+            self.inference = None
+            connection.end_request()
+
+    def when_ready(self, resume: Callable[[], None]) -> None:
+        self.connection.when_writable(resume)
 
     def _end_unstarted(self, error: Exception) -> None:
         if self.start:

@@ -43,9 +43,12 @@ class Gateway:
 
     def infer(self, exchange: Exchange, route: Match, body: bytes) -> Inference:
         call = route[0](route[1], exchange.query, exchange.headers, body)
-        return infer(self.service, call, exchange, partial(self.respond, exchange))
+        return infer(self.service, call, exchange, partial(self.respond, exchange), exchange)
 
     def respond(self, exchange: Exchange, result: Reply | Exception) -> None:
+        if exchange.is_streaming:
+            self._end_stream(exchange, result)
+            return
         if isinstance(result, Exception):
             if isinstance(result, CallerLeftError):
                 self.close(exchange)
@@ -76,6 +79,16 @@ class Gateway:
     def _finish(self, exchange: Exchange, status: int, reply: Reply) -> None:
         exchange.status = status
         exchange.send(status, exchange.with_own_headers(reply[0]), reply[1])
+        self.close(exchange)
+
+    def _end_stream(self, exchange: Exchange, result: Reply | Exception) -> None:
+        """Observers see an error's own status, although the caller has had a 200."""
+        if not isinstance(result, Exception):
+            exchange.status = 200
+            exchange.send_part(None, result[1], True)
+        elif not isinstance(result, CallerLeftError):
+            exchange.status, (_, body) = exchange.describe_error(result, *self.service.explain(exchange, result))
+            exchange.send_part(None, b"event: error\ndata: %b\n\n" % body, True)
         self.close(exchange)
 
     def _finish_compressed(self, exchange: Exchange, headers: Headers, work: asyncio.Future[bytes]) -> None:

@@ -1,0 +1,1 @@
+"""OpenVINO GenAI: text generation and Whisper."""
