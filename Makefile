@@ -45,7 +45,7 @@ test-platform: build/engines/installed build/tools  ## gRPC and OpenTelemetry
 	build/engines/bin/pytest tests/service/transports tests/service/observers $(ARGS)
 
 test-clients: build/engines/installed build/clients/installed build/perf-analyzer
-	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/service/dialects/test_triton.py $(ARGS)
+	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/service/dialects/test_triton*.py $(ARGS)
 	@# In a process of its own, since the two define the same protobuf messages.
 	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/service/dialects/test_kserve.py $(ARGS)
 

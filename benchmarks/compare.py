@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from benchmarks import HERE, hub_tasks, platform_loads, race, report, tables_and_python, text_and_images, wire
+from benchmarks import HERE, generation, hub_tasks, platform_loads, race, report, tables_and_python, text_and_images, wire
 from benchmarks.contenders import CONTENDERS, Contender, modelpool
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment
@@ -88,7 +88,7 @@ def take_turns(load: str, contenders: dict[str, Contender], alone: bool, runs: i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--servers", nargs="+", help="Default: all that take part in a load")
-    parser.add_argument("--loads", nargs="+", choices=[*LOADS, *RACES], default=[*LOADS, *RACES])
+    parser.add_argument("--loads", nargs="+", choices=[*LOADS, *RACES, "W17"], default=[*LOADS, *RACES, "W17"])
     parser.add_argument("--against", metavar="COMMIT", help="also run modelpool as it was at this commit")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=5)
@@ -98,7 +98,9 @@ def main() -> None:
     if options.against:
         contenders[f"modelpool at {options.against}"] = modelpool(options.against)
     for load in options.loads:
-        if load in RACES:
+        if load == "W17":
+            results = generation.run(options.runs)
+        elif load in RACES:
             results = race.run(RACES[load](), options.servers, options.runs, options.seconds)
         else:
             results = take_turns(load, contenders, ENGINE_ALONE in servers, options.runs, options.seconds)

@@ -14,6 +14,8 @@ Runs = dict[str, list[dict]]
 RESULTS = BUILD / "results.json"
 _COLUMNS = {
     "rps": ("A second", ",.1f"),
+    "eight": ("A second, eight streams", ",.1f"),
+    "first_ms": ("First token ms", ".0f"),
     "p50_ms": ("p50 ms", ".3f"),
     "p99_ms": ("p99 ms", ".2f"),
     "cpu_ms": ("CPU ms/req", ".3f"),

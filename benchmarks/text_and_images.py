@@ -27,7 +27,7 @@ TORCH = "torch==2.13.0"
 JSON = {"content-type": "application/json"}
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0"}
 OURS = partial(environment, "modelpool", modelpool_packages())
-EXPORTER = partial(environment, "export", f"{TORCH} {modelpool_packages(extras='[timm]')} gguf")
+EXPORTER = partial(environment, "export", f"{TORCH} {modelpool_packages(extras='[generate,timm]')} gguf")
 
 
 @cache
@@ -38,10 +38,10 @@ def exported(repository: str) -> Path:
 
 
 @cache
-def original() -> str:
+def original(repository: str = MINILM) -> str:
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(MINILM, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    return snapshot_download(repository, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
 
 
 @cache
@@ -61,12 +61,18 @@ def tuned(repository: str, tolerance: float) -> Path:
 
 
 @cache
-def llama() -> Path:
+def llama(repository: str = MINILM) -> Path:
+    """Leaves the model's weights in `gguf_of(repository)`."""
     if not (home := BUILD / "llama").exists():
         subprocess.run(["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", "llama.cpp=*=cpu*"], check=True)
-    if not (target := BUILD / "models/minilm.gguf").exists():
-        subprocess.run([EXPORTER() / "python", HERE / "make_gguf.py", original(), target], check=True)
+    if not (target := gguf_of(repository)).exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run([EXPORTER() / "python", HERE / "make_gguf.py", original(repository), target], check=True)
     return home / "bin"
+
+
+def gguf_of(repository: str) -> Path:
+    return BUILD / "models" / f"{repository.partition('/')[2]}.gguf"
 
 
 def texts(count: int, seed: int = 0) -> list[str]:
@@ -122,7 +128,7 @@ def text_servers(workers: int) -> dict[str, Entrant]:
         "llama.cpp": replace(
             entrant(
                 llama,
-                f"{{bin}}/llama-server {LISTEN} -m {BUILD}/models/minilm.gguf --embeddings --pooling mean "
+                f"{{bin}}/llama-server {LISTEN} -m {gguf_of(MINILM)} --embeddings --pooling mean "
                 "--offline -t 2 -np 2 -c 1024 --cache-ram 0 --log-disable",
             ),
             tolerance=2e-3,

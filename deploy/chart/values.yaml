@@ -46,6 +46,7 @@ service:
   type: ClusterIP
   port: 8000
   grpcPort: 0 # such as 8001, to serve gRPC too; the image needs the grpc extra
+  sessionAffinity: None # ClientIP keeps each caller on one pod, which sessions need
 
 autoscaling:
   enabled: false

@@ -35,7 +35,10 @@ export const link = (parts, query) => `#/${address(parts, query)}`;
 export const get = async (path, options) => parse(await (await request(path, options)).text());
 export const post = (path, options) => get(path, { method: "POST", ...options });
 
-/** The reply's body, as a Blob. A `background` request never opens the key's dialog. */
+/**
+ * The reply's body, as a Blob. A `background` request never opens the key's dialog.
+ * With `onText`, it asks for server-sent events, and passes on each piece of them as it comes.
+ */
 export async function request(path, { background, ...options } = {}) {
   if (options.body instanceof File) await checkUnchanged(options.body, options.signal);
   let key = sessionStorage.getItem(KEY);
@@ -55,12 +58,20 @@ export async function request(path, { background, ...options } = {}) {
 }
 
 /** By XMLHttpRequest, since fetch reports no progress of an upload. */
-function send(path, key, { method = "GET", body, type, signal, timeout = 0, onProgress }) {
+function send(path, key, { method = "GET", body, type, signal, timeout = 0, onProgress, onText }) {
   signal?.throwIfAborted();
   const call = new XMLHttpRequest();
   const abort = () => call.abort();
   call.open(method, path);
-  Object.assign(call, { responseType: "blob", timeout });
+  Object.assign(call, { responseType: onText ? "text" : "blob", timeout });
+  if (onText) {
+    let read = 0;
+    call.setRequestHeader("Accept", "text/event-stream");
+    call.onprogress = call.onload = () => {
+      if (call.status === 200) onText(call.response.slice(read));
+      read = call.response.length;
+    };
+  }
   // A header holds bytes, not characters.
   if (key) call.setRequestHeader("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`);
   if (type) call.setRequestHeader("Content-Type", type);

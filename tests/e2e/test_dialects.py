@@ -105,7 +105,7 @@ def test_options_and_other_types(server):
         ([tensor(data=[1, 2])] * 2, {}, 400, "twice"),
         ([], {}, 400, "missing"),
         ([tensor(data=[1, 2])], {"output": []}, 400, '"outputs"?'),
-        ([tensor(data=[1, 2])], {"parameters": {"sequence_id": 4}}, 400, "sequence_id"),
+        ([tensor(data=[1, 2])], {"parameters": {"priority": 4}}, 400, "priority"),
         ([tensor(parameters={"shared_memory_region": "r"})], {}, 400, "shared_memory_region"),
     ],
 )

@@ -115,7 +115,7 @@ class Server(httpx.Client):
             connection.request("POST", path, body, {"content-length": str(length or len(body))})
             yield connection
 
-    def at_once(self, model, requests):
+    def at_once(self, model, requests, options=None):
         """The outputs, or the errors, for inputs that the server finds waiting all together."""
         key = {name: value for name, value in self.headers.items() if name == "authorization"}
         with ExitStack() as stack:
@@ -123,8 +123,8 @@ class Server(httpx.Client):
             for connection in connections:
                 connection.getresponse().read()
             self.process.send_signal(signal.SIGSTOP)
-            for connection, inputs in zip(connections, requests, strict=True):
-                body = json.dumps({"inputs": inputs}, default=np.ndarray.tolist).encode()
+            for connection, inputs, own in zip(connections, requests, options or [{}] * len(requests), strict=True):
+                body = json.dumps({"inputs": inputs, **own}, default=np.ndarray.tolist).encode()
                 connection.request("POST", f"/models/{model}/predict", body, key)
             self.process.send_signal(signal.SIGCONT)
             replies = [json.load(connection.getresponse()) for connection in connections]

@@ -42,6 +42,10 @@ def qwen(folder, kind):
     return str(folder)
 
 
+def generator(folder):
+    qwen(folder, transformers.Qwen3ForCausalLM)
+
+
 def entities(folder):
     bert(folder, transformers.BertForTokenClassification, ["O", "B-PER", "I-PER", "I-LOC", "DATE"])
 

@@ -4,6 +4,7 @@ metadata:
   {{- include "modelpool.metadata" . | nindent 2 }}
 spec:
   type: {{ .Values.service.type }}
+  sessionAffinity: {{ .Values.service.sessionAffinity }}
   selector:
     {{- include "modelpool.selector" . | nindent 4 }}
   ports:

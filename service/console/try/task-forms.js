@@ -12,9 +12,17 @@ const lines = (text) => text.split("\n").filter((line) => line.trim());
 const TEXTS = { name: "text", title: "Texts, one on each line", start: CATS, read: lines, isLong: true };
 const QUERY = { name: "query", title: "Query", start: "Where did the cat sit?" };
 const LABELS = { name: "labels", title: "Labels, one on each line", start: "pets\nfinance", read: lines, isLong: true };
+const MESSAGE = {
+  name: "messages",
+  title: "Message",
+  start: "Name three colours.",
+  read: (content) => [{ role: "user", content }],
+  isLong: true,
+};
 
 /** For each text task: its fields, and how its reply is shown. */
 const TEXT_TASKS = {
+  "text-generation": [[MESSAGE]],
   embeddings: [[TEXTS], similarities],
   "multimodal-embeddings": [[TEXTS], similarities],
   rerank: [[QUERY, TEXTS], ranking],

@@ -1,4 +1,4 @@
-import { get, link, request } from "../api.js";
+import { address, get, link, post, request } from "../api.js";
 import { action, actions, card, errorLine, h, note, show } from "../dom.js";
 import { clock, duration } from "../format.js";
 import { read } from "../live.js";
@@ -51,7 +51,9 @@ export function traces({ meta, route, signal }) {
   });
 
   async function traceExample() {
-    await request(route("predict", { trace: true }), { method: "POST", body: await request(route("example")) });
+    const { session } = meta.keeps_state ? await post(route("sessions", { method: null })) : {};
+    await request(route("predict", { trace: true, session }), { method: "POST", body: await request(route("example")) });
+    if (session) await request(address(["models", meta.name, "sessions", session]), { method: "DELETE" });
     await read();
   }
 

@@ -1,10 +1,11 @@
-import { link, request } from "../api.js";
+import { address, link, post, request } from "../api.js";
 import { action, actions, card, download, errorLine, h, note, show } from "../dom.js";
 import { bytes, clipped, duration } from "../format.js";
 import { parse } from "../json.js";
 import { draft, follow, once } from "../state.js";
 import { formsFor, jsonForm } from "../try/forms.js";
 import { readReply } from "../try/outputs.js";
+import { showStream } from "../try/stream.js";
 import { copyText, curl, python } from "../try/snippets.js";
 
 const LARGEST_EDITED = 100_000;
@@ -26,7 +27,7 @@ export function tryIt({ meta, query, route, signal }) {
     const task = method.inputs[0]?.name === meta.inputs[0]?.name && meta.task; // a task is the default method
     held.result ??= card("Outputs", note("Run the model to see its outputs. Ctrl+Enter runs it too."));
     const routeFor = (more) => route("predict", { method: name, ...more });
-    show(holder, requestCard({ example, method, task }, held, routeFor), held.result);
+    show(holder, requestCard({ example, method, task, meta }, held, routeFor), held.result);
   }
 
   return [follow(signal, loadExample, take, once), holder];
@@ -54,13 +55,33 @@ function requestCard(model, held, routeFor) {
     if (hadFocus) head.querySelector('[aria-pressed="true"], button:only-of-type').focus();
   }
 
+  /** A model that keeps state is tried in one session, until the user asks for another. */
+  async function session() {
+    const { name, version } = model.meta;
+    if (!model.method.keeps_state) return null;
+    if (held.session?.version !== version) held.session = await post(address(["models", name, "sessions"], { version }));
+    return held.session.session;
+  }
+
+  async function forget() {
+    const [old, { name }] = [held.session, model.meta];
+    held.session = null;
+    show(held.result, h("h2", {}, "Outputs"), note("The next run starts with no state."));
+    if (old) await request(address(["models", name, "sessions", old.session]), { method: "DELETE" }).catch(() => {});
+  }
+
   async function run(trace) {
     const [number, waiting] = [++held.runs, note("Running…")];
     show(held.result, h("h2", {}, "Outputs"));
     const [{ file, text, type, query, present }, started] = [form.request(), performance.now()];
+    const [path, options] = [routeFor({ trace, session: await session(), ...query }), { method: "POST", body: file ?? text, type }];
+    if (model.method.streams) {
+      held.stopping?.abort();
+      held.stopping = new AbortController();
+      return showStream(held.result, path, options, held.stopping);
+    }
     held.result.append(waiting);
-    const options = { method: "POST", body: file ?? text, type };
-    const reply = await request(routeFor({ trace, ...query }), options).finally(() => waiting.remove());
+    const reply = await request(path, options).finally(() => waiting.remove());
     const taken = duration(1000 * (performance.now() - started));
     const { version, trace_id, outputs, truncated, members } = await readReply(reply, model.method.outputs);
     if (number !== held.runs) return; // a later run has the card
@@ -94,7 +115,8 @@ function requestCard(model, held, routeFor) {
 
   const runButton = action("Run", errors, () => run(false), { class: "primary" });
   const traceButton = action("Run with a trace", errors, () => run(true));
-  const buttons = actions(runButton, traceButton, copyButton("curl", curl), copyButton("Python", python));
+  const anew = model.method.keeps_state && action("New session", errors, forget);
+  const buttons = actions(runButton, traceButton, anew, copyButton("curl", curl), copyButton("Python", python));
   element.onkeydown = ({ key, ctrlKey, metaKey }) => {
     if (key === "Enter" && (ctrlKey || metaKey)) runButton.click();
   };

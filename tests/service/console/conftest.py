@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from modelpool.service.inference.state import DEMO
-from support import models, tasks
+from support import models, own_code, recurrent, tasks
 from support.browser import PHONE, chromium, watched_page
 from support.server import serving
 
@@ -54,7 +54,9 @@ def home(tmp_path_factory):
     tasks.image_classifier(folder / "see")
     tasks.tagger(folder / "tag")
     tasks.detector(folder / "find")
-    for name, text in {"forks/pipeline.toml": FORKS, "quote/handler.py": QUOTE}.items():
+    own_code.counting(folder / "counting")
+    tally = recurrent.TALLY.format(decay=1)
+    for name, text in {"forks/pipeline.toml": FORKS, "quote/handler.py": QUOTE, "tally/handler.py": tally}.items():
         (folder / name).parent.mkdir()
         (folder / name).write_text(text)
     named = {"eight": models.identity(shape="[N, 8]"), "wide": models.identity(shape="[1, 40000]")}

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from support import tasks
 from support.browser import OTHER_NAME, choose, drag_in, follow, press, shows
 from support.samples import images
-from support.server import free_port, serving
+from support.server import eventually, free_port, serving
 
 TEXTS = ["the cat sat", "stocks fell", "a cat sat ."]
 
@@ -190,3 +190,25 @@ def test_boxes_are_drawn_on_the_upright_photograph(phone, kinds, tmp_path):
         image["height"] / 2,
     ]
     assert [box[side] for side in ("x", "y", "width", "height")] == pytest.approx(quarter, abs=1)
+
+
+def test_a_stream_is_shown_as_it_comes_and_can_be_stopped(phone, kinds, tmp_path):
+    phone.goto(f"{kinds.url}/#/models/counting/try")
+    inputs = {"count": 10**6, "pause": 0.05, "mark": str(tmp_path / "mark")}
+    phone.get_by_label("Request body").fill(json.dumps({"inputs": inputs}))
+    press(phone, "Run")
+    shows(phone, '{"at":2,')
+    press(phone, "Stop")
+    shows(phone, "stopped")
+    assert eventually((tmp_path / "mark.ended").exists)
+    phone.get_by_label("Request body").fill(json.dumps({"inputs": {"count": 3, "fail_at": 1}}))
+    press(phone, "Run")
+    shows(phone, "it broke")
+
+
+def test_a_model_that_keeps_state_is_tried_in_a_session(phone, kinds):
+    phone.goto(f"{kinds.url}/#/models/tally/try")
+    phone.get_by_label("Request body").fill('{"inputs": 21}')
+    for button, total in (("Run", "21"), ("Run", "42"), ("New session", None), ("Run", "21")):
+        press(phone, button)
+        expect(phone.locator(".output pre")).to_have_text([total] if total else [])

@@ -88,7 +88,7 @@ def test_a_partly_delegated_trace_has_two_compute_units(server):
 def test_a_pt2_takes_its_signatures_names(server):
     assert server.outputs("scaled", {"x": [[1, 2, 3, 4]], "factor": 3}) == {"scaled": [[3, 6, 9, 12]], "rows": 1}
     assert server.meta("scaled")["outputs"][0]["dtype"] == "bfloat16"
-    assert_error(server.predict("counter", [[1, 2, 3, 4]]), 503, 'changes its buffer "calls"')
+    assert_error(server.predict("counter", [[1, 2, 3, 4]]), 409, "keeps state")
 
 
 def test_a_pt2_runs_on_cuda_or_says_why_not(files):

@@ -58,9 +58,18 @@ def save_pt2(module, path):
 
 
 @pytest.mark.parametrize("module", [Remembering(through_a_view), Peak(None)], ids=["view", "no_grad"])
-def test_a_pt2_that_writes_a_buffer_is_refused(tmp_path, module):
-    with pytest.raises(LoadError, match='changes its buffer "b"'):
-        load(save_pt2(module, tmp_path / "m.pt2"), trust=True)
+def test_a_pt2_that_writes_a_buffer_keeps_state(tmp_path, module):
+    with load(save_pt2(module, tmp_path / "m.pt2"), trust=True) as program:
+        first = program.predictor()(np.ones((2, 4)))
+        program.predictor()(np.full((2, 4), 9))
+        assert program.method().keeps_state
+        np.testing.assert_array_equal(program.predictor()(np.ones((2, 4))), first)
+
+
+def test_a_pt2_in_training_mode_is_refused(tmp_path):
+    torch.export.save(torch.export.export(torch.nn.BatchNorm1d(4), (torch.ones(2, 4),)), tmp_path / "m.pt2")
+    with pytest.raises(LoadError, match="eval mode"):
+        load(tmp_path / "m.pt2", trust=True)
 
 
 def test_state_that_the_graph_hides_is_found_by_behaviour(tmp_path):
@@ -78,15 +87,14 @@ def test_drawing_at_random_is_not_state(tmp_path):
         assert (program.predictor()(np.ones((1, 4))) >= 1).all()
 
 
-def test_a_pte_is_refused_only_if_its_in_place_writes_last(tmp_path):
+def test_a_pte_keeps_state_only_if_its_in_place_writes_last(tmp_path):
     scratch = Function(lambda x: (x * 2).index_put((torch.tensor([0]),), x[:1]))
     methods = {"forward": scratch, "remember": Remembering(by_index)}
     programs = {name: exports.exported(module, torch.ones(2, 4), free_rows=False) for name, module in methods.items()}
     content = to_edge(programs).to_executorch(ExecutorchBackendConfig(run_reinplace_pass=True)).buffer
     with load(content, engine="executorch") as program:
         assert program.predictor()(np.ones((2, 4))).tolist() == [[1] * 4, [2] * 4]
-        with pytest.raises(ConflictError, match="keeps state"):
-            program.prepare("remember")
+        assert [method.name for method in program.methods.values() if method.keeps_state] == ["remember"]
 
 
 @pytest.fixture(scope="module")
