@@ -49,8 +49,8 @@ test-clients: build/engines/installed build/clients/installed build/perf-analyze
 	@# In a process of its own, since the two define the same protobuf messages.
 	SERVER_PYTHON=$(CURDIR)/build/engines/bin/python build/clients/bin/pytest tests/service/dialects/test_kserve.py $(ARGS)
 
-test-console: .venv/dev build/web  ## Needs Debian's chromium and firefox-esr
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/service/console $(ARGS)
+test-console: build/engines/installed build/web  ## Needs Debian's chromium and firefox-esr
+	build/engines/bin/pytest --numprocesses 3 --dist loadfile tests/service/console $(ARGS)
 
 test-image: .venv/dev  ## Needs Docker, or else root with Debian's buildah and mmdebstrap
 	$(BIN)/pytest tests/deploy/test_image.py

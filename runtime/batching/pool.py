@@ -259,6 +259,8 @@ class Pool(Servable):
     def _answer(self, batch: Batch) -> None:
         started, ended = batch.started_at, batch.ended_at
         self.last_run, answered = ended, []
+        if batch.profile and (warm_ups := batch.jobs[0].warm_ups) is not None:
+            warm_ups.append((started, ended - batch.profile.duration_us / 1e6))
         for job, outcome in zip(batch.jobs, batch.outcomes):  # noqa: B905 - equal lengths, and a hot path
             job.started_at, job.ended_at, job.profile = started, ended, batch.profile
             if job in batch.cancelled:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from modelpool.runtime.core.errors import ConflictError
 from modelpool.runtime.core.specs import PARAMS, Values
 from modelpool.runtime.core.state import State
-from modelpool.runtime.core.tracing import Profile
+from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.core.values import converted
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class Job(ABC):
     outputs: tuple[str, ...]
     deadline: float
     traced = False
+    warm_ups: list[tuple[float, float]] | None = None
+    """When tracing itself held a CPU. All the parts of a traced request share one list."""
     spare = False
     """Whether it runs only while its Servable has nothing else to do, and gives way when it has."""
     admitted = False
@@ -102,6 +104,10 @@ class Job(ABC):
 
     def note_times(self, call: EndedCall) -> None:
         self.started_at, _, self.ended_at, ends = call
+        if self.traced:
+            taken = (self.ended_at - self.started_at) * 1e6
+            step = Operator(f"Python: {self.method}", self.method, None, 0, taken, preferred_compute_unit="cpu")
+            self.profile = Profile([step], taken, remarks=["Each of a handler's functions is timed as a whole."])
         starts = self.started_at, *ends.values()
         self.steps = [EndedStep(name, start, ends[name], None, ()) for name, start in zip(ends, starts, strict=False)]
 
@@ -141,6 +147,8 @@ class Part(Job):
         self.deadline, self.traced, self.spare, self.options = whole.deadline, whole.traced, whole.spare, whole.options
         self.leases, self.parts, self.requests = whole.leases, whole.parts, whole.requests
         self.stream, self.state = whole.stream, whole.state
+        if whole.traced:
+            self.warm_ups = whole.warm_ups = [] if whole.warm_ups is None else whole.warm_ups
 
     def finish(self, outcome: Outcome) -> None:
         self._then(self, outcome)

@@ -1,6 +1,7 @@
 """An image file's bytes to upright RGB pixels."""
 
 import io
+import re
 import warnings
 from functools import cache
 
@@ -11,6 +12,7 @@ from modelpool.runtime.core.errors import InvalidInputError, TooLargeError
 
 MAX_PIXELS = 2**26
 _FORMATS = ("JPEG", "PNG", "WEBP")  # Pillow's other decoders are less well tried, and one starts Ghostscript
+_OTHER_FORMATS = re.compile(rb"GIF8|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(?:hei|mif1|avif)", re.DOTALL)
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
 
@@ -35,6 +37,9 @@ def read_picture(content: bytes) -> Image.Image:
 
 
 def is_picture(content: bytes) -> bool:
+    """Also for a common format that is not read, so that the error names those that are."""
+    if _OTHER_FORMATS.match(content):
+        return True
     try:
         Image.open(io.BytesIO(content), formats=_FORMATS)
     except UnidentifiedImageError:

@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -91,6 +91,9 @@ class TensorSpec:
     """What a CSV's empty cell means. A model may know "" as a category."""
     columns: tuple[str, ...] | None = None
     """For an input of [rows, features], the features' names, if its settings give them."""
+    stored_type: str | None = field(default=None, compare=False)
+    """For a column whose type in the model is not that in which it is sent, such as a date."""
+    categories: tuple[Any, ...] | None = field(default=None, compare=False)
     is_for_all_rows: bool = False
     """For a list that every row gets whole, such as the labels to choose from."""
 

@@ -26,6 +26,8 @@ class Operator:
     preferred_compute_unit: str | None = None
     supported_compute_units: list[str] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    track: int = 0
+    """That of its stage."""
 
     @property
     def duration_us(self) -> float:
@@ -37,11 +39,13 @@ class Stage:
     name: str
     start_us: float
     end_us: float
+    track: int = 0
+    """The stages of track 0 follow one another, and add up to the whole. Those of the others ran beside them."""
 
 
-def _moved(stage: Stage, by_us: float, within: str = "") -> Stage:
+def _moved(stage: Stage, by_us: float, within: str = "", by_tracks: int = 0) -> Stage:
     name = f"{within}: {stage.name}" if within and within != "run" else stage.name
-    return Stage(name, round(stage.start_us + by_us, 3), round(stage.end_us + by_us, 3))
+    return Stage(name, round(stage.start_us + by_us, 3), round(stage.end_us + by_us, 3), stage.track + by_tracks)
 
 
 @dataclass(frozen=True)
@@ -53,23 +57,28 @@ class Profile:
     timing: Timing = "measured"
     stages: Sequence[Stage] = ()
     """For a run that is made of steps."""
+    remarks: Sequence[str] = ()
+    """What its operators leave out."""
 
     @classmethod
     def of_steps(cls, spans: Sequence["Span"]) -> "Profile":
         """Each step is laid after those that it needs, so what tracing added between them is left out."""
-        ends: list[float] = []
+        times: list[tuple[float, float]] = []
+        for span in spans:
+            ready = max((times[need][1] for need in span.needs), default=0)
+            times.append((ready, ready + span.shown_wait_us + span.profile.duration_us))
         stages: list[Stage] = []
         operators: list[Operator] = []
-        for span in spans:
-            start, own = max((ends[need] for need in span.needs), default=0) + span.queued_us, span.profile
-            if span.queued_us >= _SHORTEST_WAIT_SHOWN:
-                stages.append(_moved(Stage("queue", -span.queued_us, 0), start, span.name))
-            inner = [_moved(stage, start, span.name) for stage in own.stages]
-            stages += inner or [_moved(Stage(span.name, 0, own.duration_us), start)]
-            operators += own.costed(start)
-            ends.append(start + own.duration_us)
-        measured = all(span.profile.timing == "measured" for span in spans)
-        return cls(operators, max(ends), "measured" if measured else "estimated", stages)
+        for span, (ready, _), track in zip(spans, times, _tracks(spans, times), strict=True):
+            start, own = ready + span.shown_wait_us, span.profile
+            if span.shown_wait_us:
+                stages.append(_moved(Stage("queue", 0, span.shown_wait_us), ready, span.name, track))
+            inner = [_moved(stage, start, span.name, track) for stage in own.stages]
+            stages += inner or [_moved(Stage(span.name, 0, own.duration_us), start, "", track)]
+            operators += [replace(one, track=one.track + track) for one in own.costed(start)]
+        timing: Timing = "measured" if all(span.profile.timing == "measured" for span in spans) else "estimated"
+        remarks = dict.fromkeys(remark for span in spans for remark in span.profile.remarks)
+        return cls(operators, max(end for _, end in times), timing, stages, [*remarks])
 
     @classmethod
     def end_to_end(cls, operators: Sequence[Operator], microseconds: Sequence[float]) -> "Profile":
@@ -85,7 +94,8 @@ class Profile:
         stages = [Stage("first result", 0, marks[1]), Stage("later results", marks[1], marks[-1])]
         waits = enumerate(pairwise(marks[: len(times) + 1]), 1)
         operators = [Operator("Result", f"result {at}", None, start, end) for at, (start, end) in waits]
-        return cls(operators, marks[-1], stages=stages[: len(marks) - 1])
+        remarks = ["A stream's operators are its waits for each result."]
+        return cls(operators, marks[-1], stages=stages[: len(marks) - 1], remarks=remarks)
 
     def costed(self, offset_us: float = 0) -> list[Operator]:
         total = sum(operator.duration_us for operator in self.operators)
@@ -112,6 +122,25 @@ class Span:
     needs: tuple[int, ...] = ()
     queued_us: float = 0
 
+    @property
+    def shown_wait_us(self) -> float:
+        return self.queued_us if self.queued_us >= _SHORTEST_WAIT_SHOWN else 0
+
+
+def _tracks(spans: Sequence[Span], times: Sequence[tuple[float, float]]) -> list[int]:
+    """Each step's first track. The chain of steps that took longest has track 0."""
+    chain, choices = [], tuple(range(len(spans)))
+    while choices:
+        chain.append(last := max(choices, key=lambda at: (times[at][1], at)))
+        choices = spans[last].needs
+    taken: dict[int, range] = {}
+    for at in dict.fromkeys((*chain, *range(len(spans)))):
+        width = 1 + max((stage.track for stage in spans[at].profile.stages), default=0)
+        beside = [one for other, one in taken.items() if times[other][0] < times[at][1] and times[at][0] < times[other][1]]
+        first = 0 if at in chain else max([1, *(one.stop for one in beside)])
+        taken[at] = range(first, first + width)
+    return [taken[at].start for at in range(len(spans))]
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -127,6 +156,8 @@ class Trace:
     operators: list[Operator]
     overhead_us: float
     """What tracing added to the request, mostly by warming up. The stages leave it out."""
+    remarks: list[str] = field(default_factory=list)
+    """What the operators leave out."""
 
     @property
     def duration_us(self) -> float:
@@ -146,17 +177,19 @@ class Trace:
         """Chrome's trace event format, which Perfetto opens once it is saved as JSON."""
         events: list[dict[str, Any]] = [
             {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": self.model or self.method}},
-            {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": "stages"}},
-            {"ph": "M", "pid": 1, "tid": 2, "name": "thread_name", "args": {"name": "operators"}},
         ]
+        for track in range(1 + max(stage.track for stage in self.stages)):
+            for thread, kind in enumerate(("stages", "operators"), 2 * track + 1):
+                name = f"{kind}, parallel track {track}" if track else kind
+                events.append({"ph": "M", "pid": 1, "tid": thread, "name": "thread_name", "args": {"name": name}})
         for stage in self.stages:
             times = {"ts": stage.start_us, "dur": round(stage.end_us - stage.start_us, 3)}
-            events.append({"ph": "X", "pid": 1, "tid": 1, "name": stage.name, "cat": "stage", **times})
+            events.append({"ph": "X", "pid": 1, "tid": 2 * stage.track + 1, "name": stage.name, "cat": "stage", **times})
         for operator in self.operators:
             names = {"name": operator.operator_name, "cat": operator.preferred_compute_unit or "operator"}
             details = {"node": operator.node_name, "outputs": operator.output_names, **operator.metadata}
             times = {"ts": operator.start_us or 0, "dur": round(operator.duration_us, 3)}
-            events.append({"ph": "X", "pid": 1, "tid": 2, **names, **times, "args": details})
+            events.append({"ph": "X", "pid": 1, "tid": 2 * operator.track + 2, **names, **times, "args": details})
         return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
@@ -184,7 +217,7 @@ def assemble(
                 continue
         stages.append(Stage(name, clock, clock := round(clock + duration, 3)))
     started_at = (ended_at or datetime.now(timezone.utc)) - timedelta(microseconds=clock + overhead)
-    return Trace(trace_id, *names, started_at, stages, profile.timing, operators, round(overhead))
+    return Trace(trace_id, *names, started_at, stages, profile.timing, operators, round(overhead), [*profile.remarks])
 
 
 class Tracer:

@@ -30,11 +30,16 @@ class LoadedVersion(ServableHandle):
         """The model's pool comes first, and then the handler's. A pipeline has none."""
         super().__init__(stored.name, str(stored.number), servable, limits)
         self.stored, self.pools, self.environment = stored, pools, environment
-        self.warning = servable.info.warning or stored.manifest.warning
+        self.differences: str | None = None
+        """How it breaks the callers of the version that it followed."""
         self._pipeline = servable if isinstance(servable, Pipeline) else None
         self._composite = servable if isinstance(servable, Composite) else None
         self.stats: RunStats = (self._pipeline or pools[0]).stats
         self.max_batch = pools[0].max_batch if stored.manifest.kind == "model" else 1
+
+    @property
+    def warning(self) -> str | None:
+        return self.differences or self.info.warning or self.stored.manifest.warning
 
     @property
     def depth(self) -> int:

@@ -125,6 +125,24 @@ class ServedModel(Versions):
         if (servable := self.loaded(version)) and (problem := servable.problem()):
             raise NotReadyError(f"model {quote(self.name)} can't answer: {problem}")
 
+    def absence(self, version: str | None) -> str | None:
+        """Why a request couldn't get the version, even by waiting."""
+        try:
+            if self.loaded(version) or not self._is_coming(None if version is None else _number(version)):
+                self.check_ready(version)
+        except ModelpoolError as error:
+            return str(error)
+        return None
+
+    def trial_state(self) -> str:
+        assert self.experiment is not None
+        number = self.experiment.settings.version
+        if self.experiment.candidate and self.default:
+            return "running"
+        if self.experiment.load_error:
+            return "failed"
+        return "loading" if self.loading and self._is_coming(number) else "unloaded"
+
     async def load(self, version: int | None) -> None:
         """Load it now, and try again whatever had failed. Raises if what is on disk can't take over."""
         if problem := self._problem():

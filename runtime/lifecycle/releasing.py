@@ -93,15 +93,22 @@ class Releases:
         old = await self._signature(model, int(default), is_an_order) if default else None
         return changes_between(old, new) if isinstance(old, ModelInfo) else []
 
+    async def withdrawn(self, model: ServedModel) -> list[int]:
+        with suppress(StopIteration):  # it has no folder of its own
+            home = next(iter(model.listing.versions.values())).home
+            return await asyncio.to_thread(self._source_of(home).store.withdrawn, home)
+        return []
+
     async def add(self, name: str, folder: Path, home: Path, as_candidate: bool = True) -> int:
         with writing():
             version = await asyncio.to_thread(self._source_of(home).store.add, folder, home, as_candidate)
         await self._repository.adopt(name, version)
         return version
 
-    async def set_trial(self, name: str, version: str, mode: str, share: float, force: bool = False) -> ServedModel:
+    async def set_trial(self, name: str, version: str, mode: str, share: float, force: bool = False, expected: str | None = None) -> ServedModel:
         async with self._turn:
             model, stored = await self._find(name, version)
+            _check_default(model, model.status()[0].version, expected)
             if share and model.default and model.default.version == str(stored.number):
                 raise ConflictError(f"version {version} of model {quote(model.name)} is the default already")
             trial = ExperimentSettings.model_validate({"version": stored.number, "mode": mode, "share": share})
@@ -118,11 +125,12 @@ class Releases:
             await self._repository.adopt(model.name, stored.number)
         return model
 
-    async def promote(self, name: str, version: str, force: bool = False) -> ServedModel:
+    async def promote(self, name: str, version: str, force: bool = False, expected: str | None = None) -> ServedModel:
         """The candidate is loaded first, so that one that can't serve stays a candidate."""
         async with self._turn:
             model, stored = await self._find(name, version)
             listing = model.listing
+            _check_default(model, model.status()[0].version, expected)
             _check_is_candidate(model, stored)
             _check_unpinned(model)
             _check_can_move(_folder_of(stored))
@@ -151,10 +159,7 @@ class Releases:
             _check_unpinned(model)
             released = model.listing.released - model.failures.keys()
             current = int(model.default.version) if model.default else max(released, default=0)
-            if expected is not None and expected != str(current):
-                raise ConflictError(
-                    f"version {quote(expected)} of model {quote(model.name)} is not the default; {current} is"
-                )
+            _check_default(model, str(current), expected)
             if released and current not in model.listing.versions:
                 raise ConflictError(
                     f"version {current} of model {quote(model.name)} has been withdrawn or deleted already"
@@ -289,6 +294,11 @@ def _drop_shared_settings(own: Path, home: Path) -> None:
 
 def _own_lines(path: Path) -> dict[str, object]:
     return {key: value for key, value in written_in(path).items() if key not in ("trial", "tuned")}
+
+
+def _check_default(model: ServedModel, default: str | None, expected: str | None) -> None:
+    if expected not in (None, default):
+        raise ConflictError(f"version {quote(expected)} of model {quote(model.name)} is not the default; {default} is")
 
 
 def _check_is_candidate(model: ServedModel, stored: StoredVersion) -> None:

@@ -109,6 +109,8 @@ class Versions:
                     loading = self._load(self.listing.versions[number], self.size if action.verb == "overdraw" else 0)
                     self.resting, self.loading = False, asyncio.create_task(loading)
                 case "switch", (number,):
+                    if number < (self._default_number or 0):  # what it once differed from is two changes ago
+                        self.ready[number].differences = None
                     self._default_number = number
                 case "unload", numbers:
                     self._unload(numbers)
@@ -273,9 +275,9 @@ class Versions:
     def _take_in(self, loaded: LoadedVersion) -> None:
         stored, number = loaded.stored, loaded.stored.number
         logger.info("%s version %d is ready", quote(self.name), number)
-        changes = changes_between(self.last_info, loaded.info) if self.last_info else []
+        changes = changes_between(self.last_info, loaded.info) if self.last_info and number >= (self._default_number or 0) else []
         if breaking := [change.text for change in changes if change.breaks]:
-            loaded.warning = f"it differs from the version before: {'; '.join(breaking)}"
+            loaded.differences = f"it differs from the version before: {'; '.join(breaking)}"
         if loaded.warning:
             logger.warning("%s version %d: %s", quote(self.name), number, loaded.warning)
         if replaced := self.ready.get(number):

@@ -124,6 +124,7 @@ class ByRow:
             job.notes = join_rows(self._method, request.answers, self._notes)
         first, request.first = request.first, None  # which refers back to the request, and would keep us all alive
         if first and first.profile:
-            rest = [Span("other rows", Profile([], (job.ended_at - first.ended_at) * 1e6), (0,))]
+            remark = f"The operators are those of the longest of {len(request.rows)} rows."
+            rest = [Span("other rows", Profile([], (job.ended_at - first.ended_at) * 1e6, remarks=[remark]), (0,))]
             job.profile = Profile.of_steps([Span("", first.profile), *rest[: len(request.rows) - 1]])
         job.finish(join_rows(self._method, request.answers, job.outputs))

@@ -53,7 +53,8 @@ class FanOut:
             if len(row.runs) != 1:
                 first_ended, job.ended_at = job.ended_at, perf_counter()
                 if job.profile:
-                    rest = Span("other runs", Profile([], (job.ended_at - first_ended) * 1e6), (0,))
+                    remark = f"The operators are those of the first of the row's {len(row.runs)} runs."
+                    rest = Span("other runs", Profile([], (job.ended_at - first_ended) * 1e6, remarks=[remark]), (0,))
                     job.profile = Profile.of_steps([Span("", job.profile), rest])
             job.finish({RESULTS: row.results})
 

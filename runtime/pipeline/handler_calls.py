@@ -63,6 +63,6 @@ class HandlerCalls:
                 return
         if job in self._calls:
             job.ended_at = part.ended_at
-            job.profile = Profile.of_results(job.started_at, call.times) if call.times else None
+            job.profile = Profile.of_results(job.started_at, call.times) if call.times else part.profile
             self.cancel(job)
             job.finish(outcome)

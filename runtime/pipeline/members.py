@@ -23,6 +23,9 @@ class Lender(Protocol):
 
     async def acquire(self, version: str | None, timeout: float | None = None) -> ServableHandle: ...
 
+    def absence(self, version: str | None) -> str | None:
+        """Why a request couldn't bring it into memory."""
+
     def manifest(self, version: str | None) -> Manifest | None:
         """Of the version that would answer."""
 
@@ -46,6 +49,9 @@ class Members:
                 found[one] = servable
                 waiting += servable.info.members
         return found
+
+    def absence(self, wanted: Sequence[Wanted]) -> str | None:
+        return next(filter(None, (self._find(name).absence(version) for name, version in wanted)), None)
 
     async def acquire(self, name: str, definition: Definition) -> Leases:
         """Leases the members, and theirs in turn, after loading those that are not in memory."""

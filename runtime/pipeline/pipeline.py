@@ -68,9 +68,10 @@ class Pipeline(Composite):
         try:
             if leases := self._members.loaded(self.info.members):
                 self.wiring_for(leases)
+            absence = None if leases else self._members.absence(self.info.members)
         except ModelpoolError as error:
-            return str(error)
-        return None
+            absence = str(error)
+        return absence
 
     def merge_limit(self, method: MethodSpec) -> int:
         """A failed merged job is run again in parts, so no member may have a handler."""

@@ -147,4 +147,8 @@ class Steps:
 
 def span_of(name: str, job: Job, needs: tuple[int, ...]) -> Span:
     profile = job.profile or Profile([], (job.ended_at - job.started_at) * 1e6)
-    return Span(name, profile, needs, (job.started_at - job.queued_at) * 1e6)
+    waited, clock = 0.0, job.queued_at
+    # Without the time in which it waited for the tracing of a step beside it.
+    for start, end in (*sorted(job.warm_ups or ()), (job.started_at, 0)):
+        waited, clock = waited + max(0, min(start, job.started_at) - clock), max(clock, start, end)
+    return Span(name, profile, needs, waited * 1e6)

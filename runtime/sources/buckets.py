@@ -104,6 +104,12 @@ class Bucket(Store):
         else:
             self._complaint = ""
 
+    def withdrawn(self, home: Path) -> list[int]:
+        """As of the last look, since those are not copied."""
+        prefix = f"{self._key(home / WITHDRAWN)}/"
+        names = {key.removeprefix(prefix).partition("/")[0] for key in self._listed or () if key.startswith(prefix)}
+        return sorted(map(int, filter(is_version, names)))
+
     def add(self, folder: Path, home: Path, as_candidate: bool) -> int:
         settings = folder / SETTINGS
         files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}

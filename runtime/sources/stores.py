@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.core.errors import ConflictError
-from modelpool.runtime.sources.places import CANDIDATES, NUMBERS, PUSHED, SETTINGS, WITHDRAWN, highest_version
+from modelpool.runtime.sources.places import CANDIDATES, NUMBERS, PUSHED, SETTINGS, WITHDRAWN, entries_in, highest_version, is_version
 from modelpool.runtime.sources.settings_file import set_line
 
 _DRAFT = ".draft-"
@@ -41,6 +41,9 @@ class Store:
         version = next(one for one in count(highest_version(home, int(as_candidate)) + 1) if self.claim(home, one))
         self.move(folder, home / (CANDIDATES if as_candidate else "") / str(version))
         return version
+
+    def withdrawn(self, home: Path) -> list[int]:
+        return sorted(int(entry.name) for entry in entries_in(home / WITHDRAWN) if is_version(entry.name))
 
     def claim(self, home: Path, version: int) -> bool:
         """Keeps the number from being given again. False if it had been claimed before."""

@@ -24,7 +24,7 @@ def print_plan(title: str, operators: Sequence[Operator]) -> None:
 
 
 def print_trace(trace: Trace) -> None:
-    stages = [[stage.name, _milliseconds(stage.end_us - stage.start_us)] for stage in trace.stages]
+    stages = [[f"{stage.name} (in parallel)" if stage.track else stage.name, _milliseconds(stage.end_us - stage.start_us)] for stage in trace.stages]
     print_table(f"Trace {trace.id} ({trace.timing})", ["Stage", "ms"], stages)
     rows = [
         [
@@ -44,6 +44,8 @@ def print_trace(trace: Trace) -> None:
         for name, group in trace.by_type().items()
     ]
     print_table("By type", ["Operator", "Count", "ms", "Cost"], types[:_MOST_ROWS])
+    for remark in trace.remarks:
+        print(remark)
 
 
 def _milliseconds(microseconds: float) -> str:

@@ -104,6 +104,8 @@ def status(
     print(printable(f"{name}: version {release.default} is the default. Candidates: {candidates}."))
     if trial := release.trial:
         print(f"Version {trial.version} is a {trial.mode} on {trial.share * 100:g}% of requests.")
+        if trial.state != "running":
+            print(f"It gets none now, since its state is {trial.state}.")
         if trial.mode == "shadow":
             print_comparison(trial)
             print(f"{trial.skipped} requests were skipped, since the server was busy.")

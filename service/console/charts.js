@@ -2,6 +2,7 @@ import { h, show, svg } from "./dom.js";
 import { percent } from "./format.js";
 
 const HUES = [217, 28, 152, 285, 350, 187, 52];
+const LABEL_WIDTH = 50;
 
 export const colour = (index, lightness = 58) => `hsl(${HUES[index % HUES.length]} 72% ${lightness}%)`;
 
@@ -78,9 +79,10 @@ export function lineChart(label, formatX, formatY) {
         text([left - 8, y(at) + 4], formatY(at), "end"),
       ]),
       steps.map((at) => text([x(at), bottom + 17], formatX(at), "middle")),
-      marks.map(([at, words]) => [
+      marks.map(([at, words], index) => [
         svg("line", { class: "mark", x1: x(at), x2: x(at), y1: top - 4, y2: bottom }),
-        text([x(at), top - 8], words, "middle"),
+        // Of marks that are close together, only the last is labelled.
+        x(marks[index + 1]?.[0] ?? Infinity) - x(at) > LABEL_WIDTH && text([x(at), top - 8], words, "middle"),
       ]),
       series.map((points, index) => unbroken(points).map((part) => line(part, index))),
     );

@@ -19,12 +19,20 @@ export function numberField(label, held, name, placeholder) {
   return field;
 }
 
+/** Options are `[value, text]`. */
+export function choiceField(label, held, name, options) {
+  held[name] ??= options[0][0];
+  const items = options.map(([value, text]) => h("option", { value }, text));
+  return h("label", {}, label, bound(h("select", {}, items), held, name));
+}
+
 /** Keeps a file that is chosen, or dropped on `target`, as `held.file`. */
 export function filePicker(label, held, target, { accept, onchange } = {}) {
   const input = h("input", { type: "file", accept, hidden: true, "aria-label": label });
   const element = actions();
 
   function choose(file) {
+    if (file !== held.file) element.dispatchEvent(new Event("input", { bubbles: true }));
     held.file = file;
     input.value = ""; // or the same file could not be chosen again
     show(

@@ -7,6 +7,9 @@ function keepDigits(_, value, { source }) {
 /** A reviver is slow, so it is used only on text that has a long enough number. */
 export const parse = (text) => JSON.parse(text, /\d{16}/.test(text) ? keepDigits : undefined);
 
+/** A value as text, with every digit. */
+export const exact = (value) => (JSON.isRawJSON(value) ? value.rawJSON : String(value));
+
 export const isRecord = (value) =>
   value !== null && typeof value === "object" && !Array.isArray(value) && !JSON.isRawJSON(value);
 

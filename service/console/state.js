@@ -3,6 +3,7 @@
 
 import { errorLine, h, note, show } from "./dom.js";
 import { live, watch } from "./live.js";
+import { isAiming } from "./steady.js";
 
 const PASSING = [0, 401, 429, 503];
 const drafts = new Map();
@@ -41,11 +42,12 @@ export function follow(signal, load, take, when = everySecond) {
   return status;
 }
 
-/** An element whose `update(...values)` draws it, unless the values are those that it already shows. */
+/** An element whose `update(...values)` draws it, unless it shows those already, or the user is about to click. */
 export function panel(draw, attributes = { class: "stack" }) {
   const element = h("div", attributes);
   let shown = null;
   element.update = (...values) => {
+    if (isAiming()) return;
     const wanted = JSON.stringify(values);
     if (wanted !== shown) show(element, draw(...values));
     shown = wanted;

@@ -7,10 +7,11 @@ const PAGE = 100;
  * Rows are drawn a page at a time, so that a long table costs no more than a short one.
  * With `wraps`, a narrow window shows each row as a block, in place of scrolling sideways.
  * `below` gives a row's elements that take the table's whole width.
+ * A table that is drawn again keeps the user's sort and length, if it is given the same `held`.
  */
-export function table(columns, rows, { sortedBy = null, wraps = false, below = () => [] } = {}) {
-  let descending = true;
-  let shown = PAGE;
+export function table(columns, rows, { sortedBy = null, wraps = false, below = () => [], held = {} } = {}) {
+  let { descending = true, shown = PAGE } = held;
+  sortedBy = columns.find(({ title }) => title === held.sortedBy) ?? sortedBy;
   const body = h("tbody");
   const more = h("button", { onclick: showMore });
   const kind = (column) => ({ class: column.number && "number" });
@@ -36,6 +37,7 @@ export function table(columns, rows, { sortedBy = null, wraps = false, below = (
   }
 
   function draw() {
+    Object.assign(held, { descending, shown, sortedBy: sortedBy?.title });
     const page = (sortedBy ? rows.toSorted(order) : rows).slice(0, shown);
     const cell = (column, row) => h("td", { ...kind(column), "data-title": column.title }, column.cell(row));
     const wide = (elements) =>

@@ -6,7 +6,6 @@ import { duration } from "./format.js";
 import { timeOf, unitOf } from "./operators.js";
 
 const [RULER, LANE, GAP] = [22, 36, 4];
-const MOST_LANES = 8;
 const SHADES = [66, 76, 58, 83, 71, 62];
 
 export const HELP = "Scroll or W and S to zoom, drag or A and D to pan, ← and → to step through operators.";
@@ -66,28 +65,16 @@ export function timeline(trace, viewport, units, onSelect) {
   return [canvas, select];
 }
 
-/** Stages take the first lanes, and operators the rest. The hue is the unit, and the shade the type. */
+/** Each track has a lane for its stages, and one below for its operators. The hue is the unit, and the shade the type. */
 function layOut(trace, units) {
-  const stages = inLanes(trace.stages, 0).map((box, index) => ({ ...box, fill: index % 2 ? "#9aa4b2" : "#c3cad4" }));
+  const inOrder = (spans) => spans.toSorted((one, other) => one.start_us - other.start_us);
+  const stage = (span, index) => ({ span, lane: 2 * span.track, fill: index % 2 ? "#9aa4b2" : "#c3cad4" });
   const shades = new Map();
-  const operators = inLanes(trace.operators, 1 + Math.max(...stages.map(({ lane }) => lane))).map(({ span, lane }) => {
+  const operator = (span) => {
     if (!shades.has(span.operator_name)) shades.set(span.operator_name, SHADES[shades.size % SHADES.length]);
-    return { span, lane, fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)) };
-  });
-  return [...stages, ...operators];
-}
-
-/** Spans that overlap, as a pipeline's steps may, take a lane each. */
-function inLanes(spans, first) {
-  const busyUntil = [];
-  return spans
-    .toSorted((one, other) => one.start_us - other.start_us)
-    .map((span) => {
-      const free = busyUntil.findIndex((end) => end <= span.start_us + 1); // engines round to whole microseconds
-      const lane = free < 0 ? Math.min(busyUntil.length, MOST_LANES - 1) : free;
-      busyUntil[lane] = span.end_us;
-      return { span, lane: first + lane };
-    });
+    return { span, lane: 2 * span.track + 1, fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)) };
+  };
+  return [...inOrder(trace.stages).map(stage), ...inOrder(trace.operators).map(operator)];
 }
 
 function paint(canvas, boxes, viewport, selected) {

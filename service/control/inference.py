@@ -29,6 +29,7 @@ def _native(
     trace: bool = False,
     truncate: bool | None = None,
     keep: Annotated[list[str] | None, Query()] = None,
+    extra_columns: Literal["keep", "ignore"] | None = None,
     decimal: Literal[".", ","] | None = None,
 ) -> None: ...
 

@@ -44,11 +44,14 @@ async def push(service: TheService, request: Request, name: str, filename: str |
 async def release(service: TheService, name: str) -> Release:
     """The default version, the one on trial, and how the two compare on this server."""
     model = service.repository.model(name)
-    trial = model.experiment.report() if model.experiment else None
+    trial = model.experiment.report() | {"state": model.trial_state()} if model.experiment else None
     default = model.default.version if model.default else model.status()[0].version
     candidates = [str(number) for number in sorted(model.listing.candidates)]
     refusal = refusal_of(service.releases.place_for, model.name)
-    return Release.model_validate({"default": default, "trial": trial, "candidates": candidates, "refusal": refusal})
+    earlier = [str(number) for number in sorted(model.listing.released) if str(number) != default]
+    withdrawn = [*map(str, await service.releases.withdrawn(model))]
+    versions = {"default": default, "candidates": candidates, "others": earlier, "withdrawn": withdrawn}
+    return Release.model_validate(versions | {"trial": trial, "refusal": refusal})
 
 
 @router.post("/models/{name}/versions/{version}/shadow", dependencies=[ADMIN_ONLY])
@@ -59,16 +62,16 @@ async def shadow(service: TheService, name: str, version: str, share: Share = 1)
 
 
 @router.post("/models/{name}/versions/{version}/canary", dependencies=[ADMIN_ONLY])
-async def canary(service: TheService, name: str, version: str, share: Share, force: Force = False) -> Release:
+async def canary(service: TheService, name: str, version: str, share: Share, force: Force = False, expected: Expected = None) -> Release:
     """Let this version answer a share of requests."""
-    await service.releases.set_trial(name, version, "canary", share, force)
+    await service.releases.set_trial(name, version, "canary", share, force, expected)
     return await release(service, name)
 
 
 @router.post("/models/{name}/versions/{version}/promote", dependencies=[ADMIN_ONLY])
-async def promote(service: TheService, name: str, version: str, force: Force = False) -> ModelList:
+async def promote(service: TheService, name: str, version: str, force: Force = False, expected: Expected = None) -> ModelList:
     """Make a candidate the default."""
-    return ModelList.model_validate({"models": (await service.releases.promote(name, version, force)).status()})
+    return ModelList.model_validate({"models": (await service.releases.promote(name, version, force, expected)).status()})
 
 
 @router.post("/models/{name}/rollback", dependencies=[ADMIN_ONLY])

@@ -59,7 +59,7 @@ async def train(
 
 @router.get("/jobs")
 async def list_jobs(service: TheService) -> JobList:
-    """The jobs since the server started, newest first."""
+    """The latest jobs, newest first."""
     return JobList(jobs=service.jobs.newest_first())
 
 

@@ -43,6 +43,7 @@ class Call(ABC):
     timeout: float | None = None
     trace: bool | None = None
     keep: list[str] | None = None
+    extra_columns: str | None = None
     decimal: str | None = None
     session: str | None = None
     opens_session = closes_session = False
@@ -116,7 +117,7 @@ class Call(ABC):
 
     def can_be_merged(self) -> bool:
         """Whether its options mean the same for a batch as for each of its requests."""
-        return not (self.trace or self.keep or self.options or self.is_raw or self.session or self.wants_events)
+        return not (self.trace or self.keep or self.extra_columns or self.options or self.is_raw or self.session or self.wants_events)
 
     def write_own_reply(self, body: Any, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply:
         """For one of the requests that were merged into this one, whose parsed body this is."""

@@ -16,7 +16,7 @@ from modelpool.service.formats.json_inputs import are_records, names_in_json, re
 from modelpool.service.formats.json_reader import ARRAYS, JsonDocument, plain
 from modelpool.service.formats.json_writer import dumps
 from modelpool.service.formats.tables.cells import Cells
-from modelpool.service.formats.tables.columns import Table, read_table, with_numbered_columns
+from modelpool.service.formats.tables.columns import Table, read_table, unread_columns, with_numbered_columns
 from modelpool.service.formats.tables.csv_files import CsvTable
 from modelpool.service.formats.tables.forms import (
     CSV,
@@ -157,7 +157,10 @@ class NativeCall(Call):
         return read_tensors(document, inputs, instances, method)
 
     def _read_table(self, table: Table, method: MethodSpec) -> Values:
-        inputs, self._kept = read_table(table, method, self.keep or (), self._skips_unknown_columns)
+        if self.extra_columns == "keep":
+            self.keep = [*(self.keep or ()), *unread_columns(table, method, self.keep or ())]
+        skips = self._skips_unknown_columns or bool(self.extra_columns)
+        inputs, self._kept = read_table(table, method, self.keep or (), skips)
         self.by_row = self.by_row or bool(self._kept or self._reply_type)
         return inputs
 

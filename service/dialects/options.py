@@ -40,6 +40,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "trace": (_boolean, "true or false"),
     "truncate": (_boolean, "true or false"),
     "keep": (_names, "a list of names"),
+    "extra_columns": (lambda value: value if value in ("keep", "ignore") else None, '"keep" or "ignore"'),
     "decimal": (lambda value: value if value in (".", ",") else None, '"." or ","'),
 }
 

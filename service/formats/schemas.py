@@ -36,6 +36,7 @@ class PredictRequest(Record):
     dataframe_records: list[dict[str, Any]] | None = Field(None, description="A table, as a list of objects.")
     dataframe_split: dict[str, Any] | None = Field(None, description="A table, as its `columns` and its rows' `data`.")
     keep: list[str] | None = Field(None, description="A table's columns to give back, such as an id.")
+    extra_columns: Literal["keep", "ignore"] | None = Field(None, description="By default they are an error.")
     outputs: list[str] | None = Field(None, description="The outputs to return. Default: all.")
     timeout: float | None = Field(None, gt=0, description="Seconds, up to the model's own timeout.")
     trace: bool = Field(False, description="Time each operator, and add `trace_id` to the reply.")
@@ -87,6 +88,8 @@ class Tensor(Record):
     nullable: bool = Field(False, description="For a table's column: whether null is a missing value.")
     unused: bool = Field(False, description="For a column that the model drops.")
     columns: list[str] | None = Field(None, description="For an input of [rows, features], the features' names.")
+    stored_type: str | None = Field(None, description="A column's type in the model, if that is not `dtype`.")
+    categories: list[Any] | None = Field(None, description="Those that a column has, if there are up to 1,000.")
 
 
 class Method(Record):
@@ -262,6 +265,7 @@ class VersionOnTrial(Compared):
     version: int
     mode: Literal["shadow", "canary"]
     share: float
+    state: Literal["running", "loading", "failed", "unloaded"] = Field("running", description="That of the version.")
     skipped: int = Field(description="The requests that it was picked for while there was no capacity to spare.")
     answered: int = Field(description="As a canary.")
     default_failed: int
@@ -272,4 +276,6 @@ class Release(Record):
     default: str | None
     trial: VersionOnTrial | None
     candidates: list[str]
+    others: list[str] = Field([], description="The released versions that are not the default.")
+    withdrawn: list[str] = []
     refusal: str | None = Field(None, description="Why no version can be pushed to this model.")

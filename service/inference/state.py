@@ -58,7 +58,8 @@ class Service:
         budget = MemoryBudget(settings.memory_budget)
         self.repository = Repository(resolved, settings, loader, budget, settings.default_model)
         self.releases = Releases(self.repository)
-        self.jobs = Jobs(self.releases, self.scheduler.cpus, settings.max_training_data)
+        homes = {one.home: one.name for model in self.repository.models.values() for one in model.listing.versions.values()}
+        self.jobs = Jobs(self.releases, self.scheduler.cpus, settings.max_training_data, homes)
         self.shrinker = Shrinker(settings.idle_shrink)
         self.before_closing: list[Callable[[], Awaitable[object]]] = []
         self._spans, self._payloads = _open_spans(self.scheduler), None
@@ -123,7 +124,7 @@ class Service:
         if self._spans:
             (flushing := threading.Thread(target=self._spans.flush, daemon=True)).start()
             await asyncio.to_thread(flushing.join, _LONGEST_FLUSH)  # a collector that is away would hold it up
-        await self.jobs.stop()
+        await self.jobs.close()
         await self.repository.close()
         self.scheduler.close()
 

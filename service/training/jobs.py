@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +19,7 @@ from modelpool.runtime.sources.stores import draft
 from modelpool.runtime.workers.forking import Launch
 from modelpool.runtime.workers.worker import Worker
 from modelpool.service.formats.schemas import Job
+from modelpool.service.training.job_files import STOPPED, earlier_jobs, recording
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +30,12 @@ _MOST_KEPT = 100
 class Jobs:
     """Only the event loop's thread calls it."""
 
-    def __init__(self, releases: Releases, cpus: int, max_data: int) -> None:
+    def __init__(self, releases: Releases, cpus: int, max_data: int, homes: Mapping[Path, str]) -> None:
+        """`homes` has each model's folder, with its name."""
         self._releases = releases
         self._cpus, self._max_data = cpus, max_data
-        self._jobs: dict[str, Job] = {}
+        earlier = (job.model_copy(update={"model": name}) for home, name in homes.items() for job in earlier_jobs(home))
+        self._jobs = {job.id: job for job in sorted(earlier, key=lambda job: job.started_at)[-_MOST_KEPT:]}
         self._busy = False
         self._running: asyncio.Task[None] | None = None
         self._cancelled = False
@@ -42,7 +45,7 @@ class Jobs:
 
     def get(self, job_id: str) -> Job:
         if job_id not in self._jobs:
-            raise NotFoundError(f"unknown job {quote(job_id)}; the last {_MOST_KEPT} are kept, until the server stops")
+            raise NotFoundError(f"unknown job {quote(job_id)}; the last {_MOST_KEPT} are kept")
         return self._jobs[job_id]
 
     async def start(
@@ -97,11 +100,20 @@ class Jobs:
         if self._running is not None:
             await asyncio.wait([self._running])
 
+    async def close(self) -> None:
+        for job in self._jobs.values():
+            job.error = STOPPED if job.state == "running" else job.error
+        await self.stop()
+
     async def _follow(self, job: Job, parent: StoredVersion, worker: Worker) -> None:
+        with recording(job, parent.home):
+            await self._run(job, parent, worker)
+
+    async def _run(self, job: Job, parent: StoredVersion, worker: Worker) -> None:
         try:
             with closing(worker):
                 await self._train(job, parent, worker)
-            job.state = "succeeded"
+            job.state, job.error = "succeeded", None
         except Exception as error:
             expected = isinstance(error, ModelpoolError | OSError)
             job.state = "cancelled" if self._cancelled else "failed"

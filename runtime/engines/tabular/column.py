@@ -15,6 +15,7 @@ from modelpool.runtime.core.specs import Array, TensorSpec
 from modelpool.runtime.engines.contract import LoadOptions
 
 _TYPES = ("float64", "float32", "int64", "int32", "bool", "string", "datetime")
+_MOST_CATEGORIES_LISTED = 1000
 DATE_TYPES = {f"datetime64[{unit}]": unit for unit in ("us", "ns", "ms", "s")}
 
 
@@ -98,6 +99,8 @@ class Column:
         empty_cell: Literal["missing", "text", "either"] = "missing"
         if "" in self.categories:
             empty_cell = "either" if self.knows_missing else "text"
+        stored = "not stated" if self.is_untyped else "category" if self.is_coded else self.date_type or self.dtype
+        known = tuple(one for one in self.categories if one not in self.cut_names) if self.is_categorical else ()
         return TensorSpec(
             self.name,
             dtype,
@@ -108,6 +111,8 @@ class Column:
             if_absent=self.if_absent,
             untyped=self.is_untyped,
             empty_cell=empty_cell,
+            stored_type=None if stored == dtype else stored,
+            categories=known if 0 < len(known) <= _MOST_CATEGORIES_LISTED else None,
         )
 
     def example(self, rows: int = 1) -> Array:

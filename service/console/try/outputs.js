@@ -3,21 +3,31 @@
 import { bars } from "../charts.js";
 import { h, note } from "../dom.js";
 import { clipped, sum } from "../format.js";
-import { isRecord, parse } from "../json.js";
+import { exact, isRecord, parse } from "../json.js";
 import { table } from "../table.js";
 
 const MOST_BARS = 32;
 const LARGEST_SHOWN = 5;
+const LARGEST_IN_A_CELL = 3;
 const MOST_COMPARED = 16;
 const MOST_COLUMNS = 12;
 
-export async function readReply(reply, specs) {
+function inAWorker(job) {
   const worker = new Worker(new URL("summary.js", import.meta.url), { type: "module" });
-  worker.postMessage(reply);
-  const summary = await new Promise((resolve, reject) => {
+  worker.postMessage(job);
+  return new Promise((resolve, reject) => {
     worker.onmessage = ({ data }) => (data.error ? reject(new Error(data.error)) : resolve(data));
     worker.onerror = () => reject(new Error("The reply can't be read."));
   }).finally(() => worker.terminate());
+}
+
+export function csvOf(reply, specs, { decimal }) {
+  const classes = Object.fromEntries(specs.map((spec) => [spec.name, spec.classes?.map(exact)]));
+  return inAWorker({ reply, csv: { classes, decimal } });
+}
+
+export async function readReply(reply, specs, mostRows = 100) {
+  const summary = await inAWorker({ reply, mostRows });
   const whole = (output) => ({
     ...output,
     rows: parse(output.rows),
@@ -33,7 +43,7 @@ export const firstOf = (shown, all, what) => shown < all && note(`The first ${sh
 function probabilities(row, spec) {
   if (!spec?.dtype.includes("float") || !(Array.isArray(row) || isRecord(row))) return null;
   const items = Object.entries(row).map(([key, size]) => ({
-    label: String(Array.isArray(row) ? (spec.classes?.[key] ?? key) : key),
+    label: exact(Array.isArray(row) ? (spec.classes?.[key] ?? key) : key),
     size,
   }));
   if (items.length < 2 || !items.every(({ size }) => typeof size === "number" && size >= 0 && size <= 1)) return null;
@@ -74,7 +84,7 @@ export function ranking(outputs, { text: texts }) {
     { title: "Text", cell: ({ text }) => h("p", { class: "prose" }, clipped(text, 300)) },
   ];
   scored.sort((one, other) => other.score - one.score);
-  return [table(columns, scored), firstOf(scored.length, texts.length, "texts, ranked")];
+  return table(columns, scored);
 }
 
 export function similarities(outputs, { text: texts }) {
@@ -97,17 +107,30 @@ export function similarities(outputs, { text: texts }) {
   ];
 }
 
-/** A line for each row, if there are several and every output fits. */
-export function rowByRow(outputs) {
+/** A line for each row, if there are several and every output has them. `numbers` are the rows' own. */
+export function rowByRow(outputs, { numbers } = {}) {
   const count = outputs[0]?.shape[0];
-  const fits = ({ shape, rows }) => rows && shape[0] === count && shape[1] !== 0 && (shape[1] ?? 1) <= MOST_COLUMNS;
+  const fits = ({ shape, rows }) => rows && shape[0] === count && shape[1] !== 0;
   if (!(count > 1 && outputs.every(fits))) return tensors(outputs);
   const text = (value) =>
     h("p", { class: "cell" }, clipped(typeof value === "string" ? value : JSON.stringify(value), 200));
-  const columnsOf = ({ name, spec, shape, rows }) =>
-    shape.length === 1
-      ? [{ title: name, cell: (row) => text(rows[row]) }]
-      : rows[0].map((_, at) => ({ title: `${name} ${spec?.classes?.[at] ?? at}`, cell: (row) => text(rows[row][at]) }));
+
+  function columnsOf({ name, spec, shape, rows }) {
+    const classOf = (at) => exact(spec?.classes?.[at] ?? at);
+    const largest = (row) =>
+      [...row.entries()]
+        .sort(([, one], [, other]) => other - one)
+        .slice(0, LARGEST_IN_A_CELL)
+        .map(([at, value]) => `${classOf(at)}: ${value}`)
+        .join(", ");
+    if (shape[1] <= MOST_COLUMNS) {
+      return rows[0].map((_, at) => ({ title: `${name} ${classOf(at)}`, cell: (row) => text(rows[row][at]) }));
+    }
+    if (shape[1] && spec?.classes) return [{ title: `${name}, the largest`, cell: (row) => text(largest(rows[row])) }];
+    return [{ title: name, cell: (row) => text(rows[row]) }];
+  }
+
   const shown = [...outputs[0].rows.keys()];
-  return [table(outputs.flatMap(columnsOf), shown, { wraps: true }), firstOf(shown.length, count, "rows")];
+  const columns = [...(numbers ? [{ title: "Row", cell: (row) => String(numbers[row]) }] : []), ...outputs.flatMap(columnsOf)];
+  return [table(columns, shown, { wraps: true }), firstOf(shown.length, count, "rows")];
 }

@@ -4,9 +4,12 @@
 import { hasKey } from "../api.js";
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const keyRemark = () => (hasKey() ? "# It reads your key from the variable MODELPOOL_API_KEY.\n" : "");
 const pythonText = JSON.stringify;
 
-export function curl({ url, type, text, file, from }) {
+export const curl = (request) => keyRemark() + curlCommand(request);
+
+function curlCommand({ url, type, text, file, from }) {
   const key = hasKey() ? ' --header "Authorization: Bearer $MODELPOOL_API_KEY"' : "";
   const call = (address) => `curl --silent --show-error${key} ${shellWord(address)}`;
   const post = `${call(url)} \\\n  --header ${shellWord(`Content-Type: ${type}`)} --data-binary`;
@@ -25,7 +28,7 @@ export function python({ url, type, text, file, from }) {
     return text.includes("'''") ? pythonText(text) : `r'''\n${text}\n'''`;
   };
   return [
-    ...(key ? ["import os"] : []),
+    ...(key ? [`${keyRemark()}import os`] : []),
     ...(file && !from ? ["from pathlib import Path"] : []),
     "import httpx",
     "",

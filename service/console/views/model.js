@@ -14,7 +14,7 @@ import { tryIt } from "./try.js";
 const TABS = {
   "": { title: "Overview", view: overview, isOfOneVersion: true },
   try: { title: "Try it", view: tryIt, isOfOneVersion: true },
-  traces: { title: "Traces", view: traces, isOfOneVersion: true },
+  traces: { title: "Traces", view: traces },
   releases: { title: "Releases", view: releases },
   train: { title: "Fine-tune", view: train },
 };
@@ -43,7 +43,7 @@ export function modelView({ parts: [name, tab], query: asked, signal }) {
       actions(
         h("h1", {}, name),
         shown && state(shown.state),
-        isOfOneVersion && versions.length > 0 && chooser("Version", versionOptions, query().version ?? "", toVersion),
+        (isOfOneVersion || tab === "traces") && versions.length > 0 && chooser("Version", versionOptions, query().version ?? "", toVersion),
         methodNames.length > 1 &&
           chooser("Method", methodOptions, asked.method ?? "", (to) => tabLink(tab, { method: to })),
       ),
@@ -55,12 +55,12 @@ export function modelView({ parts: [name, tab], query: asked, signal }) {
   const drawHead = () => head.update(versionsOf(name), methods);
   drawHead();
   watch(signal, drawHead);
-  if (!isOfOneVersion) return [head, view({ name, signal })];
+  const route = (last, more) => address(["models", name, last], { ...query(), ...more });
+  if (!isOfOneVersion) return [head, view({ name, route, signal })];
 
   const content = oneVersion(name, query, signal, (meta, viewSignal) => {
     methods = Object.keys(meta.methods);
     drawHead();
-    const route = (last, more) => address(["models", name, last], { ...query(), ...more });
     return view({ meta, query: query(), route, signal: viewSignal });
   });
   return [head, content];
@@ -74,11 +74,16 @@ function oneVersion(name, query, signal, draw) {
 
   // Not on an eviction, since asking for the metadata would load the model again.
   const changes = () => [row()?.version, row()?.state === "failed", value("loads_total", name), live.outages];
-  const load = (options) =>
-    row()?.state === "failed" ? null : get(address(["models", name, "meta"], query()), options);
+  const loadMeta = (options) => get(address(["models", name, "meta"], query()), options);
+
+  /** A pipeline whose member has failed it is still loaded, and has its wiring to show. */
+  function load(options) {
+    if (row()?.state !== "failed") return loadMeta(options);
+    return row().engine === "pipeline" ? loadMeta(options).catch(() => null) : null;
+  }
 
   function take(meta) {
-    const wanted = JSON.stringify(meta && [meta.version, meta.methods, meta.steps, meta.load, query()]);
+    const wanted = JSON.stringify(meta && [meta.version, meta.environment, meta.methods, meta.steps, meta.load, query()]);
     if (wanted === drawn) return;
     drawn = wanted;
     life?.abort();

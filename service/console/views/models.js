@@ -70,10 +70,10 @@ export function versionLabel(row, index) {
   return remarks.length ? `${row.version} (${remarks.join(", ")})` : row.version;
 }
 
-/** What is wrong with a model's versions. Something that they share is said once. */
+/** What is wrong with a model's versions, or holds them up. Something that they share is said once. */
 export function reasons(rows) {
-  const lines = rows.flatMap(({ version, error, warning }, index) =>
-    [error, warning].filter(Boolean).map((text) => ({ text, version: index > 0 && version, isError: text === error })),
+  const lines = rows.flatMap(({ version, error, warning, progress }, index) =>
+    [error, warning, progress && `Installing its environment: ${progress}`].filter(Boolean).map((text) => ({ text, version: index > 0 && version, isError: text === error })),
   );
   return [...Map.groupBy(lines, ({ text }) => text).values()].map(([{ text, version, isError }]) =>
     h("p", { class: isError ? "error" : "warning" }, version && `Version ${version}: `, text),

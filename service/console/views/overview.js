@@ -2,7 +2,8 @@ import { get } from "../api.js";
 import { stackedBar } from "../charts.js";
 import { card, facts, h, note, show, tiles } from "../dom.js";
 import { bytes, clipped, duration, number, sum } from "../format.js";
-import { traffic, watch } from "../live.js";
+import { exact } from "../json.js";
+import { traffic, value, watch } from "../live.js";
 import { operatorTable } from "../operators.js";
 import { follow, once } from "../state.js";
 import { table } from "../table.js";
@@ -12,6 +13,7 @@ export function overview({ meta, route, signal }) {
   const [now, plan] = [h("div"), h("div", { class: "stack" })];
   watch(signal, () => {
     const { rate, latency, queued, batch } = traffic(meta.name);
+    const sessions = value("sessions", meta.name);
     show(
       now,
       tiles([
@@ -19,6 +21,7 @@ export function overview({ meta, route, signal }) {
         ["Mean latency", duration(latency)],
         ["Queue", number(queued)],
         ["Mean batch", number(batch)],
+        ...(meta.keeps_state || sessions ? [["Open sessions", String(sessions ?? 0)]] : []),
       ]),
     );
   });
@@ -34,12 +37,28 @@ export function overview({ meta, route, signal }) {
       { class: "columns" },
       card("Inputs and outputs", signature(meta), names(meta)),
       !meta.steps && card("How it runs", running(meta)),
+      meta.environment && card("Environment", environment(meta.environment)),
       meta.task && card(`Task: ${meta.task}`, facts(Object.entries(meta.decided).map(decision))),
       Object.keys(meta.load.phases_ms).length > 0 && card("Load", loading(meta.load)),
       card("Properties", properties.length ? facts(properties) : note("The file has no metadata.")),
     ),
     !meta.steps && card("Plan", follow(signal, loadPlan, drawPlan, once), plan),
   ];
+}
+
+function typeOf({ kind, dtype, stored_type, unused }) {
+  if (unused) return "not used";
+  if (stored_type) return `${stored_type}, sent as ${dtype}`;
+  return kind === "tensor" ? dtype : `${kind} of ${dtype}`;
+}
+
+function environment({ python, packages, from }) {
+  const pins = Object.entries(packages).map((pin) => pin.join(" "));
+  return facts([
+    ["Python", python],
+    ["Asked for by", from],
+    ["Packages", h("p", { class: "names", tabindex: 0 }, pins.join(", "))],
+  ]);
 }
 
 function signature({ inputs, outputs }) {
@@ -51,27 +70,28 @@ function signature({ inputs, outputs }) {
       cell: ({ role, optional }) => h("span", { class: "quiet" }, optional ? `optional ${role}` : role),
     },
     { title: "Name", cell: ({ name }) => name },
-    { title: "Type", cell: ({ kind, dtype }) => (kind === "tensor" ? dtype : `${kind} of ${dtype}`) },
+    { title: "Type", cell: typeOf },
     { title: "Shape", cell: (spec) => h("code", {}, shape(spec)) },
   ];
   const withRole = (specs, role) => specs.map((spec) => ({ ...spec, role }));
   return table(columns, [...withRole(inputs, "input"), ...withRole(outputs, "output")], { wraps: true });
 }
 
-const decision = ([name, { value, source }]) => [
+const decision = ([name, { value: chosen, source }]) => [
   name,
-  [clipped(JSON.stringify(value), 200), h("span", { class: "quiet" }, ` (${source})`)],
+  [clipped(JSON.stringify(chosen), 200), h("span", { class: "quiet" }, ` (${source})`)],
 ];
 
-/** Each classifier's classes and each matrix's columns, whichever method has them. */
+/** Classes, a matrix's columns and a column's categories, whichever method has them. */
 function names({ methods }) {
   const specs = Object.values(methods).flatMap(({ inputs, outputs }) => [...inputs, ...outputs]);
-  const list = (all) => all && h("p", { class: "names", tabindex: 0 }, all.join(", "));
-  const pairs = specs.flatMap(({ name, classes, columns }) => [
+  const list = (all) => all && h("p", { class: "names", tabindex: 0 }, all.map(exact).join(", "));
+  const pairs = specs.flatMap(({ name, classes, columns, categories }) => [
+    [`Categories of ${name}`, list(categories)],
     [`Classes of ${name}`, list(classes)],
     [`Columns of ${name}`, list(columns)],
   ]);
-  return facts([...new Map(pairs.filter(([, value]) => value))]);
+  return facts([...new Map(pairs.filter(([, shown]) => shown))]);
 }
 
 function liveError({ live_error, checks, tolerance }) {

@@ -1,92 +1,130 @@
 // Releasing a version: push it, compare it on live traffic, and promote it or roll it back.
 
-import { address, get, link, post, request } from "../api.js";
-import { action, actions, card, errorLine, facts, h, note, state, tiles } from "../dom.js";
+import { address, get, hasKey, link, post, request } from "../api.js";
+import { actions, card, errorLine, facts, h, note, show, state, tiles } from "../dom.js";
 import { filePicker, numberField, uploader } from "../fields.js";
 import { duration, number } from "../format.js";
+import { exact } from "../json.js";
 import { read, versionsOf } from "../live.js";
 import { draft, follow, panel } from "../state.js";
+import { steadyAction } from "../steady.js";
 import { table } from "../table.js";
 
-/** Promotes a candidate, or starts its canary. If its changes would break callers, it lists them and asks. */
+const inPercent = (share) => String(Number((100 * share).toPrecision(12)));
+const newestFirst = (one, other) => (BigInt(one.version) < BigInt(other.version) ? 1 : -1);
+
+/**
+ * Promotes a candidate, or starts its canary. `query.from` is the default that the user saw.
+ * If its changes would break callers, it lists them and asks.
+ */
 export async function letAnswer(name, version, how, query) {
   const send = (force) => post(address(["models", name, "versions", version, how], { ...query, force }));
   try {
     await send();
   } catch (error) {
-    if (error.status !== 409) throw error;
+    if (error.status !== 409 || !error.message.includes("force=true")) throw error;
     const { candidates } = await get(address(["models", name, "candidates"]));
-    const { needs_force, changes } = candidates.find((one) => one.version === version) ?? {};
-    if (!needs_force) throw error;
-    const list = changes.map((change) => `• ${change}`).join("\n");
-    if (!confirm(`Version ${version} would break the default's callers:\n\n${list}\n\nGo ahead?`)) throw error;
+    const list = (candidates.find((one) => one.version === version)?.changes ?? []).map((change) => `• ${change}`);
+    if (!confirm(`Version ${version} would break the default's callers:\n\n${list.join("\n")}\n\nGo ahead?`)) throw error;
     await send(true);
   }
 }
 
 export function releases({ name, signal }) {
-  const [held, errors] = [draft(["releases", name], { shadow: "100", canary: "10" }), errorLine()];
+  const [held, errorLines] = [draft(["releases", name]), new Map()];
+  const errorsOf = (place) => errorLines.get(place) ?? errorLines.set(place, errorLine()).get(place);
+  let changes = { of: null, byVersion: {} };
 
-  /** A button that changes the model's versions. If there is a `warning`, it asks first. */
-  const change = (label, route, { warning, method = "POST", query, answers, ...attributes } = {}) => {
+  /** A button that changes the model's versions, and says at `place` if that fails. With a `warning`, it asks first. */
+  const change = (place, label, route, { warning, method = "POST", query, answers, ...attributes } = {}) => {
     const work = async () => {
       if (warning && !confirm(warning)) return;
-      if (answers) await letAnswer(name, ...route.slice(1), query?.());
+      for (const line of errorLines.values()) show(line);
+      if (answers) await letAnswer(name, ...route.slice(1), query());
       else await request(address(["models", name, ...route], query?.()), { method });
       await read();
     };
-    return action(label, errors, work, attributes);
+    return steadyAction(label, errorsOf(place), work, attributes);
   };
 
-  const versions = panel((rows, served) => rows.map((row) => versionCard(row, served, held, change)));
-  const [trialHead, figures] = [panel(trialTitle), panel(comparison)];
-  const [trial, push] = [card(null, trialHead, figures), panel((refusal) => pushCard(name, held, refusal))];
+  // The error of a version that has gone meanwhile stays, at the top.
+  const versions = panel((rows, served) => [
+    [...errorLines].filter(([at]) => at !== "trial" && !rows.some((row) => row.version === at)).map(([, line]) => line),
+    rows.map((row) => versionCard(row, served, errorsOf(row.version), (...rest) => change(row.version, ...rest))),
+  ]);
+  const [trialHead, figures, history] = [panel(trialTitle), panel(comparison), panel(historyCard)];
+  const trial = card(null, trialHead, errorsOf("trial"), figures);
+  const push = panel((refusal) => pushCard(name, held, refusal));
   trial.hidden = true;
 
-  function trialTitle(version, mode, share) {
-    const title = `Version ${version} ${mode === "shadow" ? "shadows" : "answers"} ${number(100 * share)}% of requests`;
-    const end = change("End the trial", ["versions", version, mode], { query: () => ({ share: 0 }) });
-    return actions(h("h2", {}, title), end);
+  function trialTitle(version, mode, share, stateName) {
+    const [verb, rest] = [mode === "shadow" ? "shadow" : "answer", `${inPercent(share)}% of requests`];
+    const title = `Version ${version} ${stateName === "running" ? `${verb}s` : `is set to ${verb}`} ${rest}`;
+    const end = change("trial", "End the trial", ["versions", version, mode], { query: () => ({ share: 0 }) });
+    return actions(h("h2", {}, title), state(stateName), end);
   }
 
   function take(release) {
-    trial.hidden = !release.trial;
-    if (release.trial) {
-      trialHead.update(release.trial.version, release.trial.mode, release.trial.share);
-      figures.update(release.trial);
-    }
-    const rows = versionsOf(name).filter((row) => row.version);
+    const onTrial = release.trial && { version: exact(release.trial.version), mode: release.trial.mode, share: release.trial.share };
     // Whether a candidate is loaded changes by itself, and must not take the focus from its card.
-    const lasting = rows.map(({ version, candidate, state }) => ({
+    const lasting = ({ version, candidate, state }) => ({
       name,
       version,
       candidate,
       failed: state === "failed",
-    }));
-    versions.update(lasting, { version: release.default, canChange: !release.refusal });
+      changes: candidate && changes.byVersion[version],
+      trial: onTrial?.version === version && onTrial,
+    });
+    const rows = [...Map.groupBy(versionsOf(name).filter((row) => row.version), (row) => row.version).values()].map(([row]) => lasting(row));
+    versions.update(rows.sort(newestFirst), { version: release.default, canChange: !release.refusal });
+    trial.hidden = !onTrial;
+    if (onTrial) {
+      trialHead.update(onTrial.version, onTrial.mode, onTrial.share, release.trial.state);
+      figures.update(release.trial);
+    }
     push.update(release.refusal);
+    history.update(release.others, release.withdrawn);
   }
 
-  const load = (options) => get(address(["models", name, "release"]), options);
-  return [follow(signal, load, take), errors, trial, versions, push];
+  /** Only an admin may ask for the candidates' changes, and finding them loads each candidate once. */
+  async function load(options) {
+    const release = await get(address(["models", name, "release"]), options);
+    const of = JSON.stringify([release.default, release.candidates, hasKey()]);
+    if (of !== changes.of) {
+      changes = { of, byVersion: {} };
+      const { byVersion } = changes;
+      const keep = ({ candidates }) => Object.assign(byVersion, Object.fromEntries(candidates.map((one) => [one.version, one.changes])));
+      if (hasKey() && release.candidates.length) {
+        get(address(["models", name, "candidates"]), { signal, background: true }).then(keep, () => {});
+      }
+    }
+    return release;
+  }
+
+  return [follow(signal, load, take), versions, trial, push, history];
 }
 
-function versionCard({ name, version, candidate, failed }, served, held, change) {
+function versionCard({ name, version, candidate, failed, changes, trial }, served, errors, change) {
   const isDefault = version === served.version;
   const title = candidate ? `Candidate ${version}` : `Version ${version}${isDefault ? ", the default" : ""}`;
-  const trial = (label, mode) => {
-    const field = numberField(`${label} share, %`, held, mode);
+  const stored = trial ? { [trial.mode]: inPercent(trial.share) } : {};
+  const shares = draft(["shares", name, version, stored], { shadow: "100", canary: "10", ...stored });
+  const from = served.version;
+  const start = (label, mode) => {
+    const field = numberField(`${label} share, %`, shares, mode);
+    const answers = mode === "canary";
     const query = () => {
       const share = field.read();
       if (!(share > 0 && share <= 100)) throw new Error(`${label} share: give a percentage above 0, up to 100.`);
-      return { share: share / 100 };
+      return { share: Number((share / 100).toPrecision(12)), from: answers ? from : null };
     };
-    return actions(change(label, ["versions", version, mode], { query, answers: mode === "canary" }), field);
+    return actions(change(label, ["versions", version, mode], { query, answers }), field);
   };
   const rollBack = {
     warning: `Withdraw version ${version}? If there is an earlier one, it will answer.`,
     query: () => ({ from: version }),
   };
+  const promote = { class: "primary", answers: true, query: () => ({ from }) };
   const discard = { method: "DELETE", warning: `Delete the files of candidate ${version}?` };
   return card(
     null,
@@ -94,10 +132,23 @@ function versionCard({ name, version, candidate, failed }, served, held, change)
       h("h2", {}, title),
       failed ? state("failed") : h("a", { href: link(["models", name, "try"], { version }) }, "Try this version"),
       isDefault && served.canChange && change("Roll back", ["rollback"], rollBack),
-      candidate && change("Promote", ["versions", version, "promote"], { class: "primary", answers: true }),
+      candidate && change("Promote", ["versions", version, "promote"], promote),
       candidate && change("Discard", ["candidates", version], discard),
     ),
-    candidate && !failed && [trial("Shadow", "shadow"), trial("Canary", "canary")],
+    candidate && !failed && [start("Shadow", "shadow"), start("Canary", "canary")],
+    errors,
+    changes?.length > 0 && h("p", { class: "warning" }, `It differs from the default: ${changes.join("; ")}.`),
+  );
+}
+
+function historyCard(others, withdrawn) {
+  const list = (versions) => versions.toReversed().join(", ") || "None";
+  return card(
+    "Other versions",
+    facts([
+      ["Released, and not the default", list(others)],
+      ["Withdrawn", list(withdrawn)],
+    ]),
   );
 }
 

@@ -24,6 +24,8 @@ function oneTrace(trace) {
   const [errors, details] = [errorLine(), detailsCard()];
   const [viewport, units] = [new Viewport(lengthOf(trace)), unitsOf(trace)];
   const [canvas, select] = timeline(trace, viewport, units, (span) => showDetails(details, span));
+  const { inTurn, beside = [] } = Object.groupBy(trace.stages, ({ track }) => (track ? "beside" : "inTurn"));
+  const timesOf = (stages) => stages.map((stage) => [stage.name, duration(timeOf(stage))]);
   const forPerfetto = async () => {
     download(`trace-${id}.json`, await request(address(["traces", id], { format: "chrome" })));
   };
@@ -38,18 +40,24 @@ function oneTrace(trace) {
       action("Download for Perfetto", errors, forPerfetto),
     ),
     errors,
-    tiles([
-      ["total", duration(lengthOf(trace))],
-      ...trace.stages.map((stage) => [stage.name, duration(timeOf(stage))]),
-    ]),
+    tiles([["total", duration(lengthOf(trace))], ...timesOf(inTurn)]),
+    beside.length > 0 && card("In parallel with those", tiles(timesOf(beside))),
     card(
       null,
       actions(h("h2", {}, "Timeline"), legend(units), viewport.buttons()),
       canvas,
       note(HELP, trace.timing === "estimated" && " The engine gives only durations, so the starts are estimated."),
     ),
-    h("div", { class: "with-side" }, card("Operators", operatorTable(trace.operators, fromTable)), details),
+    h("div", { class: "with-side" }, card("Operators", note(coverage(trace)), operatorTable(trace.operators, fromTable)), details),
   ];
+}
+
+/** What was timed operator by operator, and what only as a whole. */
+function coverage({ stages, operators, remarks }) {
+  const holds = (stage) => (one) =>
+    one.track === stage.track && stage.start_us <= one.start_us && one.start_us < stage.end_us;
+  const bare = stages.filter((stage) => !operators.some(holds(stage))).map(({ name }) => name);
+  return [...remarks, `These stages are timed only as a whole: ${[...new Set(bare)].join(", ")}.`].join(" ");
 }
 
 export const detailsCard = () => showDetails(h("section", { class: "card details", "aria-live": "polite" }), null);

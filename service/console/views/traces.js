@@ -5,8 +5,8 @@ import { read } from "../live.js";
 import { draft, follow, panel } from "../state.js";
 import { table } from "../table.js";
 
-export function traces({ meta, route, signal }) {
-  const [held, errors, hint] = [draft(["traces", meta.name], { ticked: [] }), errorLine(), note()];
+export function traces({ name, route, signal }) {
+  const [held, errors, hint] = [draft(["traces", name], { ticked: [] }), errorLine(), note()];
   const compare = h("button", { disabled: true }, "Compare two");
   let ticks = [];
 
@@ -46,14 +46,14 @@ export function traces({ meta, route, signal }) {
     ticks = found.map(tickFor).reverse();
     mark();
     return found.length
-      ? table(COLUMNS, ticks.toReversed())
+      ? table(COLUMNS, ticks.toReversed(), { held })
       : note('None yet. Trace the example, or send "trace": true.');
   });
 
   async function traceExample() {
-    const { session } = meta.keeps_state ? await post(route("sessions", { method: null })) : {};
+    const { session } = (await get(route("meta"))).keeps_state ? await post(route("sessions", { method: null })) : {};
     await request(route("predict", { trace: true, session }), { method: "POST", body: await request(route("example")) });
-    if (session) await request(address(["models", meta.name, "sessions", session]), { method: "DELETE" });
+    if (session) await request(address(["models", name, "sessions", session]), { method: "DELETE" });
     await read();
   }
 

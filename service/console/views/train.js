@@ -2,11 +2,13 @@
 
 import { address, get, link, request } from "../api.js";
 import { legend, lineChart } from "../charts.js";
-import { action, actions, card, errorLine, facts, h, note, show, state } from "../dom.js";
+import { actions, card, errorLine, facts, h, note, show, state } from "../dom.js";
 import { filePicker, numberField, uploader } from "../fields.js";
 import { number, percent } from "../format.js";
+import { exact } from "../json.js";
 import { read, versionsOf } from "../live.js";
 import { bound, draft, follow, panel } from "../state.js";
+import { steadyAction } from "../steady.js";
 import { letAnswer } from "./releases.js";
 
 const SETTINGS = { layers: "Layers", epochs: "Most epochs", learning_rate: "Learning rate" };
@@ -15,7 +17,7 @@ export function train({ name, signal }) {
   const start = panel((refusal, bases) => (refusal ? needs(refusal) : form(name, bases)));
   const [jobHead, jobNews] = [panel(jobTitle), panel(jobProgress)];
   const job = card(null, jobHead, jobNews);
-  const trained = panel((all) => all.map((one) => candidateCard(name, one)), { class: "columns" });
+  const trained = panel((all, from) => all.map((one) => candidateCard(name, from, one)), { class: "columns" });
   job.hidden = true;
 
   function take([{ jobs }, { candidates, refusal }]) {
@@ -25,12 +27,12 @@ export function train({ name, signal }) {
       usable.map(({ version, candidate }) => ({ version, candidate })),
     );
     const newest = jobs.find((one) => one.model === name);
-    job.hidden = !newest || newest.state === "succeeded";
+    job.hidden = !newest || candidates.some(({ version }) => version === newest.version); // which has a card of its own
     if (newest) {
       jobHead.update(newest.id, newest.state, newest.parent, newest.settings);
       jobNews.update(newest);
     }
-    trained.update(candidates.filter((one) => one.training));
+    trained.update(candidates.filter((one) => one.training), versionsOf(name)[0]?.version);
   }
 
   const load = (options) => Promise.all([get("jobs", options), get(address(["models", name, "candidates"]), options)]);
@@ -76,29 +78,29 @@ function form(name, bases) {
 
 const origin = (parent, settings) => [
   ["Started from", `version ${parent}`],
-  ...Object.entries(SETTINGS).map(([key, label]) => [label, String(settings[key])]),
+  ...Object.entries(SETTINGS).map(([key, label]) => [label, exact(settings[key])]),
 ];
 
 function jobTitle(id, stateName, parent, settings) {
   const errors = errorLine();
   const cancel = () => request(address(["jobs", id]), { method: "DELETE" }).then(() => read());
   return [
-    actions(h("h2", {}, "Job"), state(stateName), stateName === "running" && action("Cancel", errors, cancel)),
+    actions(h("h2", {}, "Job"), state(stateName), stateName === "running" && steadyAction("Cancel", errors, cancel)),
     errors,
     facts(origin(parent, settings)),
   ];
 }
 
-function jobProgress({ state: stateName, progress: { phase, done, total }, error, epochs }) {
+function jobProgress({ state: stateName, progress: { phase, done, total }, error, epochs, version }) {
   const words = phase === "features" ? `Running the frozen layers: row ${done}` : `Training: epoch ${done}`;
   const bar = h("progress", { "aria-label": "Progress", max: total, value: done });
-  return [stateName === "running" && [note(`${words} of ${total}`), bar], errorLine(error), lossChart(epochs)];
+  return [stateName === "running" && [note(`${words} of ${total}`), bar], errorLine(error), version && note(`It made version ${version}.`), lossChart(epochs)];
 }
 
-function candidateCard(name, { version, changes, training: { parent, settings, finished_at, report } }) {
+function candidateCard(name, from, { version, changes, training: { parent, settings, finished_at, report } }) {
   const errors = errorLine();
   const promote = async () => {
-    await letAnswer(name, version, "promote");
+    await letAnswer(name, version, "promote", { from });
     await read();
     location.hash = link(["models", name]);
   };
@@ -109,7 +111,7 @@ function candidateCard(name, { version, changes, training: { parent, settings, f
     actions(
       h("h2", {}, `Candidate ${version}`),
       h("a", { href: link(["models", name, "try"], { version }) }, "Try this version"),
-      action("Promote", errors, promote, { class: "primary" }),
+      steadyAction("Promote", errors, promote, { class: "primary" }),
     ),
     errors,
     facts([

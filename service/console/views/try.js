@@ -4,7 +4,7 @@ import { bytes, clipped, duration } from "../format.js";
 import { parse } from "../json.js";
 import { draft, follow, once } from "../state.js";
 import { formsFor, jsonForm } from "../try/forms.js";
-import { readReply } from "../try/outputs.js";
+import { csvOf, readReply } from "../try/outputs.js";
 import { showStream } from "../try/stream.js";
 import { copyText, curl, python } from "../try/snippets.js";
 
@@ -39,6 +39,7 @@ function requestCard(model, held, routeFor) {
   let form = null;
 
   function open(title) {
+    if (held.chosen !== title || !held.forms[title]) markAsOld();
     held.chosen = title;
     held.forms[title] ??= {};
     element.ondrop = element.ondragover = null;
@@ -70,32 +71,51 @@ function requestCard(model, held, routeFor) {
     if (old) await request(address(["models", name, "sessions", old.session]), { method: "DELETE" }).catch(() => {});
   }
 
+  /** The outputs stay in sight, but must not be taken for those of what the form now holds. */
+  function markAsOld() {
+    if (!held.runs || held.result.classList.contains("old")) return;
+    held.result.classList.add("old");
+    held.result.prepend(h("p", { class: "warning" }, "The inputs have changed since this run."));
+  }
+
   async function run(trace) {
-    const [number, waiting] = [++held.runs, note("Running…")];
-    show(held.result, h("h2", {}, "Outputs"));
-    const [{ file, text, type, query, present }, started] = [form.request(), performance.now()];
-    const [path, options] = [routeFor({ trace, session: await session(), ...query }), { method: "POST", body: file ?? text, type }];
+    const [number, waiting, outputs] = [++held.runs, note("Running…"), h("div", { class: "stack" })];
+    held.stopping?.abort();
+    held.result.classList.remove("old");
+    show(held.result, show(outputs, h("h2", {}, "Outputs")));
+    const [{ file, text, type, query, ...showing }, started] = [form.request(), performance.now()];
+    const path = routeFor({ trace, session: await session(), ...query });
+    const options = { method: "POST", body: file ?? text, type };
     if (model.method.streams) {
-      held.stopping?.abort();
       held.stopping = new AbortController();
-      return showStream(held.result, path, options, held.stopping);
+      return showStream(outputs, path, options, held.stopping);
     }
-    held.result.append(waiting);
-    const reply = await request(path, options).finally(() => waiting.remove());
-    const taken = duration(1000 * (performance.now() - started));
-    const { version, trace_id, outputs, truncated, members } = await readReply(reply, model.method.outputs);
-    if (number !== held.runs) return; // a later run has the card
+    outputs.append(waiting);
+    try {
+      await showReply(outputs, await request(path, options), performance.now() - started, showing);
+    } catch (error) {
+      waiting.remove();
+      if (number === held.runs) throw new Error((await showing.explain?.(error.message)) ?? error.message);
+    }
+  }
+
+  async function showReply(place, reply, milliseconds, { present, mostRows, csv }) {
+    const { version, trace_id, outputs, truncated, members } = await readReply(reply, model.method.outputs, mostRows);
     const used = Object.entries(members ?? {}).map(([name, own]) => `, ${name} ${own}`);
+    const failures = errorLine();
+    const saveCsv = async () => download("results.csv", await csvOf(reply, model.method.outputs, csv));
     show(
-      held.result,
+      place,
       actions(
         h("h2", {}, "Outputs"),
         trace_id && h("a", { href: link(["traces", trace_id]) }, "Open the trace"),
         h("button", { onclick: () => download("reply.json", reply) }, "Download"),
+        csv && action("Download as CSV", failures, saveCsv),
       ),
-      note(`Version ${version}`, used, `, ${bytes(reply.size)} in ${taken}`),
+      failures,
+      note(`Version ${version}`, used, `, ${bytes(reply.size)} in ${duration(1000 * milliseconds)}`),
       truncated && note(`These texts were cut to the model's length: ${truncated.map((row) => row + 1).join(", ")}.`),
-      present(outputs),
+      await present(outputs),
     );
   }
 
@@ -120,7 +140,10 @@ function requestCard(model, held, routeFor) {
   element.onkeydown = ({ key, ctrlKey, metaKey }) => {
     if (key === "Enter" && (ctrlKey || metaKey)) runButton.click();
   };
-  for (const type of ["input", "drop"]) element.addEventListener(type, () => show(snippet));
+  element.addEventListener("input", () => {
+    show(snippet);
+    markAsOld();
+  });
   open(new Map(forms).has(held.chosen) ? held.chosen : forms[0][0]);
   return element;
 }

@@ -59,6 +59,12 @@ def read_table(
     return inputs, {name: table.kept(places[name]) for name in keep}
 
 
+def unread_columns(table: Table, method: MethodSpec, keep: Sequence[str]) -> list[str]:
+    wanted = [name for name, spec in method.table_columns.items() if not spec.unused]
+    taken = {place for _, place in _places(table.names, dict.fromkeys((*wanted, *keep)))}
+    return [name for place, name in enumerate(table.names) if place not in taken and name not in table.indexes]
+
+
 def _match(table: Table, specs: dict[str, TensorSpec], keep: Sequence[str], skip_unknown: bool) -> dict[str, int]:
     """The place of each column that is wanted and there."""
     places = dict(_places(table.names, dict.fromkeys((*specs, *keep))))

@@ -1,12 +1,18 @@
 import shutil
 
+import joblib
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from modelpool.service.inference.state import DEMO
 from support import models, own_code, recurrent, tasks
 from support.browser import PHONE, chromium, watched_page
-from support.server import serving
+from support.server import eventually, serving
 
 FORKS = """
 outputs = ["vector", "label"]
@@ -43,6 +49,26 @@ def page(browser):
 def phone(browser):
     with watched_page(browser, viewport=PHONE) as page:
         yield page
+
+
+@pytest.fixture(params=[PHONE, {"width": 1400, "height": 900}], ids=["phone", "desk"])
+def window(request, browser):
+    with watched_page(browser, viewport=request.param) as page:
+        yield page
+
+
+@pytest.fixture(scope="session")
+def plans(kinds, home):
+    """Serves a table model with 15 classes, and gives its own probabilities for sizes and plans."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"size": random.random(90) * 3, "plan": random.choice(["", "basic", "plus"], 90)})
+    columns = make_column_transformer(("passthrough", ["size"]), (OneHotEncoder(), ["plan"]))
+    model = make_pipeline(columns, LogisticRegression()).fit(table, np.arange(90) % 15)
+    joblib.dump(model, home / "plans.joblib")
+    dated = make_column_transformer((OrdinalEncoder(), ["day"]))
+    joblib.dump(dated.fit(pd.DataFrame({"day": pd.to_datetime(["2024-01-31"])})), home / "dated.joblib")
+    eventually(lambda: kinds.states("plans") == kinds.states("dated") == {"1": "ready"})
+    return lambda sizes, names: model.predict_proba(pd.DataFrame({"size": sizes, "plan": names}))
 
 
 @pytest.fixture(scope="session")

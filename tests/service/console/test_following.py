@@ -137,7 +137,7 @@ def test_a_pipelines_wiring_and_its_steps_in_a_trace(phone, kinds):
     press(phone, "Run with a trace")
     follow(phone, "Open the trace")
     for stage in ("embed: run", "mood: run", "shift"):
-        expect(phone.locator(".tiles")).to_contain_text(stage)
+        expect(phone.locator(".tiles .card", has_text=stage).first).to_be_visible()
 
 
 def test_a_version_is_pushed_compared_promoted_and_rolled_back(phone, kinds, home, tmp_path):

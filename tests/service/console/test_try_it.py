@@ -95,7 +95,7 @@ def test_a_table_is_filled_in_or_dragged_in(phone, kinds, tmp_path):
     phone.get_by_label("Columns to keep").fill("id")
     press(phone, "Run")
     expect(phone.locator("tbody td")).to_have_text(
-        ["7", "01234:1.5", '["0","1","2","3","4"]', "8", "NA:None", '["N","A"]']
+        ["2", "7", "01234:1.5", '["0","1","2","3","4"]', "3", "8", "NA:None", '["N","A"]']
     )
 
 
