@@ -84,15 +84,16 @@ def keep(load: str, runs: Runs) -> None:
 
 def redraw() -> None:
     """Each table goes between `<!-- LOAD -->` and `<!-- end -->`."""
-    results, page = json.loads(RESULTS.read_text()), ROOT / "docs" / "benchmarks.md"
+    results = json.loads(RESULTS.read_text())
     tables = {load: table(runs) for load, runs in results.items()}
     if results.keys() >= LOADS.keys():
         tables["summary"] = summary(results)
         draw(results)
-    text = page.read_text()
-    for name, lines in tables.items():
-        text = re.sub(rf"(?s)<!-- {name} -->.*?<!-- end -->", f"<!-- {name} -->\n{lines}\n<!-- end -->", text)
-    page.write_text(text)
+    for page in (ROOT / "docs/benchmarks.md", ROOT / "benchmarks/README.md"):
+        text = page.read_text()
+        for name, lines in tables.items():
+            text = re.sub(rf"(?s)<!-- {name} -->.*?<!-- end -->", f"<!-- {name} -->\n{lines}\n<!-- end -->", text)
+        page.write_text(text)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from modelpool.service.cli import app
 from support.programs import ROOT
 
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 
 

@@ -4,6 +4,7 @@ import http.client
 import io
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -25,9 +26,15 @@ ADMIN = re.compile(
 )
 
 
+# Below the ports that connections take for themselves, and none twice, or one could be taken before it is used.
+_PORTS = iter(random.SystemRandom().sample(range(12_000, 32_000), 20_000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def eventually(check, seconds=30):
