@@ -128,11 +128,11 @@ def test_two_traces_are_compared_in_order_and_an_evicted_one_is_unticked(phone, 
 def test_a_pipelines_wiring_and_its_steps_in_a_trace(phone, kinds):
     phone.goto(f"{kinds.url}/#/models/forks")
     expect(phone.locator(".wiring .name")).to_have_text(
-        ["text", "text_pair", "embed", "mood", "shift", "vector", "label"]
+        ["text", "prompt_name", "text_pair", "embed", "mood", "shift", "vector", "label"]
     )
     embed, mood, shift = (step.bounding_box()["y"] for step in phone.locator(".wiring .step").all())
     assert embed == mood < shift
-    expect(phone.locator(".wiring path")).to_have_count(6)
+    expect(phone.locator(".wiring path")).to_have_count(7)
     follow(phone, "Try it")
     press(phone, "Run with a trace")
     follow(phone, "Open the trace")
