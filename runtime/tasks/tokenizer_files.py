@@ -41,8 +41,10 @@ def open_tokenizer(config: TaskConfig) -> OpenedTokenizer:
         tokenizer.add_tokens([AddedToken(str(token), special=True) for token in (*named.values(), *extra)])
     if known and known.template and not (name == "Albert" and saved.post_processor):
         set_template(tokenizer, known.template, named)
-    if name == "Roberta" and options.get("trim_offsets", True):  # a token's span leaves out the space before it
-        trim = processors.ByteLevel(add_prefix_space=bool(options.get("add_prefix_space")), trim_offsets=True)
+    # A token's span leaves out the space before it.
+    if name == "MPNet" or (name == "Roberta" and options.get("trim_offsets", True)):
+        has_prefix = name == "Roberta" and bool(options.get("add_prefix_space"))
+        trim = processors.ByteLevel(add_prefix_space=has_prefix, trim_offsets=True)
         tokenizer.post_processor = processors.Sequence([trim, tokenizer.post_processor])
     # The file carries whatever its last user had set.
     tokenizer.no_padding()
@@ -109,6 +111,8 @@ def _special_tokens(config: TaskConfig, defaults: dict[str, str]) -> tuple[dict[
             older[_EXTRA] = (given.get(_EXTRA) or []) + more
         given |= older | (more if isinstance(more, dict) else {})
     named = dict.fromkeys(_ROLES) | defaults | {key: token for key, token in given.items() if key.endswith("_token")}
+    if _class_name(config) in ("Camembert", "MPNet") and isinstance(named["mask_token"], str):
+        named["mask_token"] = {"content": named["mask_token"], "lstrip": True}  # it takes the space before it
     return (
         {role: _token(token, special=True) for role, token in named.items() if isinstance(token, str | dict)},
         [_token(token, special=True) for token in given.get(_EXTRA, given.get(_ADDITIONAL)) or []],
