@@ -10,7 +10,17 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from benchmarks import HERE, generation, hub_tasks, platform_loads, race, report, tables_and_python, text_and_images, wire
+from benchmarks import (
+    HERE,
+    generation,
+    hub_tasks,
+    platform_loads,
+    race,
+    report,
+    tables_and_python,
+    text_and_images,
+    wire,
+)
 from benchmarks.contenders import CONTENDERS, Contender, modelpool
 from benchmarks.direct import calls_a_second
 from benchmarks.environments import environment

@@ -18,7 +18,18 @@ from benchmarks.race import Entrant, started
 from benchmarks.text_and_images import JSON, exported, gguf_of, llama
 
 MODEL, ROUTE, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "/v1/chat/completions", 64
-_SUBJECTS = "the sea,a city at night,bread,old trains,a long winter,bees,the moon,a lost key,rivers,chess".split(",")
+_SUBJECTS = [
+    "the sea",
+    "a city at night",
+    "bread",
+    "old trains",
+    "a long winter",
+    "bees",
+    "the moon",
+    "a lost key",
+    "rivers",
+    "chess",
+]
 _FORMS = ("Write a long story about {}.", "Explain in great detail all that you know of {}, step by step.")
 _OURS = partial(environment, "genai", modelpool_packages(extras="[genai]"))
 
@@ -57,8 +68,12 @@ def streams(server: Server, seeds: range, at_once: int) -> tuple[float, float]:
 
 def entrants() -> dict[str, Entrant]:
     ours = f"{{bin}}/modelpool serve --port {{port}} chat={exported(MODEL)} {ROOT}/service/demo/digits.onnx"
-    theirs = f"{{bin}}/llama-server {LISTEN} -m {gguf_of(MODEL)} --offline -t 2 -np 8 -c 4096 -ctk f32 -ctv f32 --log-disable"
-    return {"modelpool": Entrant(_OURS, ours, ROUTE, bytes), "llama.cpp": Entrant(partial(llama, MODEL), theirs, ROUTE, bytes)}
+    theirs = f"{{bin}}/llama-server {LISTEN} -m {gguf_of(MODEL)} --offline --log-disable "
+    theirs += "-t 2 -np 8 -c 4096 -ctk f32 -ctv f32"
+    return {
+        "modelpool": Entrant(_OURS, ours, ROUTE, bytes),
+        "llama.cpp": Entrant(partial(llama, MODEL), theirs, ROUTE, bytes),
+    }
 
 
 def run(runs: int) -> dict[str, list[dict]]:
@@ -66,7 +81,11 @@ def run(runs: int) -> dict[str, list[dict]]:
     for turn in range(runs):
         for name, entrant in Random(turn).sample([*entrants().items()], len(results)):
             with started(entrant) as server:
-                texts.add(json.loads(server.first_answer(ROUTE, (body(0, max_tokens=16), JSON)))["choices"][0]["message"]["content"])
+                texts.add(
+                    json.loads(server.first_answer(ROUTE, (body(0, max_tokens=16), JSON)))["choices"][0]["message"][
+                        "content"
+                    ]
+                )
                 (one, first), (eight, _) = streams(server, range(1, 5), 1), streams(server, range(5, 21), 8)
                 results[name].append({"rps": one, "eight": eight, "first_ms": first, "pss_mb": server.pss_mb()})
             print(f"{name}: {one:.1f} and {eight:.1f} tokens a second", file=sys.stderr)

@@ -15,7 +15,9 @@ def describe_bert(writer, folder: Path, config: dict) -> None:
     writer.add_tokenizer_model("bert")
     writer.add_token_type_count(config["type_vocab_size"])
     # It marks where a word begins, and not where it goes on.
-    writer.add_token_list([one if one[0] + one[-1] == "[]" else one[2:] if one[:2] == "##" else f"▁{one}" for one in words])
+    writer.add_token_list(
+        [one if one[0] + one[-1] == "[]" else one[2:] if one[:2] == "##" else f"▁{one}" for one in words]
+    )
 
 
 def describe_llama(writer, folder: Path, config: dict) -> None:
@@ -27,7 +29,9 @@ def describe_llama(writer, folder: Path, config: dict) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    writer.add_token_types([gguf.TokenType.CONTROL if at in special else gguf.TokenType.NORMAL for at in range(len(vocabulary))])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if at in special else gguf.TokenType.NORMAL for at in range(len(vocabulary))]
+    )
     writer.add_token_merges([one if isinstance(one, str) else " ".join(one) for one in tokenizer["model"]["merges"]])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])

@@ -1,7 +1,5 @@
 """A pool for an engine that generates. Its streams share each step, and each step waits its turn for the CPUs."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from itertools import count, islice
 from time import perf_counter
@@ -9,7 +7,7 @@ from typing import Any
 
 from modelpool.runtime.batching.pool import Pool
 from modelpool.runtime.batching.scheduler import Work
-from modelpool.runtime.core.errors import EngineError, ModelpoolError
+from modelpool.runtime.core.errors import EngineError
 from modelpool.runtime.core.job import Job, Outcome
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.runtime.core.tracing import Operator

@@ -48,7 +48,16 @@ Precision = Annotated[Literal["float32", "bfloat16", "int8"], BeforeValidator(_p
 TUNABLE = ("engine", "precision", "clones", "threads", "batching")
 MAX_OVERLAPPING_CALLS = 1024
 """In one of a handler's workers."""
-_LIVE = ("timeout", "max_queue", "version", "keep_versions", "trial", "max_sessions", "session_idle", "max_session_bytes")
+_LIVE = (
+    "timeout",
+    "max_queue",
+    "version",
+    "keep_versions",
+    "trial",
+    "max_sessions",
+    "session_idle",
+    "max_session_bytes",
+)
 
 
 class PoolOptions(BaseModel):

@@ -136,7 +136,9 @@ def _tracks(spans: Sequence[Span], times: Sequence[tuple[float, float]]) -> list
     taken: dict[int, range] = {}
     for at in dict.fromkeys((*chain, *range(len(spans)))):
         width = 1 + max((stage.track for stage in spans[at].profile.stages), default=0)
-        beside = [one for other, one in taken.items() if times[other][0] < times[at][1] and times[at][0] < times[other][1]]
+        beside = [
+            one for other, one in taken.items() if times[other][0] < times[at][1] and times[at][0] < times[other][1]
+        ]
         first = 0 if at in chain else max([1, *(one.stop for one in beside)])
         taken[at] = range(first, first + width)
     return [taken[at].start for at in range(len(spans))]
@@ -184,7 +186,9 @@ class Trace:
                 events.append({"ph": "M", "pid": 1, "tid": thread, "name": "thread_name", "args": {"name": name}})
         for stage in self.stages:
             times = {"ts": stage.start_us, "dur": round(stage.end_us - stage.start_us, 3)}
-            events.append({"ph": "X", "pid": 1, "tid": 2 * stage.track + 1, "name": stage.name, "cat": "stage", **times})
+            events.append(
+                {"ph": "X", "pid": 1, "tid": 2 * stage.track + 1, "name": stage.name, "cat": "stage", **times}
+            )
         for operator in self.operators:
             names = {"name": operator.operator_name, "cat": operator.preferred_compute_unit or "operator"}
             details = {"node": operator.node_name, "outputs": operator.output_names, **operator.metadata}

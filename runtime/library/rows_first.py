@@ -20,8 +20,13 @@ class RowsFirstModel(Model):
         self._outputs = {one.output: one.row_axis for one in tensors if one.row_axis}
         shown = {one.spec.name: one.with_rows_first() for one in tensors}
         inputs = tuple(shown[one.name].spec if one.name in shown else one for one in method.inputs)
-        outputs = tuple(rows_first(one, axis) if (axis := self._outputs.get(one.name)) else one for one in method.outputs)
-        self.methods = {**model.methods, method.name: replace(method, inputs=inputs, outputs=outputs, state=(*shown.values(),))}
+        outputs = tuple(
+            rows_first(one, axis) if (axis := self._outputs.get(one.name)) else one for one in method.outputs
+        )
+        self.methods = {
+            **model.methods,
+            method.name: replace(method, inputs=inputs, outputs=outputs, state=(*shown.values(),)),
+        }
 
     def runner(self) -> Runner:
         return _RowsFirstRunner(self, self._model.runner())

@@ -211,7 +211,9 @@ class ServedModel(Versions):
         """An admin's order evicts other models, and waits for room, as a request does."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self.listing.settings.timeout):
-                await self.demand(None, lambda: not (self.loading or any(not one.sessions for one in self.unloading.values())))
+                await self.demand(
+                    None, lambda: not (self.loading or any(not one.sessions for one in self.unloading.values()))
+                )
         await self.settle()
 
     def _is_coming(self, number: int | None) -> bool:

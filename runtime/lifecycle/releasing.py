@@ -105,7 +105,9 @@ class Releases:
         await self._repository.adopt(name, version)
         return version
 
-    async def set_trial(self, name: str, version: str, mode: str, share: float, force: bool = False, expected: str | None = None) -> ServedModel:
+    async def set_trial(
+        self, name: str, version: str, mode: str, share: float, force: bool = False, expected: str | None = None
+    ) -> ServedModel:
         async with self._turn:
             model, stored = await self._find(name, version)
             _check_default(model, model.status()[0].version, expected)

@@ -275,7 +275,11 @@ class Versions:
     def _take_in(self, loaded: LoadedVersion) -> None:
         stored, number = loaded.stored, loaded.stored.number
         logger.info("%s version %d is ready", quote(self.name), number)
-        changes = changes_between(self.last_info, loaded.info) if self.last_info and number >= (self._default_number or 0) else []
+        changes = (
+            changes_between(self.last_info, loaded.info)
+            if self.last_info and number >= (self._default_number or 0)
+            else []
+        )
         if breaking := [change.text for change in changes if change.breaks]:
             loaded.differences = f"it differs from the version before: {'; '.join(breaking)}"
         if loaded.warning:

@@ -153,7 +153,9 @@ def _around(model: Servable, handler: Pool, signature: HandlerSignature) -> Step
     run = Step("run", model, (0,) * len(steps), call=call_the_model, give=lambda given: {FOR_THE_MODEL: given})
     steps.append(replace(run, streams=not has_after))
     if has_after:
-        steps.append(Step("after", caller, (len(steps) - 1,), "after", read=for_after, give=_as_the_answer, streams=True))
+        steps.append(
+            Step("after", caller, (len(steps) - 1,), "after", read=for_after, give=_as_the_answer, streams=True)
+        )
     return Steps(*steps)
 
 

@@ -39,7 +39,9 @@ class _Carrier:
         self._parts: dict[Job, Part] = {}
 
     def submit(self, job: Job) -> None:
-        state: Values = job.own_state().get("tensors") or {one.spec.name: one.zeros(job.inputs) for one in self._tensors}
+        state: Values = job.own_state().get("tensors") or {
+            one.spec.name: one.zeros(job.inputs) for one in self._tensors
+        }
         for one in self._tensors:
             for axis, (name, its_axis) in one.sizes.items():
                 if (kept := state[one.spec.name].shape[axis]) != (sent := job.inputs[name].shape[its_axis]):

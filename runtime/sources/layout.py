@@ -7,9 +7,9 @@ from pathlib import Path
 from modelpool.runtime.core.errors import LoadError, quote
 from modelpool.runtime.core.settings import ModelSettings
 from modelpool.runtime.engines import is_graph, mlflow
+from modelpool.runtime.engines.genai.protocol import graph_for
 from modelpool.runtime.sources import hub
 from modelpool.runtime.sources.handler_code import defines_predict
-from modelpool.runtime.engines.genai.protocol import graph_for
 from modelpool.runtime.sources.manifest import Manifest, is_model_file, precedence, read_lone_file, read_version
 from modelpool.runtime.sources.places import (
     CANDIDATES,
@@ -189,7 +189,9 @@ def _is_in_place(version: StoredVersion) -> bool:
     """Whether it lies exactly where the layout puts it: `NAME/VERSION/model.*`, or `NAME/model.*`."""
     manifest, is_numbered = version.manifest, version.folder is None or is_version(version.folder.name)
     stem = fold(manifest.main.stem).partition("-00001-")[0]
-    return is_numbered and (manifest.kind != "model" or stem in ("model", fold(mlflow.FILE)) or bool(graph_for(manifest.main)))
+    return is_numbered and (
+        manifest.kind != "model" or stem in ("model", fold(mlflow.FILE)) or bool(graph_for(manifest.main))
+    )
 
 
 def _sort_out(versions: list[StoredVersion]) -> tuple[list[StoredVersion], list[StoredVersion]]:

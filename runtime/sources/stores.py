@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from modelpool.runtime.core.errors import ConflictError
-from modelpool.runtime.sources.places import CANDIDATES, NUMBERS, PUSHED, SETTINGS, WITHDRAWN, entries_in, highest_version, is_version
+from modelpool.runtime.sources.places import (
+    CANDIDATES,
+    NUMBERS,
+    PUSHED,
+    SETTINGS,
+    WITHDRAWN,
+    entries_in,
+    highest_version,
+    is_version,
+)
 from modelpool.runtime.sources.settings_file import set_line
 
 _DRAFT = ".draft-"

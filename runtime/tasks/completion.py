@@ -15,7 +15,13 @@ class Completion(GrowingAnswer):
     """It holds back half a character, and text that may be the start of a stop string."""
 
     def __init__(
-        self, tokenizer: Any, prompt: list[int], continues: bool, most: int, last_ids: Collection[int], stops: Sequence[str]
+        self,
+        tokenizer: Any,
+        prompt: list[int],
+        continues: bool,
+        most: int,
+        last_ids: Collection[int],
+        stops: Sequence[str],
     ) -> None:
         """If it `continues` the prompt's own text, its first token keeps the space before it."""
         self._tokenizer, self._most, self._last_ids, self._stops = tokenizer, most, last_ids, stops

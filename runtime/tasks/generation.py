@@ -35,7 +35,9 @@ class Prompter(Preprocessor):
         from modelpool.runtime.tasks.tokenizer_files import open_tokenizer
 
         if SAMPLING not in forward.inputs_by_name:
-            raise LoadError("text is generated only from safetensors, or from the folder that `modelpool export` writes")
+            raise LoadError(
+                "text is generated only from safetensors, or from the folder that `modelpool export` writes"
+            )
         self._tokenizer, self._sampling = open_tokenizer(config).tokenizer, sampling.Sampling(config)
         self._template = None if config.chat_template is None else ChatTemplate(config)
         positions = config.model.get("max_position_embeddings") or config.model.get("n_positions")
@@ -93,7 +95,11 @@ class Prompter(Preprocessor):
 def _message(given: Any, index: int) -> dict[str, str]:
     """A protocol that has only tensors sends each as its JSON text."""
     try:
-        fields = {name: value for name, value in (json.loads(given) if type(given) is str else given).items() if value not in (None, [])}
+        fields = {
+            name: value
+            for name, value in (json.loads(given) if type(given) is str else given).items()
+            if value not in (None, [])
+        }
     except (ValueError, AttributeError):
         raise InvalidInputError(f'message {index} must be an object with "role" and "content"') from None
     if others := fields.keys() - {"role", "content", "name"}:

@@ -9,7 +9,16 @@ MAX_BYTES, _DEEPEST = 32 * 1024, 32
 _NAMED, _LISTED = ("properties", "$defs", "definitions"), ("anyOf", "prefixItems")
 _SINGLE = ("items", "additionalProperties")
 _ENFORCED = {*_NAMED, *_LISTED, *_SINGLE, "type", "enum", "const", "required", "$ref", "pattern", "format"}
-_ENFORCED |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems", "minLength", "maxLength"}
+_ENFORCED |= {
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minItems",
+    "maxItems",
+    "minLength",
+    "maxLength",
+}
 _REMARKS = {"title", "description", "default", "examples", "deprecated", "$schema", "$id", "$comment"}
 
 

@@ -71,7 +71,12 @@ def _build(config: TaskConfig, forward: MethodSpec, run: Callable[[Values], Valu
     answer = back([*map(run, prepared.runs)], prepared.context, {})
     if any(len(value) != 1 or getattr(value, "ndim", 1) > 2 for value in answer.values()):
         raise LoadError(f"the graph's output {quote(back.outputs[0])} doesn't have the shape that {name} needs")
-    method = MethodSpec(definition.method, front.inputs, tuple(_spec(*item, back.labels) for item in answer.items()), streams=forward.streams)
+    method = MethodSpec(
+        definition.method,
+        front.inputs,
+        tuple(_spec(*item, back.labels) for item in answer.items()),
+        streams=forward.streams,
+    )
     return Task(name, method, front, forward, back, config.decided, config.labels)
 
 

@@ -51,8 +51,10 @@ class Sampling:
             if not _RULES[name][1](value):
                 raise InvalidInputError(f"{quote(name)} must be {_RULES[name][2]}, got {quote(value)}")
         chosen = self._defaults | given
-        asks_for_a_sample = self._samples or "temperature" in given or any(
-            given.get(name, neutral) != neutral for name, neutral in (("top_p", 1), ("top_k", 0), ("min_p", 0))
+        asks_for_a_sample = (
+            self._samples
+            or "temperature" in given
+            or any(given.get(name, neutral) != neutral for name, neutral in (("top_p", 1), ("top_k", 0), ("min_p", 0)))
         )
         fields = {name: value for name, value in chosen.items() if name.endswith("_penalty")}
         if asks_for_a_sample and chosen.get("temperature", 1) >= _COLDEST and chosen.get("top_p") != 0:

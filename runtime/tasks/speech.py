@@ -1,4 +1,4 @@
-"""Speech to text with CTC models, such as wav2vec 2.0 and HuBERT. Whisper has the same task, and a module of its own."""
+"""Speech to text with CTC models, such as wav2vec 2.0 and HuBERT. Whisper has this task too, in its own module."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -10,8 +10,8 @@ from modelpool.runtime.core.errors import InvalidInputError, LoadError, quote
 from modelpool.runtime.core.sounds import check_decoder, example_sound, read_sound
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.engines.genai.protocol import SAMPLES, WHISPER
-from modelpool.runtime.tasks import whisper
 from modelpool.runtime.sources.pretrained import CONFIG, IMAGE_CONFIG, PROCESSOR_CONFIG, TOKENIZER_CONFIG
+from modelpool.runtime.tasks import whisper
 from modelpool.runtime.tasks.config import TaskConfig, find_output, unsupported
 from modelpool.runtime.tasks.task import Options, Postprocessor, Prepared, Preprocessor, TaskDefinition
 from modelpool.runtime.tasks.tokens import MASK
@@ -111,13 +111,21 @@ def _vocabulary(config: TaskConfig) -> dict[int, str]:
 
 
 def _check(config: TaskConfig) -> object:
-    return whisper.check(config) if config.architecture == WHISPER else (_feature_extractor(config), _vocabulary(config))
+    return (
+        whisper.feature_extractor(config)
+        if config.architecture == WHISPER
+        else (_feature_extractor(config), _vocabulary(config))
+    )
 
 
 TASK = TaskDefinition(
     method="transcribe",
     recognise=lambda config: CONFIG if config.architecture.endswith(("ForCTC", WHISPER)) else None,
-    preprocessor=lambda config, graph: (whisper.Listener if config.architecture == WHISPER else SoundProcessor)(config, graph),
-    postprocessor=lambda config, graph: whisper.Transcript() if config.architecture == WHISPER else CtcDecoder(config, graph),
+    preprocessor=lambda config, graph: (whisper.Listener if config.architecture == WHISPER else SoundProcessor)(
+        config, graph
+    ),
+    postprocessor=lambda config, graph: (
+        whisper.Transcript() if config.architecture == WHISPER else CtcDecoder(config, graph)
+    ),
     check=_check,
 )

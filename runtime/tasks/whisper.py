@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from modelpool.runtime.core.errors import InvalidInputError, LoadError, quote, unknown
+from modelpool.runtime.core.errors import InvalidInputError, LoadError, unknown
 from modelpool.runtime.core.sounds import check_decoder, example_sound, read_sound
 from modelpool.runtime.core.specs import MethodSpec, TensorSpec, Values
 from modelpool.runtime.engines.genai.protocol import SAMPLES, SAMPLING
@@ -14,10 +14,11 @@ from modelpool.runtime.tasks.config import TaskConfig
 from modelpool.runtime.tasks.task import Options, Postprocessor, Prepared, Preprocessor
 
 
-def check(config: TaskConfig) -> None:
+def feature_extractor(config: TaskConfig) -> dict[str, Any]:
     check_decoder()
-    if not config.file(IMAGE_CONFIG):
+    if not (stated := config.file(IMAGE_CONFIG)):
         raise LoadError(f"there is no {IMAGE_CONFIG} to say how audio is prepared; the feature extractor saves one")
+    return stated
 
 
 class Listener(Preprocessor):
@@ -25,11 +26,11 @@ class Listener(Preprocessor):
     inputs = (TensorSpec("audio", "bytes", (-1,)), TensorSpec("language", "string", (-1,), optional=True))
 
     def __init__(self, config: TaskConfig, forward: MethodSpec) -> None:
-        check(config)
+        rate = feature_extractor(config).get("sampling_rate", 16000)
         if SAMPLING not in forward.inputs_by_name:
             raise LoadError("Whisper runs only from safetensors, or from the folder that `modelpool export` writes")
         stated = config.file(GENERATION_CONFIG)
-        self._rate = config.decide("sampling_rate", (config.file(IMAGE_CONFIG).get("sampling_rate", 16000), IMAGE_CONFIG))
+        self._rate = config.decide("sampling_rate", (rate, IMAGE_CONFIG))
         self._is_multilingual = bool(stated.get("is_multilingual", True) and stated.get("lang_to_id"))
         self._languages = [token.strip("<|>") for token in stated["lang_to_id"]] if self._is_multilingual else ["en"]
 
@@ -40,7 +41,9 @@ class Listener(Preprocessor):
         fields: dict[str, Any] = {"task": "transcribe"} if self._is_multilingual else {}
         if "language" in row:
             if (language := row["language"][0].strip().lower()) not in self._languages:
-                raise InvalidInputError(f'a language is a code such as "en": {unknown("language", language, self._languages)}')
+                raise InvalidInputError(
+                    f'a language is a code such as "en": {unknown("language", language, self._languages)}'
+                )
             fields |= {"language": f"<|{language}|>"} if self._is_multilingual else {}
         samples = read_sound(row["audio"][0], self._rate)
         return Prepared([{SAMPLES: samples[None], SAMPLING: fields}] if samples.size else [])

@@ -12,7 +12,14 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, cast
 
-from modelpool.runtime.core.errors import ConflictError, DeadlineExceededError, EngineError, LoadError, ModelpoolError, quote
+from modelpool.runtime.core.errors import (
+    ConflictError,
+    DeadlineExceededError,
+    EngineError,
+    LoadError,
+    ModelpoolError,
+    quote,
+)
 from modelpool.runtime.core.job import EndedCall
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import Values

@@ -24,7 +24,10 @@ def print_plan(title: str, operators: Sequence[Operator]) -> None:
 
 
 def print_trace(trace: Trace) -> None:
-    stages = [[f"{stage.name} (in parallel)" if stage.track else stage.name, _milliseconds(stage.end_us - stage.start_us)] for stage in trace.stages]
+    stages = [
+        [f"{stage.name} (in parallel)" if stage.track else stage.name, _milliseconds(stage.end_us - stage.start_us)]
+        for stage in trace.stages
+    ]
     print_table(f"Trace {trace.id} ({trace.timing})", ["Stage", "ms"], stages)
     rows = [
         [

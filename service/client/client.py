@@ -274,7 +274,9 @@ class Client:
         except httpx.TimeoutException as error:
             raise DeadlineExceededError(f"no answer within {seconds:g} seconds") from error
         except httpx.HTTPError as error:
-            raise UnreachableError(f"no answer from {self._http.base_url}: {error}; is the server running there?") from error
+            raise UnreachableError(
+                f"no answer from {self._http.base_url}: {error}; is the server running there?"
+            ) from error
 
     def _table_metadata(self, model: str | None, version: Version, method: str | None) -> schemas.Metadata | None:
         """The model's metadata if it takes a table. Otherwise a DataFrame is sent as a plain array."""

@@ -13,7 +13,9 @@ export const isAiming = () => document.querySelector(".aimed") !== null;
 export function steadyAction(...parameters) {
   const button = action(...parameters);
   button.classList.add("steady");
-  button.addEventListener("pointermove", ({ pointerType }) => button.classList.toggle("aimed", pointerType === "mouse"));
+  button.addEventListener("pointermove", ({ pointerType }) =>
+    button.classList.toggle("aimed", pointerType === "mouse"),
+  );
   for (const type of ["pointerleave", "click"]) button.addEventListener(type, () => button.classList.remove("aimed"));
   return button;
 }
@@ -24,11 +26,18 @@ function look(isTheUsersDoing) {
     if (places.get(button) !== `${left} ${top}` && !isTheUsersDoing) {
       button.classList.add("settling");
       clearTimeout(timers.get(button));
-      timers.set(button, setTimeout(() => button.classList.remove("settling"), SETTLING_MS));
+      timers.set(
+        button,
+        setTimeout(() => button.classList.remove("settling"), SETTLING_MS),
+      );
     }
     places.set(button, `${left} ${top}`);
   }
 }
 
-new MutationObserver(() => look(false)).observe(document.body, { subtree: true, childList: true, attributeFilter: ["hidden"] });
+new MutationObserver(() => look(false)).observe(document.body, {
+  subtree: true,
+  childList: true,
+  attributeFilter: ["hidden"],
+});
 for (const type of ["scroll", "resize"]) addEventListener(type, () => look(true));

@@ -72,7 +72,11 @@ function layOut(trace, units) {
   const shades = new Map();
   const operator = (span) => {
     if (!shades.has(span.operator_name)) shades.set(span.operator_name, SHADES[shades.size % SHADES.length]);
-    return { span, lane: 2 * span.track + 1, fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)) };
+    return {
+      span,
+      lane: 2 * span.track + 1,
+      fill: colour(units.indexOf(unitOf(span)), shades.get(span.operator_name)),
+    };
   };
   return [...inOrder(trace.stages).map(stage), ...inOrder(trace.operators).map(operator)];
 }

@@ -13,13 +13,22 @@ export function wiring({ inputs, outputs, steps }) {
     const own = wires(Object.values(step.inputs));
     const depth = 1 + Math.max(0, ...own.map(({ from }) => from.depth));
     const kind = `${step.model}${step.version ? `, version ${step.version}` : ""}: ${step.method}`;
-    nodes.push({ title: step.name, kind, model: step.model, version: step.version, depth, gives: Object.values(step.outputs), wires: own });
+    nodes.push({
+      title: step.name,
+      kind,
+      model: step.model,
+      version: step.version,
+      depth,
+      gives: Object.values(step.outputs),
+      wires: own,
+    });
   }
   const last = 1 + Math.max(...nodes.map(({ depth }) => depth));
   nodes.push(...outputs.map(({ name }) => ({ title: name, kind: "output", depth: last, wires: wires([name]) })));
 
   const rows = [...Map.groupBy(nodes, ({ depth }) => depth).values()];
-  for (const node of nodes) node.width = Math.max(LEAST_WIDTH, LETTER * node.title.length + 16, 7 * node.kind.length + 16);
+  for (const node of nodes)
+    node.width = Math.max(LEAST_WIDTH, LETTER * node.title.length + 16, 7 * node.kind.length + 16);
   const width = 20 + Math.max(...rows.map(widthOf));
   for (const row of rows) {
     for (const [at, node] of row.entries()) {

@@ -62,16 +62,22 @@ async def shadow(service: TheService, name: str, version: str, share: Share = 1)
 
 
 @router.post("/models/{name}/versions/{version}/canary", dependencies=[ADMIN_ONLY])
-async def canary(service: TheService, name: str, version: str, share: Share, force: Force = False, expected: Expected = None) -> Release:
+async def canary(
+    service: TheService, name: str, version: str, share: Share, force: Force = False, expected: Expected = None
+) -> Release:
     """Let this version answer a share of requests."""
     await service.releases.set_trial(name, version, "canary", share, force, expected)
     return await release(service, name)
 
 
 @router.post("/models/{name}/versions/{version}/promote", dependencies=[ADMIN_ONLY])
-async def promote(service: TheService, name: str, version: str, force: Force = False, expected: Expected = None) -> ModelList:
+async def promote(
+    service: TheService, name: str, version: str, force: Force = False, expected: Expected = None
+) -> ModelList:
     """Make a candidate the default."""
-    return ModelList.model_validate({"models": (await service.releases.promote(name, version, force, expected)).status()})
+    return ModelList.model_validate(
+        {"models": (await service.releases.promote(name, version, force, expected)).status()}
+    )
 
 
 @router.post("/models/{name}/rollback", dependencies=[ADMIN_ONLY])

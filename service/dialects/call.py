@@ -95,9 +95,14 @@ class Call(ABC):
     def write_last_event(self, trace_id: str | None) -> bytes:
         return event({"trace_id": trace_id} if trace_id else {}, b"done")
 
-    def write_results(self, model: ServableHandle, method: MethodSpec, results: list[Values], trace_id: str | None) -> Reply:
+    def write_results(
+        self, model: ServableHandle, method: MethodSpec, results: list[Values], trace_id: str | None
+    ) -> Reply:
         """All that a handler has yielded. Where a reply holds only tensors, each gets a first axis for the results."""
-        self.by_row, arrays = False, [{name: method.output(name).as_tensor(one[name]) for name in one} for one in results]
+        self.by_row, arrays = (
+            False,
+            [{name: method.output(name).as_tensor(one[name]) for name in one} for one in results],
+        )
         if len({frozenset((name, one.shape, one.dtype) for name, one in result.items()) for result in arrays}) > 1:
             raise InvalidInputError("the results differ in their names, shapes or types; ask /predict for them as JSON")
         stacked = {name: np.stack([result[name] for result in arrays]) for name in (arrays[0] if arrays else ())}
@@ -117,7 +122,15 @@ class Call(ABC):
 
     def can_be_merged(self) -> bool:
         """Whether its options mean the same for a batch as for each of its requests."""
-        return not (self.trace or self.keep or self.extra_columns or self.options or self.is_raw or self.session or self.wants_events)
+        return not (
+            self.trace
+            or self.keep
+            or self.extra_columns
+            or self.options
+            or self.is_raw
+            or self.session
+            or self.wants_events
+        )
 
     def write_own_reply(self, body: Any, model: ServableHandle, method: MethodSpec, outputs: Values) -> Reply:
         """For one of the requests that were merged into this one, whose parsed body this is."""

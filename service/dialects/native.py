@@ -190,7 +190,9 @@ class NativeCall(Call):
     def write_event(self, model: ServableHandle, method: MethodSpec, result: Values) -> bytes:
         return event(self._document_of(model, self._with_kept(result), None))
 
-    def write_results(self, model: ServableHandle, method: MethodSpec, results: list[Values], trace_id: str | None) -> Reply:
+    def write_results(
+        self, model: ServableHandle, method: MethodSpec, results: list[Values], trace_id: str | None
+    ) -> Reply:
         if self._accept or self._reply_type or type(self) is not NativeCall:
             return super().write_results(model, method, results, trace_id)
         return [JSON_TYPE], dumps(self._document_of(model, [*map(self._with_kept, results)], trace_id))

@@ -15,7 +15,9 @@ _FIELDS = {"input": ANYTHING, "encoding_format": one_of("float", "base64"), "dim
 
 def only(*values: Any) -> Check:
     """For a parameter that is not implemented. Clients send such ones with values that change nothing."""
-    return (lambda value: value in values), f"left out{f' or {quote(values[0])}' if values else ''}, since it is not supported"
+    return (
+        lambda value: value in values
+    ), f"left out{f' or {quote(values[0])}' if values else ''}, since it is not supported"
 
 
 class OpenAICall(TaskCall):

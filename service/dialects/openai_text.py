@@ -11,7 +11,17 @@ from modelpool.runtime.core.servable import ServableHandle
 from modelpool.runtime.core.specs import MethodSpec, Values
 from modelpool.service.dialects.call import event
 from modelpool.service.dialects.openai import OpenAICall, only
-from modelpool.service.dialects.tasks import ANYTHING, COUNT, FLAG, LIST, NUMBER, OBJECT, Check, checked, refuse_token_ids
+from modelpool.service.dialects.tasks import (
+    ANYTHING,
+    COUNT,
+    FLAG,
+    LIST,
+    NUMBER,
+    OBJECT,
+    Check,
+    checked,
+    refuse_token_ids,
+)
 
 _WHOLE: Check = (lambda value: type(value) is int, "a whole number")
 _NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -73,7 +83,11 @@ class _TextCall(OpenAICall):
         return events
 
     def write_last_event(self, trace_id: str | None) -> bytes:
-        usage = event(self._head | {"choices": [], "usage": _usage(self._last)}) if self._streams_usage and self._last else b""
+        usage = (
+            event(self._head | {"choices": [], "usage": _usage(self._last)})
+            if self._streams_usage and self._last
+            else b""
+        )
         return usage + b"data: [DONE]\n\n"
 
     def _choices(self, texts: Any, reasons: Any) -> list[dict[str, Any]]:
@@ -85,14 +99,19 @@ class _TextCall(OpenAICall):
 
 class ChatCall(_TextCall):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    FIELDS = _SHARED | _UNSUPPORTED_IN_A_CHAT | {"messages": LIST, "max_completion_tokens": COUNT, "response_format": OBJECT}
+    FIELDS = (
+        _SHARED | _UNSUPPORTED_IN_A_CHAT | {"messages": LIST, "max_completion_tokens": COUNT, "response_format": OBJECT}
+    )
     REQUIRED = ("messages",)
 
     def inputs(self) -> Mapping[str, Any]:
         fields = self.fields
         if len(limits := {fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}) > 1:
             raise InvalidInputError('"max_tokens" and "max_completion_tokens" differ; send one of them')
-        own = {"messages": fields["messages"], "json_schema": _schema_in(fields.get("response_format", {"type": "text"}))}
+        own = {
+            "messages": fields["messages"],
+            "json_schema": _schema_in(fields.get("response_format", {"type": "text"})),
+        }
         return {**super().inputs(), **own, "max_tokens": min(limits, default=None)}
 
     def content(self, text: str) -> dict[str, Any]:
@@ -103,7 +122,13 @@ class ChatCall(_TextCall):
 
 class CompletionCall(_TextCall):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
-    FIELDS = _SHARED | {"prompt": ANYTHING, "best_of": only(1), "echo": only(False), "logprobs": only(), "suffix": only("")}
+    FIELDS = _SHARED | {
+        "prompt": ANYTHING,
+        "best_of": only(1),
+        "echo": only(False),
+        "logprobs": only(),
+        "suffix": only(""),
+    }
     REQUIRED = ("prompt",)
 
     def inputs(self) -> Mapping[str, Any]:
@@ -129,5 +154,5 @@ def _schema_in(response_format: dict[str, Any]) -> Any:
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
     raise InvalidInputError(
-        f'"response_format" must have the type text, json_object, or json_schema with a schema, got {quote(response_format)}'
+        f'"response_format" must be of type text, json_object, or json_schema with a schema: {quote(response_format)}'
     )

@@ -10,7 +10,14 @@ from functools import partial
 from time import perf_counter
 from typing import Any, TypeAlias, cast
 
-from modelpool.runtime.core.errors import ConflictError, DeadlineExceededError, InvalidInputError, ModelpoolError, NotFoundError, quote
+from modelpool.runtime.core.errors import (
+    ConflictError,
+    DeadlineExceededError,
+    InvalidInputError,
+    ModelpoolError,
+    NotFoundError,
+    quote,
+)
 from modelpool.runtime.core.job import Job, Outcome
 from modelpool.runtime.core.servable import Servable
 from modelpool.runtime.core.specs import MethodSpec, Values
@@ -22,8 +29,8 @@ from modelpool.service.access.byte_budget import SMALL
 from modelpool.service.dialects.call import EVENTS_TYPE, Call, Reply, count_values
 from modelpool.service.dialects.options import set_option
 from modelpool.service.errors import saying_that_the_session_ended
-from modelpool.service.inference.streams import Outlet, Results
 from modelpool.service.inference.state import Service
+from modelpool.service.inference.streams import Outlet, Results
 from modelpool.service.observers.record import Record
 
 Respond: TypeAlias = Callable[[Reply | Exception], None]
@@ -107,7 +114,9 @@ class Inference(Job):
             self._decode(leased)
             return
         try:
-            self._enter(self._model.sessions.open(leased, self._service.keys.owner(self._record.headers), self._call.session))
+            self._enter(
+                self._model.sessions.open(leased, self._service.keys.owner(self._record.headers), self._call.session)
+            )
         finally:
             leased.release()
 

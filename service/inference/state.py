@@ -58,7 +58,9 @@ class Service:
         budget = MemoryBudget(settings.memory_budget)
         self.repository = Repository(resolved, settings, loader, budget, settings.default_model)
         self.releases = Releases(self.repository)
-        homes = {one.home: one.name for model in self.repository.models.values() for one in model.listing.versions.values()}
+        homes = {
+            one.home: one.name for model in self.repository.models.values() for one in model.listing.versions.values()
+        }
         self.jobs = Jobs(self.releases, self.scheduler.cpus, settings.max_training_data, homes)
         self.shrinker = Shrinker(settings.idle_shrink)
         self.before_closing: list[Callable[[], Awaitable[object]]] = []

@@ -22,7 +22,7 @@ class Outlet(Protocol):
 
 
 class Results(Stream):
-    """`take` gets each result, the seconds since the one before or else since `started`, and whether it is the first."""
+    """`take` gets each result, the seconds since the last or else since `started`, and whether it is the first."""
 
     def __init__(self, started: float, take: Callable[[Values, float, bool], None], outlet: Outlet | None) -> None:
         self._last, self._take, self._outlet = started, take, outlet

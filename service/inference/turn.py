@@ -27,7 +27,11 @@ class Turn:
         """Whether the last turn brought several requests. If not, a request need not wait for others."""
 
     def add(self, request: Request) -> None:
-        if (self._is_due or self._expects_company) and len(request.body) <= _LARGEST_MERGED and SESSION_HEADER not in request.headers:
+        if (
+            (self._is_due or self._expects_company)
+            and len(request.body) <= _LARGEST_MERGED
+            and SESSION_HEADER not in request.headers
+        ):
             self._requests.append(request)
         else:
             self._transport.infer_alone(request)

@@ -66,7 +66,21 @@ class App(FastAPI):
             responses={status: {"model": Error, "description": "An error"} for status in ("4XX", "5XX")},
             exception_handlers={HTTPException: _translate_routing, RequestValidationError: _translate_validation},
         )
-        for routes in (inference, sessions, models, traces, memory, admin, releases, training, health, v2, v1, docs, console):
+        for routes in (
+            inference,
+            sessions,
+            models,
+            traces,
+            memory,
+            admin,
+            releases,
+            training,
+            health,
+            v2,
+            v1,
+            docs,
+            console,
+        ):
             self.include_router(routes.router)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

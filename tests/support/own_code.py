@@ -151,6 +151,8 @@ from pathlib import Path
 
 def counting(folder, is_async=False):
     """A handler that yields. It notes its progress in the file `mark`, and its end beside that."""
-    forms = {"kind": "async def", "sleep": "await asyncio.sleep"} if is_async else {"kind": "def", "sleep": "time.sleep"}
+    forms = (
+        {"kind": "async def", "sleep": "await asyncio.sleep"} if is_async else {"kind": "def", "sleep": "time.sleep"}
+    )
     folder.mkdir(parents=True)
     (folder / "handler.py").write_text("import time" + COUNTING.format(**forms))

@@ -1,4 +1,4 @@
-"""Generates text by continuous batching, and transcribes with Whisper. The engine samples, and keeps the attention cache."""
+"""Generates text by continuous batching, and transcribes with Whisper. The engine samples, and keeps the cache."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from modelpool.runtime.core.errors import ConflictError, EngineError, InvalidInputError
+from modelpool.runtime.core.errors import EngineError, InvalidInputError
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
@@ -55,13 +55,17 @@ class Generator(_Pipeline):
         self._streams: dict[int, Any] = {}
         self._requests = itertools.count()
         inputs = TensorSpec("input_ids", "int64", (1, -1)), _SAMPLING_SPEC
-        self.methods = {DEFAULT_METHOD: MethodSpec(DEFAULT_METHOD, inputs, (TensorSpec(TOKEN_IDS, "int64", (1, -1)),), streams=True, is_for_its_task=True)}
+        self.methods = {
+            DEFAULT_METHOD: MethodSpec(
+                DEFAULT_METHOD, inputs, (TensorSpec(TOKEN_IDS, "int64", (1, -1)),), streams=True, is_for_its_task=True
+            )
+        }
         self.example = {"input_ids": np.ones((1, 1), np.int64), SAMPLING: {"max_new_tokens": 1}}
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
         if JOINING in inputs:
             return {STEPPED: self._step(inputs[JOINING], inputs[LEAVING])}
-        ids, joining, has_ended = [], {_LONE: inputs}, False
+        ids, joining, has_ended = list[int](), {_LONE: inputs}, False
         while not has_ended:
             if isinstance(outcome := self._step(joining, ()).get(_LONE, ([], False)), Exception):
                 raise outcome
@@ -77,7 +81,9 @@ class Generator(_Pipeline):
         for number, inputs in joining.items():
             try:
                 prompt = ov.Tensor(np.array(inputs["input_ids"], np.int64))
-                self._streams[number] = self._pipeline.add_request(next(self._requests), prompt, _config(inputs[SAMPLING]))
+                self._streams[number] = self._pipeline.add_request(
+                    next(self._requests), prompt, _config(inputs[SAMPLING])
+                )
             except (RuntimeError, TypeError) as error:
                 stepped[number] = InvalidInputError(f"the engine refuses the request: {plain(error)}")
         if self._pipeline.has_non_finished_requests():
@@ -95,7 +101,9 @@ class Generator(_Pipeline):
 
 
 def _config(sampling: dict[str, Any]) -> Any:
-    config = genai.GenerationConfig(**{name: value for name, value in sampling.items() if name not in ("json_schema", "stop_token_ids")})
+    config = genai.GenerationConfig(
+        **{name: value for name, value in sampling.items() if name not in ("json_schema", "stop_token_ids")}
+    )
     config.stop_token_ids = set(sampling.get("stop_token_ids", ()))
     if "json_schema" in sampling:
         config.structured_output_config = genai.StructuredOutputConfig(json_schema=json.dumps(sampling["json_schema"]))
@@ -108,7 +116,11 @@ class Whisper(_Pipeline):
     def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
         self._pipeline = genai.WhisperPipeline(folder, "CPU", **properties)
         inputs = TensorSpec(SAMPLES, "float32", (1, -1)), _SAMPLING_SPEC
-        self.methods = {DEFAULT_METHOD: MethodSpec(DEFAULT_METHOD, inputs, (TensorSpec("text", "string", (1,)),), is_for_its_task=True)}
+        self.methods = {
+            DEFAULT_METHOD: MethodSpec(
+                DEFAULT_METHOD, inputs, (TensorSpec("text", "string", (1,)),), is_for_its_task=True
+            )
+        }
         self.example = {SAMPLES: np.zeros((1, 1600), np.float32), SAMPLING: {"max_new_tokens": 1}}
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:

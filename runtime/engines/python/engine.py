@@ -79,7 +79,9 @@ class Handler(WorkerModel):
                 "a handler defines `before` or `after` around a model, or `predict` in place of one"
             )
         *_, last = self._functions.values()
-        if early := [name for name, one in self._functions.items() if one.yields and (one is not last or name == "before")]:
+        if early := [
+            name for name, one in self._functions.items() if one.yields and (one is not last or name == "before")
+        ]:
             raise LoadError(f"`{early[0]}` yields, which only the last of `predict` and `after` may")
         self._generators, self.has_one_worker = Generators(last), last.yields
         # It may also be a library's, as in `from joblib import load`.

@@ -22,7 +22,16 @@ from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.faults import failing_as
 from modelpool.runtime.engines.genai import engine
-from modelpool.runtime.engines.genai.protocol import DECODER, DETOKENIZER, ENCODER, GENERATOR, SAMPLES, SAMPLING, TOKEN_IDS, TOKENIZER
+from modelpool.runtime.engines.genai.protocol import (
+    DECODER,
+    DETOKENIZER,
+    ENCODER,
+    GENERATOR,
+    SAMPLES,
+    SAMPLING,
+    TOKEN_IDS,
+    TOKENIZER,
+)
 from modelpool.runtime.library.exporters.original import AWKWARD_TEXTS, NO_REMOTE_CODE, load_weights, save_tokenizer
 from modelpool.runtime.sources.pretrained import EXPORT_RECORD, GENERATION_CONFIG, architecture_in
 from modelpool.runtime.tasks.tokens import IDS
@@ -50,15 +59,26 @@ class Exporter:
             model.set_attn_implementation(_ATTENTION)
             if self._listens:
                 features = torch.zeros(2, model.config.num_mel_bins, 2 * model.config.max_source_positions)
-                encode = lambda input_features: model.model.encoder(input_features).last_hidden_state  # noqa: E731
-                self._save(_traced(model, lambda *given: [encode(*given)], {"input_features": features}, ["last_hidden_state"]), ENCODER)
+                encode: Any = lambda input_features: model.model.encoder(input_features).last_hidden_state  # noqa: E731
+                self._save(
+                    _traced(
+                        model, lambda *given: [encode(*given)], {"input_features": features}, ["last_hidden_state"]
+                    ),
+                    ENCODER,
+                )
                 self._save(self._stateful(self._decode, {IDS: ids, "encoder_hidden_states": encode(features)}), DECODER)
             else:
-                inputs = {IDS: ids, "attention_mask": torch.ones(2, 5, dtype=torch.long), "position_ids": ids * 0 + torch.arange(2, 5)}
+                inputs = {
+                    IDS: ids,
+                    "attention_mask": torch.ones(2, 5, dtype=torch.long),
+                    "position_ids": ids * 0 + torch.arange(2, 5),
+                }
                 self._save(self._stateful(self._continue, inputs), GENERATOR)
             model.set_attn_implementation("eager")
             # The engine reads its vocabulary from these, to hold an answer to a JSON Schema, or to write Whisper's.
-            for name, graph in zip((TOKENIZER, DETOKENIZER), convert_tokenizer(self._tokenizer, with_detokenizer=True), strict=True):
+            for name, graph in zip(
+                (TOKENIZER, DETOKENIZER), convert_tokenizer(self._tokenizer, with_detokenizer=True), strict=True
+            ):
                 self._save(graph, name)
 
     def check(self) -> float:
@@ -69,7 +89,9 @@ class Exporter:
         limits += [rope.get("original_max_position_embeddings")] * (rope.get("rope_type") == "longrope")
         longest = min(filter(None, limits), default=None)
         with failing_as(LoadError, "the exported graph doesn't run"), torch.no_grad():
-            runner = engine.load(self._target / (DECODER if self._listens else GENERATOR), LoadOptions(), Phases()).runner()
+            runner = engine.load(
+                self._target / (DECODER if self._listens else GENERATOR), LoadOptions(), Phases()
+            ).runner()
             if self._listens:
                 runner.run("forward", {SAMPLES: np.zeros((1, 16000), np.float32), SAMPLING: {"max_new_tokens": 2}}, ())
             for text in () if self._listens else AWKWARD_TEXTS:
@@ -108,7 +130,9 @@ class Exporter:
 
         past = {f"past.{at}": one if is_fixed[at] else one[:, :, :2] for at, one in enumerate(samples)}
         outputs = ["logits", *(f"present.{at}" for at in range(len(past)))]
-        graph = _traced(self._model, with_the_past, inputs | {"beam_idx": torch.arange(2, dtype=torch.int32)} | past, outputs)
+        graph = _traced(
+            self._model, with_the_past, inputs | {"beam_idx": torch.arange(2, dtype=torch.int32)} | past, outputs
+        )
         attention.positions = None
         return _with_variables(graph, count + 1, is_fixed)
 
@@ -166,7 +190,7 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
 
 def _traced(model: Any, call: Callable[..., list[Any]], inputs: dict[str, Any], outputs: list[str]) -> Any:
     """The first axis is free, and so is that of the tokens."""
-    shapes = {1: lambda _: [-1], 2: lambda _: [-1, -1], 3: lambda shape: [-1, *shape[1:]]}
+    shapes: dict[int, Any] = {1: lambda _: [-1], 2: lambda _: [-1, -1], 3: lambda shape: [-1, *shape[1:]]}
     shapes[4] = lambda shape: [-1, shape[1], -1, shape[3]]
     script = torch.jit.trace(_Function(model, call).eval(), tuple(inputs.values()), check_trace=False)
     described = [ov.PartialShape(shapes[one.ndim](one.shape)) for one in inputs.values()]

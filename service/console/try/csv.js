@@ -12,7 +12,10 @@ export function asCsv(outputs, classes, decimal) {
     }
     const keys = keysOf(rows);
     if (!keys) return [[name, ...rows]];
-    return keys.map((key) => [`${name}_${isRecord(rows[0]) ? key : (classes[name]?.[key] ?? key)}`, ...rows.map((row) => row[key])]);
+    return keys.map((key) => [
+      `${name}_${isRecord(rows[0]) ? key : (classes[name]?.[key] ?? key)}`,
+      ...rows.map((row) => row[key]),
+    ]);
   });
 
   function cell(value) {

@@ -41,4 +41,3 @@ export function jsonForm({ held, example, target }) {
     }),
   };
 }
-

@@ -131,6 +131,9 @@ export function rowByRow(outputs, { numbers } = {}) {
   }
 
   const shown = [...outputs[0].rows.keys()];
-  const columns = [...(numbers ? [{ title: "Row", cell: (row) => String(numbers[row]) }] : []), ...outputs.flatMap(columnsOf)];
+  const columns = [
+    ...(numbers ? [{ title: "Row", cell: (row) => String(numbers[row]) }] : []),
+    ...outputs.flatMap(columnsOf),
+  ];
   return [table(columns, shown, { wraps: true }), firstOf(shown.length, count, "rows")];
 }

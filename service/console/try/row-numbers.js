@@ -14,7 +14,9 @@ export async function rowNumbers(csv, columns, count) {
     if (record.trim() && ++filled > count + HEADER_SEARCH_LINES) break;
   }
   const names = new Set(columns.map(({ name }) => folded(name)));
-  const matches = records.slice(0, HEADER_SEARCH_LINES).map((record) => record.split(/[,;\t]/).filter((cell) => names.has(folded(cell))).length);
+  const matches = records
+    .slice(0, HEADER_SEARCH_LINES)
+    .map((record) => record.split(/[,;\t]/).filter((cell) => names.has(folded(cell))).length);
   const header = matches.indexOf(Math.max(...matches));
   return records.flatMap((record, at) => (at > header && record.trim() ? [at + 1] : [])).slice(0, count);
 }

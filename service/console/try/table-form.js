@@ -60,7 +60,14 @@ export function tableForm({ held, example, target, method: { inputs } }) {
       const [, index] = /^row (\d+)/.exec(message) ?? [];
       return index ? message.replace(index, (await numbers(Number(index) + 1)).at(-1)) : message;
     }
-    return { file, type, query, explain, csv: { decimal }, present: async (outputs) => rowByRow(outputs, { numbers: await numbers(100) }) };
+    return {
+      file,
+      type,
+      query,
+      explain,
+      csv: { decimal },
+      present: async (outputs) => rowByRow(outputs, { numbers: await numbers(100) }),
+    };
   }
 
   function request() {
@@ -73,7 +80,10 @@ export function tableForm({ held, example, target, method: { inputs } }) {
 
   const picker = filePicker("Choose a table", held, target, { accept: ".csv,.tsv,.parquet", onchange });
   const mark = actions(choiceField("Decimal mark", held, "decimal", MARKS));
-  return { elements: [note("Fill in a row, or drop a CSV or Parquet file here."), row, picker, ofAFile, mark], request };
+  return {
+    elements: [note("Fill in a row, or drop a CSV or Parquet file here."), row, picker, ofAFile, mark],
+    request,
+  };
 }
 
 /** A number goes with the digits that were typed. Anything else goes as text, for the server to take or refuse. */

@@ -71,7 +71,12 @@ function textForm({ held, task }) {
     const inputs = Object.fromEntries(fields.map(({ name, read = (text) => [text] }) => [name, read(held[name])]));
     if (Object.values(inputs).some((texts) => !texts.length)) throw new Error("Type a text first.");
     const mostRows = present === ranking ? Infinity : undefined; // since the best may be any of them
-    return { text: pretty({ inputs }), type: "application/json", mostRows, present: (outputs) => present(outputs, inputs) };
+    return {
+      text: pretty({ inputs }),
+      type: "application/json",
+      mostRows,
+      present: (outputs) => present(outputs, inputs),
+    };
   }
 
   function field({ name, title, start, isLong }) {

@@ -43,7 +43,9 @@ export function modelView({ parts: [name, tab], query: asked, signal }) {
       actions(
         h("h1", {}, name),
         shown && state(shown.state),
-        (isOfOneVersion || tab === "traces") && versions.length > 0 && chooser("Version", versionOptions, query().version ?? "", toVersion),
+        (isOfOneVersion || tab === "traces") &&
+          versions.length > 0 &&
+          chooser("Version", versionOptions, query().version ?? "", toVersion),
         methodNames.length > 1 &&
           chooser("Method", methodOptions, asked.method ?? "", (to) => tabLink(tab, { method: to })),
       ),
@@ -83,7 +85,9 @@ function oneVersion(name, query, signal, draw) {
   }
 
   function take(meta) {
-    const wanted = JSON.stringify(meta && [meta.version, meta.environment, meta.methods, meta.steps, meta.load, query()]);
+    const wanted = JSON.stringify(
+      meta && [meta.version, meta.environment, meta.methods, meta.steps, meta.load, query()],
+    );
     if (wanted === drawn) return;
     drawn = wanted;
     life?.abort();

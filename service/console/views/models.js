@@ -73,7 +73,9 @@ export function versionLabel(row, index) {
 /** What is wrong with a model's versions, or holds them up. Something that they share is said once. */
 export function reasons(rows) {
   const lines = rows.flatMap(({ version, error, warning, progress }, index) =>
-    [error, warning, progress && `Installing its environment: ${progress}`].filter(Boolean).map((text) => ({ text, version: index > 0 && version, isError: text === error })),
+    [error, warning, progress && `Installing its environment: ${progress}`]
+      .filter(Boolean)
+      .map((text) => ({ text, version: index > 0 && version, isError: text === error })),
   );
   return [...Map.groupBy(lines, ({ text }) => text).values()].map(([{ text, version, isError }]) =>
     h("p", { class: isError ? "error" : "warning" }, version && `Version ${version}: `, text),

@@ -25,7 +25,8 @@ export async function letAnswer(name, version, how, query) {
     if (error.status !== 409 || !error.message.includes("force=true")) throw error;
     const { candidates } = await get(address(["models", name, "candidates"]));
     const list = (candidates.find((one) => one.version === version)?.changes ?? []).map((change) => `• ${change}`);
-    if (!confirm(`Version ${version} would break the default's callers:\n\n${list.join("\n")}\n\nGo ahead?`)) throw error;
+    if (!confirm(`Version ${version} would break the default's callers:\n\n${list.join("\n")}\n\nGo ahead?`))
+      throw error;
     await send(true);
   }
 }
@@ -65,7 +66,11 @@ export function releases({ name, signal }) {
   }
 
   function take(release) {
-    const onTrial = release.trial && { version: exact(release.trial.version), mode: release.trial.mode, share: release.trial.share };
+    const onTrial = release.trial && {
+      version: exact(release.trial.version),
+      mode: release.trial.mode,
+      share: release.trial.share,
+    };
     // Whether a candidate is loaded changes by itself, and must not take the focus from its card.
     const lasting = ({ version, candidate, state }) => ({
       name,
@@ -75,7 +80,12 @@ export function releases({ name, signal }) {
       changes: candidate && changes.byVersion[version],
       trial: onTrial?.version === version && onTrial,
     });
-    const rows = [...Map.groupBy(versionsOf(name).filter((row) => row.version), (row) => row.version).values()].map(([row]) => lasting(row));
+    const rows = [
+      ...Map.groupBy(
+        versionsOf(name).filter((row) => row.version),
+        (row) => row.version,
+      ).values(),
+    ].map(([row]) => lasting(row));
     versions.update(rows.sort(newestFirst), { version: release.default, canChange: !release.refusal });
     trial.hidden = !onTrial;
     if (onTrial) {
@@ -93,7 +103,8 @@ export function releases({ name, signal }) {
     if (of !== changes.of) {
       changes = { of, byVersion: {} };
       const { byVersion } = changes;
-      const keep = ({ candidates }) => Object.assign(byVersion, Object.fromEntries(candidates.map((one) => [one.version, one.changes])));
+      const keep = ({ candidates }) =>
+        Object.assign(byVersion, Object.fromEntries(candidates.map((one) => [one.version, one.changes])));
       if (hasKey() && release.candidates.length) {
         get(address(["models", name, "candidates"]), { signal, background: true }).then(keep, () => {});
       }

@@ -48,7 +48,12 @@ function oneTrace(trace) {
       canvas,
       note(HELP, trace.timing === "estimated" && " The engine gives only durations, so the starts are estimated."),
     ),
-    h("div", { class: "with-side" }, card("Operators", note(coverage(trace)), operatorTable(trace.operators, fromTable)), details),
+    h(
+      "div",
+      { class: "with-side" },
+      card("Operators", note(coverage(trace)), operatorTable(trace.operators, fromTable)),
+      details,
+    ),
   ];
 }
 

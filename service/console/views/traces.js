@@ -52,7 +52,10 @@ export function traces({ name, route, signal }) {
 
   async function traceExample() {
     const { session } = (await get(route("meta"))).keeps_state ? await post(route("sessions", { method: null })) : {};
-    await request(route("predict", { trace: true, session }), { method: "POST", body: await request(route("example")) });
+    await request(route("predict", { trace: true, session }), {
+      method: "POST",
+      body: await request(route("example")),
+    });
     if (session) await request(address(["models", name, "sessions", session]), { method: "DELETE" });
     await read();
   }

@@ -32,7 +32,10 @@ export function train({ name, signal }) {
       jobHead.update(newest.id, newest.state, newest.parent, newest.settings);
       jobNews.update(newest);
     }
-    trained.update(candidates.filter((one) => one.training), versionsOf(name)[0]?.version);
+    trained.update(
+      candidates.filter((one) => one.training),
+      versionsOf(name)[0]?.version,
+    );
   }
 
   const load = (options) => Promise.all([get("jobs", options), get(address(["models", name, "candidates"]), options)]);
@@ -94,7 +97,12 @@ function jobTitle(id, stateName, parent, settings) {
 function jobProgress({ state: stateName, progress: { phase, done, total }, error, epochs, version }) {
   const words = phase === "features" ? `Running the frozen layers: row ${done}` : `Training: epoch ${done}`;
   const bar = h("progress", { "aria-label": "Progress", max: total, value: done });
-  return [stateName === "running" && [note(`${words} of ${total}`), bar], errorLine(error), version && note(`It made version ${version}.`), lossChart(epochs)];
+  return [
+    stateName === "running" && [note(`${words} of ${total}`), bar],
+    errorLine(error),
+    version && note(`It made version ${version}.`),
+    lossChart(epochs),
+  ];
 }
 
 function candidateCard(name, from, { version, changes, training: { parent, settings, finished_at, report } }) {

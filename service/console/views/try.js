@@ -5,8 +5,8 @@ import { parse } from "../json.js";
 import { draft, follow, once } from "../state.js";
 import { formsFor, jsonForm } from "../try/forms.js";
 import { csvOf, readReply } from "../try/outputs.js";
-import { showStream } from "../try/stream.js";
 import { copyText, curl, python } from "../try/snippets.js";
+import { showStream } from "../try/stream.js";
 
 const LARGEST_EDITED = 100_000;
 
@@ -60,7 +60,8 @@ function requestCard(model, held, routeFor) {
   async function session() {
     const { name, version } = model.meta;
     if (!model.method.keeps_state) return null;
-    if (held.session?.version !== version) held.session = await post(address(["models", name, "sessions"], { version }));
+    if (held.session?.version !== version)
+      held.session = await post(address(["models", name, "sessions"], { version }));
     return held.session.session;
   }
 

@@ -30,11 +30,11 @@ from modelpool.service.errors import GRPC_CODES, status_of
 from modelpool.service.inference import open_inference
 from modelpool.service.inference.state import Service
 from modelpool.service.observers.record import Record
-from modelpool.service.transports.grpc.streams import MAX_STREAMS, InferStream
 from modelpool.service.transports.grpc.batches import Batches, GrpcRequest
 from modelpool.service.transports.grpc.connections import MAX_CALLS, Connections
 from modelpool.service.transports.grpc.messages import POOL, SERVICE, message_class, parameters_of
 from modelpool.service.transports.grpc.reads import MessageReader
+from modelpool.service.transports.grpc.streams import MAX_STREAMS, InferStream
 
 _OPEN = ("ServerLive", "ServerReady")
 _ADMIN = ("RepositoryModelLoad", "RepositoryModelUnload")

@@ -24,7 +24,9 @@ _MOST_UNSENT_BYTES = 256 * 1024
 class InferStream:
     """It is the Outlet of its own requests."""
 
-    def __init__(self, service: Service, new_record: Callable[[], Record], write: Callable[[bytes], Awaitable[None]]) -> None:
+    def __init__(
+        self, service: Service, new_record: Callable[[], Record], write: Callable[[bytes], Awaitable[None]]
+    ) -> None:
         self._service, self._new_record, self._write = service, new_record, write
         self._in_hand: dict[Record, Inference | None] = {}
         self._unsent: deque[bytes] = deque()

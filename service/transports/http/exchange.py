@@ -11,7 +11,11 @@ from modelpool.service.dialects.routes import match_route
 from modelpool.service.errors import MethodNotAllowedError
 from modelpool.service.observers.record import Record
 
-_STREAM_HEADERS = (EVENTS_TYPE, (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))  # or nginx holds it back
+_STREAM_HEADERS = (
+    EVENTS_TYPE,
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)  # or nginx holds it back
 _ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 408: (b"connection", b"close"), 429: (b"retry-after", b"1")}
 
 

@@ -68,7 +68,9 @@ def chat(client, text, model="chat", **options):
 def greedy(source, texts, tokens):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
-    inputs = tokenizer.apply_chat_template([*map(user, texts)], add_generation_prompt=True, padding=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        [*map(user, texts)], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
     ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
     return tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
@@ -92,7 +94,9 @@ def test_no_character_is_split_between_events(client, tiny):
 def test_a_stream_has_openais_shape(client):
     asked = {"model": "chat", "messages": user(PROMPTS[0]), "max_completion_tokens": 5}
     whole = client.chat.completions.create(**asked)
-    first, *middle, last, usage = client.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+    first, *middle, last, usage = client.chat.completions.create(
+        **asked, stream=True, stream_options={"include_usage": True}
+    )
     assert (first.choices[0].delta.role, last.choices[0].finish_reason) == ("assistant", "length")
     assert {part.choices[0].finish_reason for part in (first, *middle)} == {None}
     assert (usage.choices, usage.usage, whole.usage.completion_tokens) == ([], whole.usage, 5)
@@ -120,14 +124,21 @@ def test_an_answer_follows_its_schema_and_a_bad_schema_harms_no_other(server, cl
         is_large: bool
         rank: int = pydantic.Field(ge=1, le=9)
 
-    expected, asked = chat(client, PROMPTS[0], max_tokens=40), {"model": "chat", "messages": user("Describe Paris as JSON.")}
+    expected, asked = (
+        chat(client, PROMPTS[0], max_tokens=40),
+        {"model": "chat", "messages": user("Describe Paris as JSON.")},
+    )
     with ThreadPoolExecutor(1) as threads:
         beside = threads.submit(chat, client, PROMPTS[0], max_tokens=40)
         for schema in ({"type": "nothing"}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "("}, {"not": {}}):
             with pytest.raises(openai.BadRequestError, match="Schema"):
-                client.chat.completions.create(**asked, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+                client.chat.completions.create(
+                    **asked, response_format={"type": "json_schema", "json_schema": {"schema": schema}}
+                )
     assert beside.result() == expected
-    assert client.chat.completions.parse(**asked, response_format=City, max_tokens=60).choices[0].message.parsed.rank < 10
+    assert (
+        client.chat.completions.parse(**asked, response_format=City, max_tokens=60).choices[0].message.parsed.rank < 10
+    )
 
 
 @pytest.mark.parametrize(
@@ -200,7 +211,9 @@ def test_whisper(server, client, seconds):
     expected, file = processor.batch_decode(ids, skip_special_tokens=True)[0].strip(), ("call.wav", as_wav(sound))
     assert client.audio.transcriptions.create(model="whisper-tiny", file=file, language="en").text == expected
     if seconds < 30:
-        text = client.audio.transcriptions.create(model="whisper-tiny", file=file, language="EN", response_format="text")
+        text = client.audio.transcriptions.create(
+            model="whisper-tiny", file=file, language="EN", response_format="text"
+        )
         assert text.strip() == expected
         for options in ({"response_format": "srt"}, {"language": "english"}, {"temperature": 0.5}):
             with pytest.raises(openai.BadRequestError, match=next(iter(options))):

@@ -71,7 +71,9 @@ def test_nothing_moves_under_the_pointer_and_a_stale_action_is_refused(window, k
 
 def test_a_discard_and_a_promotion_name_their_versions(window, kinds, home, name):
     def push_and_accept(dialog):
-        assert kinds.post(f"/models/{name}/versions?filename=m.onnx", content=models.scale(5).SerializeToString()).is_success
+        assert kinds.post(
+            f"/models/{name}/versions?filename=m.onnx", content=models.scale(5).SerializeToString()
+        ).is_success
         dialog.accept()
 
     window.expected = ["status of 409"]
@@ -124,7 +126,10 @@ def test_a_pipeline_whose_member_is_gone_says_so_and_keeps_its_wiring_and_traces
     expect(window.locator("main .state")).to_have_text("failed")
     shows(window, "is unloaded")
     expect(step := window.locator(".wiring .step")).to_contain_text(f"{member}, version 1: forward")
-    assert all(text.bounding_box()["width"] < step.locator("rect").bounding_box()["width"] for text in step.locator("text").all())
+    assert all(
+        text.bounding_box()["width"] < step.locator("rect").bounding_box()["width"]
+        for text in step.locator("text").all()
+    )
     follow(window, "Traces")
     expect(window.locator("tbody tr")).to_have_count(1)
 

@@ -14,7 +14,7 @@ from support import tasks
 from support.browser import choose, follow, press, shows
 
 ID = 123456789012345678
-SHEET = f"Orders\n\nid;note;size;plan\n{ID};=1+1;1,500;basic\n\n{ID + 1};\"two\nlines\";2,250;plus\n"
+SHEET = f'Orders\n\nid;note;size;plan\n{ID};=1+1;1,500;basic\n\n{ID + 1};"two\nlines";2,250;plus\n'
 
 
 def try_it(page, server, name):
@@ -89,11 +89,16 @@ def test_a_file_of_rows(window, kinds, plans, tmp_path):
     expect(window.locator('td[data-title="Row"]')).to_have_text(["4", "6"])
     expect(window.locator('td[data-title="id"]')).to_have_text([str(ID), str(ID + 1)])
     expected = plans([1.5, 2.25], ["basic", "plus"])
-    expect(window.locator('td[data-title="probabilities, the largest"]').first).to_contain_text(f"{expected[0].argmax()}: 0.")
+    expect(window.locator('td[data-title="probabilities, the largest"]').first).to_contain_text(
+        f"{expected[0].argmax()}: 0."
+    )
     with window.expect_download() as download:
         press(window, "Download as CSV")
     header, *rows = csv.reader(io.StringIO(download.value.path().read_text("utf-8-sig")), delimiter=";")
-    assert (header[:4], [row[:2] for row in rows]) == (["id", "note", "label", "probabilities_0"], [[str(ID), "'=1+1"], [str(ID + 1), "two\nlines"]])
+    assert (header[:4], [row[:2] for row in rows]) == (
+        ["id", "note", "label", "probabilities_0"],
+        [[str(ID), "'=1+1"], [str(ID + 1), "two\nlines"]],
+    )
     np.testing.assert_allclose([[float(cell.replace(",", ".")) for cell in row[3:]] for row in rows], expected)
     window.get_by_label("Other columns").select_option("are ignored")
     press(window, "Run")
@@ -109,7 +114,11 @@ def test_a_typed_row_and_the_columns_own_types(window, kinds, plans):
         window.goto(f"{kinds.url}/#/models/{name}")
         shows(window, text)
     follow(window, "Try it")
-    assert window.get_by_label("plan").evaluate("one => [...one.list.options].map(({ value }) => value)") == ["", "basic", "plus"]
+    assert window.get_by_label("plan").evaluate("one => [...one.list.options].map(({ value }) => value)") == [
+        "",
+        "basic",
+        "plus",
+    ]
     window.get_by_label("plan").fill("")
     window.get_by_label("size").fill("1,5")
     window.get_by_label("An empty text cell is").select_option("an empty text")
@@ -139,7 +148,9 @@ def test_memorys_labels_do_not_overlap(window, kinds):
         expect(window.locator(".chart .mark")).to_have_count(count)
     boxes = window.locator(".chart text").evaluate_all("all => all.map((one) => one.getBoundingClientRect().toJSON())")
     for one, other in combinations(boxes, 2):
-        assert max(one["left"], other["left"]) >= min(one["right"], other["right"]) or max(one["top"], other["top"]) >= min(one["bottom"], other["bottom"])
+        assert max(one["left"], other["left"]) >= min(one["right"], other["right"]) or max(
+            one["top"], other["top"]
+        ) >= min(one["bottom"], other["bottom"])
 
 
 def test_open_sessions_an_install_and_an_environment_are_shown(window, kinds):
@@ -155,6 +166,10 @@ def test_open_sessions_an_install_and_an_environment_are_shown(window, kinds):
     kinds.post("/models/tally/sessions")
     window.goto(f"{kinds.url}/#/models/tally")
     sessions = f"Open sessions{kinds.meta('tally')['pool']['sessions']}"
-    for text in (sessions, "Installing its environment: Downloading numpy", "Python3.10.1Asked for byrequirements.txtPackagesnumpy 1.24.0"):
+    for text in (
+        sessions,
+        "Installing its environment: Downloading numpy",
+        "Python3.10.1Asked for byrequirements.txtPackagesnumpy 1.24.0",
+    ):
         shows(window, text)
     window.unroute_all(behavior="ignoreErrors")

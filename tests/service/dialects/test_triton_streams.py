@@ -35,7 +35,9 @@ def open_stream(server):
 def scalars(**values):
     arrays = {name: np.array(value, object if type(value) is str else None) for name, value in values.items()}
     datatypes = {"int64": "INT64", "float64": "FP64", "object": "BYTES"}
-    return [triton.InferInput(name, [], datatypes[one.dtype.name]).set_data_from_numpy(one) for name, one in arrays.items()]
+    return [
+        triton.InferInput(name, [], datatypes[one.dtype.name]).set_data_from_numpy(one) for name, one in arrays.items()
+    ]
 
 
 def is_last(reply):
@@ -60,7 +62,9 @@ def test_sequences_keep_their_order(server):
         for at in range(20):
             for sequence in (1, 2, 3):
                 marks = {"sequence_id": sequence, "sequence_start": at % 10 == 0, "sequence_end": at % 10 == 9}
-                client.async_stream_infer("tally", scalars(x=float(at * sequence)), request_id=f"{sequence} {at}", **marks)
+                client.async_stream_infer(
+                    "tally", scalars(x=float(at * sequence)), request_id=f"{sequence} {at}", **marks
+                )
         totals = {reply.get_response().id: reply.as_numpy("total") for reply in (take() for _ in range(60))}
     for sequence in (1, 2, 3):
         assert totals[f"{sequence} 19"] == sum(at * sequence * 0.5 ** (19 - at) for at in range(10, 20))
