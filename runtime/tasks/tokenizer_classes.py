@@ -75,7 +75,7 @@ def class_name(stated: str | None, model_type: str) -> str:
 def rebuild(name: str, saved: Any, config: dict[str, Any]) -> Any:
     """A tokenizer with the class's steps and `saved`'s vocabulary. It has no added tokens yet."""
     tokenizer, algorithm = Tokenizer(saved.model), CLASSES[name].algorithm
-    tokenizer.post_processor = saved.post_processor
+    tokenizer.post_processor, tokenizer.decoder = saved.post_processor, saved.decoder
     if algorithm == "WordPiece":
         tokenizer.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=config.get("tokenize_chinese_chars", True),

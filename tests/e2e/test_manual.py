@@ -71,5 +71,5 @@ def test_a_page_has_real_links_and_flags(page):
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
     for command, rest in re.findall(rf"modelpool ({'|'.join(COMMANDS)}) ([^`|#\n]*)", text):
-        assert set(re.findall(r" (--?[a-z][\w-]*)", f" {rest}")) <= flags(command)
+        assert set(re.findall(r" (--?[a-z][\w-]*)", f" {rest}")) <= {*flags(command), "--help"}
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()

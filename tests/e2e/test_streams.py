@@ -8,7 +8,7 @@ import pytest
 
 from modelpool.runtime import InvalidInputError
 from modelpool.service import Client
-from support import models, own_code
+from support import models, yielding
 from support.server import assert_error, eventually, serving
 
 EVENTS = {"accept": "text/event-stream"}
@@ -24,8 +24,8 @@ BOTH_KINDS = pytest.mark.parametrize("name", ["plain", "waiting"])
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("streams")
-    own_code.counting(home / "plain")
-    own_code.counting(home / "waiting", is_async=True)
+    yielding.counting(home / "plain")
+    yielding.counting(home / "waiting", is_async=True)
     for name in ("same", "each"):
         models.save(models.identity(), home / name / "model.onnx")
     (home / "each/handler.py").write_text(EACH_VALUE)
@@ -109,11 +109,11 @@ def test_metrics_and_traces_time_the_results(server):
 
 
 def test_a_swap_and_a_shutdown_let_a_stream_finish(tmp_path):
-    own_code.counting(tmp_path / "plain/1")
+    yielding.counting(tmp_path / "plain/1")
     with serving(tmp_path, "--trust-models", "--poll-interval", 0.05, "--shutdown-grace", 0) as server:
         results = Client(server.url).stream("plain", {"count": 10**3, "size": 100_000})
         assert next(results)["at"] == 0
-        own_code.counting(tmp_path / "plain/2")
+        yielding.counting(tmp_path / "plain/2")
         eventually(lambda: server.states("plain") == {"2": "ready", "1": "unloading"})
         server.process.send_signal(signal.SIGTERM)
         assert [result["at"] for result in results] == [*range(1, 10**3)]

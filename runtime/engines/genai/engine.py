@@ -1,7 +1,6 @@
 """Generates text by continuous batching, and transcribes with Whisper. The engine samples, and keeps the cache."""
 
 import itertools
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
@@ -11,16 +10,19 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from modelpool.runtime.core.errors import EngineError, InvalidInputError
+from modelpool.runtime.core.errors import EngineError, InvalidInputError, OverloadedError, TooLargeError
 from modelpool.runtime.core.phases import Phases
 from modelpool.runtime.core.specs import DEFAULT_METHOD, MethodSpec, TensorSpec, Values
 from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import Batching, LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.faults import loading, plain, running
 from modelpool.runtime.engines.genai.protocol import DECODER, JOINING, LEAVING, SAMPLES, SAMPLING, STEPPED, TOKEN_IDS
+from modelpool.runtime.engines.genai.schemas import SchemaCompiler
+from modelpool.runtime.system.allocator import drop_mapped_pages
 
 _MOST_TOKENS_IN_A_STEP = 128  # a longer prompt takes several steps, so that it holds up no other stream for long
 _SAMPLING_SPEC = TensorSpec(SAMPLING, "string", (), kind="json")
+_MOST_CACHE, _CACHE_WORTH_A_RELOAD = 2 * 10**9, 128 * 2**20
 _LONE = -1
 
 
@@ -29,11 +31,18 @@ def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
     exactly = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     properties = exactly | {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_CPU_PINNING": False}
     with loading("OpenVINO GenAI"), phases("optimise"):
-        return (Whisper if source.name == DECODER else Generator)(source.parent, properties)
+        if source.name == DECODER:
+            return Whisper(source.parent, properties)
+        return Generator(source.parent, properties, options.max_scratch or _MOST_CACHE)
 
 
 class _Pipeline(WorkerModel):
     keeps_no_state = True
+    _folder: Path
+
+    def shrink(self) -> None:
+        """The engine has repacked nearly all of the weights, and doesn't read those from their files again."""
+        drop_mapped_pages(self._folder)
 
     def plan(self, method: str) -> list[Operator]:
         return [Operator(type(self).__name__, "OpenVINO GenAI", preferred_compute_unit="cpu")]
@@ -47,19 +56,18 @@ class _Pipeline(WorkerModel):
 class Generator(_Pipeline):
     batching = Batching(False, "the engine joins streams in each step", can_be_forced=False)
     has_one_worker = True
+    _pipeline: Any
+    _schemas: SchemaCompiler | None
 
-    def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
-        scheduling = genai.SchedulerConfig()
-        scheduling.max_num_batched_tokens = _MOST_TOKENS_IN_A_STEP
-        self._pipeline = genai.ContinuousBatchingPipeline(folder, scheduling, "CPU", properties)
-        self._streams: dict[int, Any] = {}
+    def __init__(self, folder: Path, properties: dict[str, Any], most_cache: int) -> None:
+        self._folder, self._properties, self._most_cache = folder, properties, most_cache
         self._requests = itertools.count()
-        inputs = TensorSpec("input_ids", "int64", (1, -1)), _SAMPLING_SPEC
-        self.methods = {
-            DEFAULT_METHOD: MethodSpec(
-                DEFAULT_METHOD, inputs, (TensorSpec(TOKEN_IDS, "int64", (1, -1)),), streams=True, is_for_its_task=True
-            )
-        }
+        self._open()
+        inputs, outputs = (
+            (TensorSpec("input_ids", "int64", (1, -1)), _SAMPLING_SPEC),
+            (TensorSpec(TOKEN_IDS, "int64", (1, -1)),),
+        )
+        self.methods = {DEFAULT_METHOD: MethodSpec(DEFAULT_METHOD, inputs, outputs, streams=True, is_for_its_task=True)}
         self.example = {"input_ids": np.ones((1, 1), np.int64), SAMPLING: {"max_new_tokens": 1}}
 
     def run(self, method: str, inputs: Values, outputs: Sequence[str]) -> Values:
@@ -67,10 +75,23 @@ class Generator(_Pipeline):
             return {STEPPED: self._step(inputs[JOINING], inputs[LEAVING])}
         ids, joining, has_ended = list[int](), {_LONE: inputs}, False
         while not has_ended:
-            if isinstance(outcome := self._step(joining, ()).get(_LONE, ([], False)), Exception):
+            if isinstance(outcome := self._step(joining, ())[_LONE], Exception):
                 raise outcome
             ids, joining, has_ended = ids + outcome[0], {}, outcome[1]
         return {TOKEN_IDS: np.array([ids], np.int64)}
+
+    def shrink(self) -> None:
+        """The attention cache goes only with its pipeline."""
+        if not self._streams and self._pipeline.get_metrics().kv_cache_size_in_bytes > _CACHE_WORTH_A_RELOAD:
+            self._open()
+            self.run(DEFAULT_METHOD, self.example or {}, ())
+        super().shrink()
+
+    def _open(self) -> None:
+        self._streams: dict[int, Any] = {}
+        self._pipeline = self._schemas = None  # first, so that there are never two
+        (scheduling := genai.SchedulerConfig()).max_num_batched_tokens = _MOST_TOKENS_IN_A_STEP
+        self._pipeline = genai.ContinuousBatchingPipeline(self._folder, scheduling, "CPU", self._properties)
 
     def _step(self, joining: dict[int, Values], leaving: Sequence[int]) -> dict[int, Any]:
         """For each stream, its new tokens and whether it has ended, or else its error."""
@@ -80,14 +101,18 @@ class Generator(_Pipeline):
                 handle.cancel()
         for number, inputs in joining.items():
             try:
-                prompt = ov.Tensor(np.array(inputs["input_ids"], np.int64))
-                self._streams[number] = self._pipeline.add_request(
-                    next(self._requests), prompt, _config(inputs[SAMPLING])
-                )
+                prompt, config = ov.Tensor(np.array(inputs["input_ids"], np.int64)), self._config(inputs[SAMPLING])
+                self._streams[number] = self._pipeline.add_request(next(self._requests), prompt, config)
+            except InvalidInputError as error:
+                stepped[number] = error
             except (RuntimeError, TypeError) as error:
                 stepped[number] = InvalidInputError(f"the engine refuses the request: {plain(error)}")
-        if self._pipeline.has_non_finished_requests():
-            self._pipeline.step()
+        try:
+            if self._pipeline.has_non_finished_requests():
+                self._pipeline.step()
+        except RuntimeError as error:  # it would fail every later step too
+            self._open()
+            raise EngineError(f"a step failed: {plain(error)}") from error
         for number, handle in list(self._streams.items()):
             status, ids = handle.get_status(), []
             while handle.can_read():
@@ -97,24 +122,32 @@ class Generator(_Pipeline):
                 stepped[number] = EngineError("there is too little memory for the attention cache")
             if status != genai.GenerationStatus.RUNNING:
                 del self._streams[number]
-        return stepped
+        return stepped | self._make_room()
 
+    def _make_room(self) -> dict[int, Exception]:
+        """Ends the newest stream if the cache is over its bound. A cache of a fixed size would soon all be resident."""
+        metrics = self._pipeline.get_metrics()
+        if not self._streams or metrics.kv_cache_size_in_bytes * metrics.cache_usage / 100 <= self._most_cache:
+            return {}
+        number, handle = self._streams.popitem()
+        handle.cancel()
+        kind = OverloadedError if self._streams else TooLargeError
+        return {number: kind(f"the attention cache is over {self._most_cache} bytes (--max-scratch)")}
 
-def _config(sampling: dict[str, Any]) -> Any:
-    config = genai.GenerationConfig(
-        **{name: value for name, value in sampling.items() if name not in ("json_schema", "stop_token_ids")}
-    )
-    config.stop_token_ids = set(sampling.get("stop_token_ids", ()))
-    if "json_schema" in sampling:
-        config.structured_output_config = genai.StructuredOutputConfig(json_schema=json.dumps(sampling["json_schema"]))
-    return config
+    def _config(self, sampling: dict[str, Any]) -> Any:
+        own = {name: value for name, value in sampling.items() if name not in ("json_schema", "stop_token_ids")}
+        (config := genai.GenerationConfig(**own)).stop_token_ids = set(sampling.get("stop_token_ids", ()))
+        if "json_schema" in sampling:
+            self._schemas = self._schemas or SchemaCompiler(self._pipeline.get_tokenizer())
+            config.structured_output_config = self._schemas.compiled(sampling["json_schema"])
+        return config
 
 
 class Whisper(_Pipeline):
     batching = Batching(False, "the engine takes one recording at a time", can_be_forced=False)
 
     def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
-        self._pipeline = genai.WhisperPipeline(folder, "CPU", **properties)
+        self._folder, self._pipeline = folder, genai.WhisperPipeline(folder, "CPU", **properties)
         inputs = TensorSpec(SAMPLES, "float32", (1, -1)), _SAMPLING_SPEC
         self.methods = {
             DEFAULT_METHOD: MethodSpec(

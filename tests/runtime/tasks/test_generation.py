@@ -21,7 +21,7 @@ from support.server import assert_error, eventually, run_cli, serving
 CHAT, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 SUBJECTS = ["the sea", "Zürich", "a prime number", "東京", "rain 🌧️"]
 FORMS = ["Tell me about {}.", "Write a poem on {}.", "List five facts about {}.", "Explain {} to a child. " * 30]
-PROMPTS = [form.format(subject) for subject in SUBJECTS for form in FORMS]
+PROMPTS = [form.replace("{}", subject) for subject in SUBJECTS for form in FORMS]
 SHOUT = """
 def before(text: str) -> dict:
     return {"prompt": [text.upper()], "max_tokens": 12}

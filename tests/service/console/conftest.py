@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from modelpool.service.inference.state import DEMO
-from support import models, own_code, recurrent, tasks
+from support import models, recurrent, tasks, yielding
 from support.browser import PHONE, chromium, watched_page
 from support.server import eventually, serving
 
@@ -80,7 +80,7 @@ def home(tmp_path_factory):
     tasks.image_classifier(folder / "see")
     tasks.tagger(folder / "tag")
     tasks.detector(folder / "find")
-    own_code.counting(folder / "counting")
+    yielding.counting(folder / "counting")
     tally = recurrent.TALLY.format(decay=1)
     for name, text in {"forks/pipeline.toml": FORKS, "quote/handler.py": QUOTE, "tally/handler.py": tally}.items():
         (folder / name).parent.mkdir()

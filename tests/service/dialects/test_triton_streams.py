@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from support import own_code, recurrent
+from support import recurrent, yielding
 from support.server import eventually, serving
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("streams")
-    own_code.counting(home / "counting")
+    yielding.counting(home / "counting")
     (home / "tally").mkdir()
     (home / "tally/handler.py").write_text(recurrent.TALLY.format(decay=0.5))
     return home

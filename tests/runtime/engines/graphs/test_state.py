@@ -30,7 +30,7 @@ def decaying_in_openvino():
     x, info = ops.parameter([1, 4], np.float32, name="x"), VariableInfo()
     info.data_shape, info.data_type, info.variable_id = openvino.PartialShape([1, 4]), openvino.Type.f32, "total"
     before = openvino.op.read_value(ops.constant(np.zeros((1, 4), np.float32)).output(0), variable := Variable(info))
-    total = before * np.float32(0.5) + x
+    total = ops.add(ops.multiply(before, ops.constant(np.full(1, 0.5, np.float32))), x)
     return openvino.Model([ops.result(total)], [openvino.op.assign(total, variable)], [x], "decaying")
 
 
