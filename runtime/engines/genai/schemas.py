@@ -19,7 +19,7 @@ class SchemaCompiler:
 
     def __init__(self, tokenizer: Any) -> None:
         ids, mask = (ops.parameter([-1, -1], np.int64, name=name) for name in ("input_ids", "attention_mask"))
-        shape = np.array([1, 1, len(tokenizer.get_vocab_vector())])
+        shape = np.array([1, 1, max(tokenizer.get_vocab().values()) + 1])
         logits = ops.broadcast(ops.convert(ops.reduce_max(ids, [0, 1]), np.float32), shape)
         logits.output(0).set_names({"logits"})
         with tempfile.TemporaryDirectory(prefix="modelpool-") as folder:
