@@ -41,3 +41,17 @@ new MutationObserver(() => look(false)).observe(document.body, {
   attributeFilter: ["hidden"],
 });
 for (const type of ["scroll", "resize"]) addEventListener(type, () => look(true));
+
+// The second click of a double click goes nowhere, whatever the first has put under the pointer.
+let wasSteady = false;
+addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2) wasSteady = event.target.closest(".steady") !== null;
+    else if (wasSteady) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  },
+  { capture: true },
+);

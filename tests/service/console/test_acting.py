@@ -43,11 +43,13 @@ def test_a_double_click_promotes_one_candidate(window, kinds, home, name):
     window.mouse.down()
     window.mouse.up()
     expect(button).to_have_count(0)
-    with window.expect_request("**/models"):
-        other = card(window, "Candidate 3").get_by_role("button", name="Promote")
-        assert other.evaluate("one => getComputedStyle(one).pointerEvents") == "none"
+    for where in ("there", "the other"):
+        if where == "the other":
+            card(window, "Candidate 3").get_by_role("button", name="Promote").hover()
         window.mouse.down(click_count=2)
         window.mouse.up(click_count=2)
+    with window.expect_response("**/release"):
+        pass
     expect(window.locator("main h2")).to_contain_text(["Candidate 3", "Version 2, the default"])
     assert (release(kinds, name)["default"], release(kinds, name)["candidates"]) == ("2", ["3"])
 
