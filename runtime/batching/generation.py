@@ -69,6 +69,12 @@ class GenerationPool(Pool):
 
     def _hand_out(self, outcomes: list[Any]) -> None:
         (stepped,), self.last_run = outcomes, perf_counter()
+        try:
+            self._deliver(stepped)
+        finally:
+            self._is_stepping = False
+
+    def _deliver(self, stepped: dict[int, Any] | Exception) -> None:
         if running := [*self._running.items()]:
             self.stats.count_step(len(running))
         for job, number in running:
@@ -83,7 +89,6 @@ class GenerationPool(Pool):
                 job.stream.put({TOKEN_IDS: ids})
             if has_ended:
                 self._finish(job, {})
-        self._is_stepping = False
 
     def _finish(self, job: Job, outcome: Outcome) -> None:
         if self._running.pop(job, None) is not None:

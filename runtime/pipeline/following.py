@@ -38,7 +38,11 @@ class _Follower(Stream):
 
     def put(self, result: Values) -> None:
         self._times += [perf_counter()] * self._job.traced
-        self._answer.add(result)
+        try:
+            self._answer.add(result)
+        except Exception as error:  # noqa: BLE001 - handed to the caller
+            self.end(error)
+            return
         if self._answer.is_whole:
             self.end({})
         elif self._job.stream and not self._is_waiting:
@@ -48,8 +52,11 @@ class _Follower(Stream):
     def end(self, outcome: Outcome) -> None:
         job, parts = self._job, self._owner.parts
         if not isinstance(outcome, Exception):
-            self._answer.end()
-            self._pass_on()
+            try:
+                self._answer.end()
+                self._pass_on()
+            except Exception as error:  # noqa: BLE001 - handed to the caller
+                outcome = error
         if part := parts.get(job):
             self._owner.cancel(job)
             job.started_at, job.ended_at = part.started_at, perf_counter()

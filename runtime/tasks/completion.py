@@ -1,11 +1,12 @@
 """Turns generated tokens into text as they come."""
 
+import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from tokenizers.decoders import DecodeStream
 
+from modelpool.runtime.core.errors import EngineError
 from modelpool.runtime.core.specs import Values
 from modelpool.runtime.engines.genai.protocol import TOKEN_IDS
 from modelpool.runtime.tasks.task import GrowingAnswer
@@ -13,6 +14,9 @@ from modelpool.runtime.tasks.task import GrowingAnswer
 
 class Completion(GrowingAnswer):
     """It holds back half a character, and text that may be the start of a stop string."""
+
+    is_json = False
+    """Whether a text that the model ends must be JSON."""
 
     def __init__(
         self,
@@ -25,7 +29,8 @@ class Completion(GrowingAnswer):
     ) -> None:
         """If it `continues` the prompt's own text, its first token keeps the space before it."""
         self._tokenizer, self._most, self._last_ids, self._stops = tokenizer, most, last_ids, stops
-        self._decoder = DecodeStream(prompt if continues else [], skip_special_tokens=True)
+        self._before = prompt if continues else []
+        """The tokens of the last piece, on which the next one's spacing depends."""
         self._prompt_tokens, self._tokens = len(prompt), 0
         self._undecoded: list[int] = []
         self._text, self._sent, self._reason = "", 0, ""
@@ -37,10 +42,10 @@ class Completion(GrowingAnswer):
             self._tokens += 1
             if token in self._last_ids:
                 self._end("stop")
-            elif (piece := self._decoder.step(self._tokenizer, token)) is None:
-                self._undecoded.append(token)
-            else:
-                self._undecoded.clear()
+                continue
+            self._undecoded.append(token)
+            if (piece := self._piece()) and not piece.endswith("\ufffd"):
+                self._before, self._undecoded = self._undecoded, []
                 self._extend(piece)
 
     def end(self) -> None:
@@ -57,8 +62,15 @@ class Completion(GrowingAnswer):
 
     def _end(self, reason: str) -> None:
         if not self.is_whole:
-            self._extend(self._tokenizer.decode(self._undecoded))
+            self._extend(self._piece())
+            if self.is_json and reason == "stop" and not self.is_whole:
+                _check_json(self._text)
             self._reason, self.is_whole = self._reason or reason, True
+
+    def _piece(self) -> str:
+        """The library's own DecodeStream raises if a stray byte spoils the characters before it."""
+        before, both = (self._tokenizer.decode(ids) for ids in (self._before, self._before + self._undecoded))
+        return str(both[len(before) :] if both.startswith(before) else self._tokenizer.decode(self._undecoded))
 
     def _extend(self, piece: str) -> None:
         before, self._text = len(self._text), self._text + piece
@@ -70,3 +82,10 @@ class Completion(GrowingAnswer):
         unsent = self._text[self._sent :]
         starts = (unsent[at:] for at in range(len(unsent)))
         return next((len(start) for start in starts if any(stop.startswith(start) for stop in self._stops)), 0)
+
+
+def _check_json(text: str) -> None:
+    try:
+        json.loads(text)
+    except ValueError:
+        raise EngineError("the engine didn't hold the answer to its JSON Schema; try a simpler schema") from None

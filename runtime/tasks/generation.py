@@ -74,6 +74,7 @@ class Prompter(Preprocessor):
         if "json_schema" in row:
             fields["json_schema"] = checked_schema(row["json_schema"])
         completion = Completion(self._tokenizer, ids, continues, most, self._sampling.last_ids, stops)
+        completion.is_json = "json_schema" in row
         return Prepared([{IDS: np.array([ids], np.int64), SAMPLING: fields}], completion)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -13,6 +13,8 @@ from modelpool.runtime.sources.pretrained import GENERATION_CONFIG, IMAGE_CONFIG
 from modelpool.runtime.tasks.config import TaskConfig
 from modelpool.runtime.tasks.task import Options, Postprocessor, Prepared, Preprocessor
 
+_SHORTEST = 400  # samples, which make one frame of the spectrogram
+
 
 def feature_extractor(config: TaskConfig) -> dict[str, Any]:
     check_decoder()
@@ -46,7 +48,7 @@ class Listener(Preprocessor):
                 )
             fields |= {"language": f"<|{language}|>"} if self._is_multilingual else {}
         samples = read_sound(row["audio"][0], self._rate)
-        return Prepared([{SAMPLES: samples[None], SAMPLING: fields}] if samples.size else [])
+        return Prepared([{SAMPLES: samples[None], SAMPLING: fields}] if samples.size >= _SHORTEST else [])
 
 
 class Transcript(Postprocessor):

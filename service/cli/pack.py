@@ -52,6 +52,13 @@ def pack(
             whole.replace(out.absolute())
     except OSError as error:
         raise LoadError(f"{error.filename or out}: {error.strerror}") from error
+    for stored, _ in installed:
+        if stored.is_candidate:
+            print(
+                printable(
+                    f"It holds candidate {stored.number} of {stored.name}, with its shadow or canary if it has one."
+                )
+            )
     print(printable(f"Wrote {out}. Build it with: docker build -t NAME {out}"))
 
 

@@ -20,4 +20,5 @@ function scaled(value, units) {
 export const bytes = (count) => scaled(count, ["B", "kB", "MB", "GB"]);
 export const duration = (microseconds) => scaled(microseconds, ["µs", "ms", "s"]);
 export const clipped = (text, most = 2000) => (text.length > most ? `${text.slice(0, most)}…` : text);
+export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

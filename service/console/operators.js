@@ -2,7 +2,7 @@
 
 import { share } from "./charts.js";
 import { actions, h, note, show } from "./dom.js";
-import { duration, sum } from "./format.js";
+import { counted, duration, sum } from "./format.js";
 import { table } from "./table.js";
 
 export const timeOf = (span) => span.end_us - span.start_us;
@@ -38,7 +38,7 @@ export function operatorTable(operators, select) {
   }
 
   draw();
-  return [actions(h("label", {}, grouped, "Group by type"), note(`${operators.length} operators`)), holder];
+  return [actions(h("label", {}, grouped, "Group by type"), note(counted(operators.length, "operator"))), holder];
 }
 
 const single = (operator, index) => ({

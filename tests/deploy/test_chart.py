@@ -74,6 +74,11 @@ def test_a_broken_value_fails(kubectl, value, complaint):
         submit(kubectl, "--set", value)
 
 
+def test_the_service_can_keep_a_caller_on_one_pod():
+    helm = need("helm", "kubernetes-helm")
+    assert "sessionAffinity: ClientIP" in call(helm, "template", CHART, "--set", "service.sessionAffinity=ClientIP")
+
+
 def test_kserves_runtime_is_a_pod_that_the_api_server_accepts(kubectl):
     """KServe makes a pod of its containers. Its own schema is not at hand, so the other fields go unchecked."""
     runtime = yaml.safe_load((ROOT / "deploy/kserve-runtime.yaml").read_text())["spec"]

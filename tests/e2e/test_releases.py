@@ -6,12 +6,16 @@ import pickle
 import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
+import joblib
 import numpy as np
 import pytest
+from sklearn.preprocessing import FunctionTransformer
 
 from modelpool.runtime import ConflictError, InvalidInputError
 from modelpool.service import Client, ForbiddenError
+from modelpool.service.client.packing import Package
 from modelpool.service.errors import UnreachableError
 from support import models, reading_handler, tasks
 from support.server import COMMAND, assert_error, eventually, run_cli, serving
@@ -382,3 +386,15 @@ def test_a_handlers_new_rule_and_another_pooling_are_changes(client, server, hom
     for name, change in {"rules": "other rules or fields", "pooled": 'pooling is "cls", and was "mean"'}.items():
         with pytest.raises(ConflictError, match=change):
             client.promote(name, 2)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pushed_pickle_takes_only_the_modules_that_it_uses(tmp_path, monkeypatch, protocol):
+    steps = f"steps{protocol}"
+    scripts = {steps: "import helper\ndef twice(x): return 2 * x", "helper": "", "train": "KEY = 1", "e": "KEY = 2"}
+    for name, text in scripts.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    joblib.dump(FunctionTransformer(import_module(steps).twice), tmp_path / "new.joblib", protocol=protocol)
+    with tarfile.open(fileobj=io.BytesIO(b"".join(Package(tmp_path / "new.joblib")))) as archive:
+        assert sorted(archive.getnames()) == ["helper.py", "model.joblib", f"{steps}.py"]

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.programs import need
 
-PHONE = {"width": 360, "height": 700}
+PHONE, DESK = {"width": 360, "height": 700}, {"width": 1400, "height": 900}
 OTHER_NAME = "models.test"
 """A name for loopback that the browser doesn't take to be secure."""
 

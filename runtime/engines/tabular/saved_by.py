@@ -44,6 +44,13 @@ def names_in(source: Path, names: Iterable[str]) -> set[str]:
     return {*_search(_chunks(source), {name: re.escape(name.encode()) for name in names})}
 
 
+def modules_in(source: Path, names: Iterable[str]) -> set[str]:
+    """Those of these top-level modules from which it takes a class or a function."""
+    # As a pickle writes a module's name since protocol 4, as it did before, and as skops does.
+    forms = rb'\x8c.NAME(?:\.[\w.]+)?\x94|cNAME(?:\.[\w.]+)?\n[\w.]+\n[qrp]|"(?:__module__|module_path)": "NAME[".]'
+    return {*_search(_chunks(source), {name: forms.replace(b"NAME", re.escape(name.encode())) for name in names})}
+
+
 def _search(chunks: Iterable[bytes], patterns: Mapping[str, bytes]) -> dict[str, tuple[bytes, ...]]:
     """The groups of each pattern's first match. One that a chunk's end may have cut is read again with the next."""
     found: dict[str, tuple[bytes, ...]] = {}

@@ -38,6 +38,7 @@ from modelpool.runtime.tasks.tokens import IDS
 
 _ATTENTION = "modelpool"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
+_WINDOWS = {"full_attention": "", "sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 _TOLERANCE = 1e-3
 
 
@@ -85,6 +86,12 @@ class Exporter:
         """Has the engine continue a text. Returns how far below the original's best logit its choices were."""
         config, largest = self._model.config, 0.0
         limits = [getattr(config, "max_position_embeddings", None), *self._attention.windows]
+        # Ours is the only mask, so the context ends where the model's own would begin to hide a token.
+        for kind in set(getattr(config, "layer_types", None) or ["sliding_attention"]):
+            if kind not in _WINDOWS:
+                raise LoadError(f"layers of the type {quote(kind)} are not supported")
+            limits.append(getattr(config, _WINDOWS[kind], None))
+        limits.append(getattr(config, "window_size", None))
         rope = getattr(config, "rope_parameters", None) or {}
         limits += [rope.get("original_max_position_embeddings")] * (rope.get("rope_type") == "longrope")
         longest = min(filter(None, limits), default=None)

@@ -2,7 +2,7 @@
 
 import { bars } from "../charts.js";
 import { h, note } from "../dom.js";
-import { clipped, sum } from "../format.js";
+import { clipped, number, sum } from "../format.js";
 import { exact, isRecord, parse } from "../json.js";
 import { table } from "../table.js";
 
@@ -112,8 +112,10 @@ export function rowByRow(outputs, { numbers } = {}) {
   const count = outputs[0]?.shape[0];
   const fits = ({ shape, rows }) => rows && shape[0] === count && shape[1] !== 0;
   if (!(count > 1 && outputs.every(fits))) return tensors(outputs);
-  const text = (value) =>
-    h("p", { class: "cell" }, clipped(typeof value === "string" ? value : JSON.stringify(value), 200));
+  const text = (value) => {
+    const shown = clipped(typeof value === "string" ? value : JSON.stringify(value), 200);
+    return h("p", { class: /^-?[\d.e-]{1,26}$/.test(shown) ? "cell unbroken" : "cell" }, shown);
+  };
 
   function columnsOf({ name, spec, shape, rows }) {
     const classOf = (at) => exact(spec?.classes?.[at] ?? at);
@@ -121,7 +123,7 @@ export function rowByRow(outputs, { numbers } = {}) {
       [...row.entries()]
         .sort(([, one], [, other]) => other - one)
         .slice(0, LARGEST_IN_A_CELL)
-        .map(([at, value]) => `${classOf(at)}: ${value}`)
+        .map(([at, value]) => `${classOf(at)}: ${number(value)}`)
         .join(", ");
     if (shape[1] <= MOST_COLUMNS) {
       return rows[0].map((_, at) => ({ title: `${name} ${classOf(at)}`, cell: (row) => text(rows[row][at]) }));

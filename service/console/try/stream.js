@@ -2,7 +2,7 @@
 
 import { link, request } from "../api.js";
 import { actions, h, note, show } from "../dom.js";
-import { clipped, duration } from "../format.js";
+import { clipped, counted, duration } from "../format.js";
 import { parse } from "../json.js";
 
 const MOST_SHOWN = 200;
@@ -17,8 +17,11 @@ export async function showStream(card, path, options, stopping) {
 
   function take({ outputs, version }) {
     first ??= duration(1000 * (performance.now() - started));
-    show(status, `Version ${version}, ${++count} results, the first in ${first}`);
-    if (outputs.finish_reason && outputs.text) return text.append(outputs.text[0]);
+    const isText = outputs.finish_reason && outputs.completion_tokens && outputs.text;
+    count = isText ? outputs.completion_tokens[0] : count + 1;
+    show(status, `Version ${version}, ${counted(count, isText ? "token" : "result")}, the first in ${first}`);
+    if (isText && outputs.finish_reason[0] === "length") status.append("; cut at the most tokens");
+    if (isText) return text.append(outputs.text[0]);
     list.append(h("pre", {}, clipped(JSON.stringify(outputs))));
     if (list.childElementCount > MOST_SHOWN) list.firstChild.remove();
   }

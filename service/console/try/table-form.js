@@ -23,6 +23,12 @@ const EMPTY = [
   ["text", "an empty text"],
 ];
 
+/** The server's advice names options of its API. */
+const inOurWords = (message) =>
+  message
+    .replace(/add decimal=\. or decimal=, to the query.*/, "choose the decimal mark")
+    .replace('name it in "keep"', "name it in “Columns to keep”, or choose what to do with other columns");
+
 export function tableForm({ held, example, target, method: { inputs } }) {
   const columns = inputs.flatMap((spec) =>
     (spec.columns ?? [spec.name]).map((name, at) => {
@@ -58,7 +64,7 @@ export function tableForm({ held, example, target, method: { inputs } }) {
     const numbers = (count) => rowNumbers(type === CSV_TYPE && file, columns, count);
     async function explain(message) {
       const [, index] = /^row (\d+)/.exec(message) ?? [];
-      return index ? message.replace(index, (await numbers(Number(index) + 1)).at(-1)) : message;
+      return inOurWords(index ? message.replace(index, (await numbers(Number(index) + 1)).at(-1)) : message);
     }
     return {
       file,
@@ -74,7 +80,8 @@ export function tableForm({ held, example, target, method: { inputs } }) {
     if (held.file) return fileRequest(held);
     const cells = columns.map((column) => [column.name, typed(held.cells[column.name], column, held)]);
     const text = pretty({ dataframe_records: [Object.fromEntries(cells.filter(([, value]) => value !== undefined))] });
-    const explain = (message) => message.replace(/^row 0, /, "");
+    const explain = (message) =>
+      message.replace(/^row 0, /, "").replace(/got "-?\d+,\d+"$/, "$&; set the decimal mark to comma");
     return { text, type: JSON_TYPE, explain, csv: { decimal: held.decimal }, present: tensors };
   }
 

@@ -11,7 +11,8 @@ import { steadyAction } from "../steady.js";
 import { table } from "../table.js";
 
 const inPercent = (share) => String(Number((100 * share).toPrecision(12)));
-const newestFirst = (one, other) => (BigInt(one.version) < BigInt(other.version) ? 1 : -1);
+const isBelow = (one, other) => one != null && other != null && BigInt(one) < BigInt(other);
+const newestFirst = (one, other) => (isBelow(one.version, other.version) ? 1 : -1);
 
 /**
  * Promotes a candidate, or starts its canary. `query.from` is the default that the user saw.
@@ -86,7 +87,11 @@ export function releases({ name, signal }) {
         (row) => row.version,
       ).values(),
     ].map(([row]) => lasting(row));
-    versions.update(rows.sort(newestFirst), { version: release.default, canChange: !release.refusal });
+    versions.update(rows.sort(newestFirst), {
+      version: release.default,
+      earlier: !release.refusal && release.others.findLast((one) => isBelow(one, release.default)),
+      onTrial: onTrial?.version,
+    });
     trial.hidden = !onTrial;
     if (onTrial) {
       trialHead.update(onTrial.version, onTrial.mode, onTrial.share, release.trial.state);
@@ -132,22 +137,31 @@ function versionCard({ name, version, candidate, failed, changes, trial }, serve
     return actions(change(label, ["versions", version, mode], { query, answers }), field);
   };
   const rollBack = {
-    warning: `Withdraw version ${version}? If there is an earlier one, it will answer.`,
+    warning: `Withdraw version ${version}? Version ${served.earlier} will answer.`,
     query: () => ({ from: version }),
   };
-  const promote = { class: "primary", answers: true, query: () => ({ from }) };
+  const warning = isBelow(served.onTrial, version) && `This ends the trial of version ${served.onTrial}. Go ahead?`;
+  const isOvertaken = candidate && isBelow(version, served.version);
+  const promote = { class: "primary", answers: true, query: () => ({ from }), warning };
   const discard = { method: "DELETE", warning: `Delete the files of candidate ${version}?` };
   return card(
     null,
     actions(
       h("h2", {}, title),
       failed ? state("failed") : h("a", { href: link(["models", name, "try"], { version }) }, "Try this version"),
-      isDefault && served.canChange && change("Roll back", ["rollback"], rollBack),
-      candidate && change("Promote", ["versions", version, "promote"], promote),
+      candidate && !isOvertaken && change("Promote", ["versions", version, "promote"], promote),
       candidate && change("Discard", ["candidates", version], discard),
     ),
+    isOvertaken && note("It can't be promoted, since the default has a higher number. Push it again."),
+    // On a line of its own, so that it never takes the place of Promote.
+    isDefault &&
+      served.earlier && [
+        note(`The version before it is ${served.earlier}.`),
+        actions(change("Roll back", ["rollback"], rollBack)),
+      ],
     candidate && !failed && [start("Shadow", "shadow"), start("Canary", "canary")],
     errors,
+    candidate && !hasKey() && note("With the admin key, this shows how it differs from the default."),
     changes?.length > 0 && h("p", { class: "warning" }, `It differs from the default: ${changes.join("; ")}.`),
   );
 }

@@ -13,7 +13,7 @@ const LARGEST_EDITED = 100_000;
 export function tryIt({ meta, query, route, signal }) {
   const name = query.method;
   const method = meta.methods[name] ?? meta;
-  const held = draft(["try", meta.name, name], { forms: {}, runs: 0 });
+  const held = draft(["try", meta.name, name], { forms: {}, runs: 0, errors: errorLine() });
   const holder = h("div", { class: "columns" });
 
   async function loadExample(options) {
@@ -35,7 +35,7 @@ export function tryIt({ meta, query, route, signal }) {
 
 function requestCard(model, held, routeFor) {
   const forms = [...formsFor(model.method, model.task), ["JSON", jsonForm]];
-  const [element, errors, snippet] = [card(), errorLine(), h("div", { class: "stack" })];
+  const [element, errors, snippet] = [card(), held.errors, h("div", { class: "stack" })];
   let form = null;
 
   function open(title) {
@@ -89,16 +89,26 @@ function requestCard(model, held, routeFor) {
     const options = { method: "POST", body: file ?? text, type };
     if (model.method.streams) {
       held.stopping = new AbortController();
-      return showStream(outputs, path, options, held.stopping);
+      return showStream(outputs, path, options, held.stopping).catch(failWith(showing));
     }
     outputs.append(waiting);
     try {
       await showReply(outputs, await request(path, options), performance.now() - started, showing);
     } catch (error) {
       waiting.remove();
-      if (number === held.runs) throw new Error((await showing.explain?.(error.message)) ?? error.message);
+      if (number === held.runs) await failWith(showing)(error);
     }
   }
+
+  const failWith = (showing) => async (error) => {
+    if (!held.session || !/^unknown session|session has ended/.test(error.message)) {
+      throw new Error((await showing.explain?.(error.message)) ?? error.message);
+    }
+    held.session = null;
+    throw new Error(
+      `${error.status === 404 ? "The session has ended" : error.message}. The next run starts with no state.`,
+    );
+  };
 
   async function showReply(place, reply, milliseconds, { present, mostRows, csv }) {
     const { version, trace_id, outputs, truncated, members } = await readReply(reply, model.method.outputs, mostRows);
@@ -124,7 +134,12 @@ function requestCard(model, held, routeFor) {
     const label = `Copy as ${language}`;
     const button = action(label, errors, async () => {
       const { file, query, ...body } = form.request();
-      const code = write({ ...body, file, from: file?.from, url: new URL(routeFor(query), location.href).href });
+      const code = write({
+        ...body,
+        file,
+        from: file?.from,
+        url: new URL(routeFor({ session: await session(), ...query }), location.href).href,
+      });
       const place = file && !file.from && note(`Run it in the folder that holds ${file.name}.`);
       show(snippet, place, h("pre", { tabindex: 0 }, clipped(code, 20_000)));
       await copyText(code);

@@ -7,12 +7,14 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+import tokenizers
 import torch
 import transformers
 from huggingface_hub import snapshot_download
 from langchain_openai import ChatOpenAI, OpenAI
 
-from modelpool.runtime import load
+from modelpool.runtime import InvalidInputError, load
+from modelpool.runtime.tasks.completion import Completion
 from modelpool.service import Client
 from support import tiny_hub
 from support.samples import as_wav, recording
@@ -91,6 +93,26 @@ def test_no_character_is_split_between_events(client, tiny):
     assert [chat(client, text, "tiny", max_tokens=60, stream=True) for text in texts] == expected
 
 
+def test_a_stray_byte_spoils_no_earlier_text():
+    """With a SentencePiece model's byte tokens, it turns every byte of its run into U+FFFD."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    completion = Completion(tokenizer, tokenizer.encode("a\ufffd").ids, True, 5, (), ())
+    completion.add({"token_ids": [*"日".encode(), 0xE6, 256]})
+    assert completion.outputs()["text"].tolist() == ["日\ufffda"]
+
+
+def test_a_window_that_is_only_in_the_mask_ends_the_context(tmp_path):
+    tiny_hub.save("generator", tmp_path / "in")
+    sizes = tiny_hub.SIZES | {"intermediate_size_mlp": 16, "head_dim": 8, "num_key_value_heads": 2, "vocab_size": 260}
+    config = transformers.Llama4TextConfig(**sizes, attention_chunk_size=40, moe_layers=[], pad_token_id=None)
+    transformers.Llama4ForCausalLM(config).save_pretrained(tmp_path / "in")
+    assert (done := run_cli("export", tmp_path / "in", "-o", tmp_path / "out")).returncode == 0, done.stderr
+    with load(tmp_path / "out") as program, pytest.raises(InvalidInputError, match="context is 40"):
+        program.predictor().run({"prompt": "a" * 50})
+
+
 def test_a_stream_has_openais_shape(client):
     asked = {"model": "chat", "messages": user(PROMPTS[0]), "max_completion_tokens": 5}
     whole = client.chat.completions.create(**asked)
@@ -130,7 +152,15 @@ def test_an_answer_follows_its_schema_and_a_bad_schema_harms_no_other(server, cl
     )
     with ThreadPoolExecutor(1) as threads:
         beside = threads.submit(chat, client, PROMPTS[0], max_tokens=40)
-        for schema in ({"type": "nothing"}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "("}, {"not": {}}):
+        for schema in (
+            {"type": "nothing"},
+            {"$ref": "#/nowhere"},
+            {"type": "string", "pattern": "("},
+            {"not": {}},
+            {"type": "number", "maximum": 1},
+            {"type": "object", "required": ["a"]},
+            {"enum": ["a", "bbbb"], "minLength": 3},
+        ):
             with pytest.raises(openai.BadRequestError, match="Schema"):
                 client.chat.completions.create(
                     **asked, response_format={"type": "json_schema", "json_schema": {"schema": schema}}

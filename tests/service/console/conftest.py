@@ -11,7 +11,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from modelpool.service.inference.state import DEMO
 from support import models, recurrent, tasks, yielding
-from support.browser import PHONE, chromium, watched_page
+from support.browser import DESK, PHONE, chromium, watched_page
 from support.server import eventually, serving
 
 FORKS = """
@@ -51,7 +51,7 @@ def phone(browser):
         yield page
 
 
-@pytest.fixture(params=[PHONE, {"width": 1400, "height": 900}], ids=["phone", "desk"])
+@pytest.fixture(params=[PHONE, DESK], ids=["phone", "desk"])
 def window(request, browser):
     with watched_page(browser, viewport=request.param) as page:
         yield page

@@ -1,4 +1,4 @@
-"""The main flows in Debian's Firefox, which Playwright can't drive, at a phone's width."""
+"""The main flows in Debian's Firefox, which Playwright can't drive, at a phone's width and at a desk's."""
 
 import os
 
@@ -8,7 +8,7 @@ from selenium.common import WebDriverException
 from selenium.webdriver.support.wait import WebDriverWait
 
 from support import models
-from support.browser import PHONE, open_as_admin
+from support.browser import DESK, PHONE, open_as_admin
 from support.programs import ROOT, need
 from support.samples import images
 from support.server import eventually
@@ -26,11 +26,11 @@ class Firefox(webdriver.Firefox):
 
     def shows(self, text):
         self.until(lambda: text in self.find_element("tag name", "main").text)
-        assert self.execute_script("return document.documentElement.scrollWidth") <= PHONE["width"]
+        assert self.execute_script("return document.documentElement.scrollWidth <= innerWidth")
 
 
-@pytest.fixture(scope="module")
-def firefox():
+@pytest.fixture(scope="module", params=[PHONE, DESK], ids=["phone", "desk"])
+def firefox(request):
     options, errors = webdriver.FirefoxOptions(), []
     options.binary_location, options.enable_bidi = need("firefox-esr", "firefox-esr"), True
     options.add_argument("--headless")
@@ -41,7 +41,7 @@ def firefox():
     with Firefox(options, webdriver.FirefoxService(str(ROOT / "build/web/bin/geckodriver"))) as firefox:
         firefox.script.add_javascript_error_handler(errors.append)
         firefox.script.add_console_message_handler(lambda entry: entry.level == "error" and errors.append(entry))
-        firefox.browsing_context.set_viewport(context=firefox.current_window_handle, viewport=PHONE)
+        firefox.browsing_context.set_viewport(context=firefox.current_window_handle, viewport=request.param)
         yield firefox
     assert errors == []
 
@@ -86,9 +86,10 @@ def test_integers_a_copy_and_files(firefox, kinds, tmp_path):
 
 
 def test_a_release_and_a_pipeline(firefox, kinds, home, tmp_path):
-    models.save(models.scale(1), home / "fox/1/model.onnx")
-    eventually(lambda: kinds.states("fox") == {"1": "ready"})
-    open_as_admin(firefox.get, kinds, "models/fox/releases")
+    name = f"fox{firefox.execute_script('return innerWidth')}"
+    models.save(models.scale(1), home / name / "1/model.onnx")
+    eventually(lambda: kinds.states(name) == {"1": "ready"})
+    open_as_admin(firefox.get, kinds, f"models/{name}/releases")
     firefox.type_in("input[type=file]", models.save(models.scale(2), tmp_path / "new.onnx"))
     for text in ("Push", "Shadow"):
         firefox.click(text)
@@ -97,3 +98,14 @@ def test_a_release_and_a_pipeline(firefox, kinds, home, tmp_path):
     firefox.shows("Version 2, the default")
     firefox.get(f"{kinds.url}/#/models/forks")
     firefox.shows("eight: forward")
+
+
+def test_a_stream(firefox, kinds):
+    firefox.get(f"{kinds.url}/#/models/counting/try")
+    firefox.shows("Edit the body")
+    firefox.find_element("tag name", "textarea").clear()
+    firefox.type_in("textarea", '{"inputs": {"count": 1000000, "pause": 0.05}}')
+    firefox.click("Run")
+    firefox.shows('{"at":2,')
+    firefox.click("Stop")
+    firefox.shows("stopped")

@@ -212,3 +212,9 @@ def test_a_model_that_keeps_state_is_tried_in_a_session(phone, kinds):
     for button, total in (("Run", "21"), ("Run", "42"), ("New session", None), ("Run", "21")):
         press(phone, button)
         expect(phone.locator(".output pre")).to_have_text([total] if total else [])
+    phone.expected = ["status of 404"]
+    assert all(kinds.post(f"/models/tally/{order}").is_success for order in ("unload", "load"))
+    press(phone, "Run")
+    shows(phone, "The session has ended. The next run starts with no state.")
+    press(phone, "Run")
+    expect(phone.locator(".output pre")).to_have_text("21")
