@@ -20,6 +20,8 @@ from modelpool.runtime.engines.genai.protocol import DECODER, JOINING, LEAVING, 
 from modelpool.runtime.engines.genai.schemas import SchemaCompiler
 from modelpool.runtime.system.allocator import drop_mapped_pages
 
+# Left to itself it picks bfloat16 where the CPU has it, and keeps the attention cache in 8 bits.
+EXACTLY = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 _MOST_TOKENS_IN_A_STEP = 128  # a longer prompt takes several steps, so that it holds up no other stream for long
 _SAMPLING_SPEC = TensorSpec(SAMPLING, "string", (), kind="json")
 _MOST_CACHE, _CACHE_WORTH_A_RELOAD = 2 * 10**9, 128 * 2**20
@@ -27,9 +29,7 @@ _LONE = -1
 
 
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
-    # Left to itself it picks bfloat16 where the CPU has it, and keeps the attention cache in 8 bits.
-    exactly = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    properties = exactly | {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_CPU_PINNING": False}
+    properties = EXACTLY | {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_CPU_PINNING": False}
     with loading("OpenVINO GenAI"), phases("optimise"):
         if source.name == DECODER:
             return Whisper(source.parent, properties)

@@ -27,7 +27,6 @@ from modelpool.runtime.engines.genai.protocol import (
     DETOKENIZER,
     ENCODER,
     GENERATOR,
-    SAMPLES,
     SAMPLING,
     TOKEN_IDS,
     TOKENIZER,
@@ -83,35 +82,52 @@ class Exporter:
                 self._save(graph, name)
 
     def check(self) -> float:
-        """Has the engine continue a text. Returns how far below the original's best logit its choices were."""
-        config, largest = self._model.config, 0.0
-        limits = [getattr(config, "max_position_embeddings", None), *self._attention.windows]
-        # Ours is the only mask, so the context ends where the model's own would begin to hide a token.
+        """The largest difference from the original, which is also recorded beside the graph."""
+        context = self._context()
+        with failing_as(LoadError, "the exported graph doesn't run"), torch.no_grad():
+            largest = self._check_listening() if self._listens else self._check_continuing(context or 200)
+        if not largest <= _TOLERANCE:
+            raise LoadError("the exported graph answers differently, so this architecture is not supported")
+        record = {"openvino": ov.__version__, "transformers": transformers.__version__, "largest_difference": largest}
+        (self._target / EXPORT_RECORD).write_text(json.dumps(record | {"max_tokens": context}))
+        return largest
+
+    def _context(self) -> int | None:
+        """Ours is the only mask, so the context ends where the model's own would begin to hide a token."""
+        config = self._model.config
+        names = ["max_position_embeddings", "window_size"]
         for kind in set(getattr(config, "layer_types", None) or ["sliding_attention"]):
             if kind not in _WINDOWS:
                 raise LoadError(f"layers of the type {quote(kind)} are not supported")
-            limits.append(getattr(config, _WINDOWS[kind], None))
-        limits.append(getattr(config, "window_size", None))
+            names.append(_WINDOWS[kind])
+        limits = [*(getattr(config, name, None) for name in names), *self._attention.windows]
         rope = getattr(config, "rope_parameters", None) or {}
         limits += [rope.get("original_max_position_embeddings")] * (rope.get("rope_type") == "longrope")
-        longest = min(filter(None, limits), default=None)
-        with failing_as(LoadError, "the exported graph doesn't run"), torch.no_grad():
-            runner = engine.load(
-                self._target / (DECODER if self._listens else GENERATOR), LoadOptions(), Phases()
-            ).runner()
-            if self._listens:
-                runner.run("forward", {SAMPLES: np.zeros((1, 16000), np.float32), SAMPLING: {"max_new_tokens": 2}}, ())
-            for text in () if self._listens else AWKWARD_TEXTS:
-                prompt = self._tokenizer(text)[IDS][: min(150, (longest or 200) - 8)]
-                given = {IDS: np.array([prompt]), SAMPLING: {"max_new_tokens": 8, "ignore_eos": True}}
-                chosen = runner.run("forward", given, ())[TOKEN_IDS][0].tolist()
-                logits = self._model(torch.tensor([prompt + chosen])).logits[0, len(prompt) - 1 : -1]
-                largest = max(largest, float((logits.amax(1) - logits[range(len(chosen)), chosen]).max()))
-        if largest > _TOLERANCE:
-            raise LoadError("the exported graph continues a text differently, so this architecture is not supported")
-        record = {"openvino": ov.__version__, "transformers": transformers.__version__, "largest_difference": largest}
-        (self._target / EXPORT_RECORD).write_text(json.dumps(record | {"max_tokens": longest}))
+        return min(filter(None, limits), default=None)
+
+    def _check_continuing(self, context: int) -> float:
+        """Has the engine continue some texts. Returns how far below the original's best logit its choices were."""
+        runner, largest = engine.load(self._target / GENERATOR, LoadOptions(), Phases()).runner(), 0.0
+        for text in AWKWARD_TEXTS:
+            prompt = self._tokenizer(text)[IDS][: min(150, context - 8)]
+            given = {IDS: np.array([prompt]), SAMPLING: {"max_new_tokens": 8, "ignore_eos": True}}
+            chosen = runner.run("forward", given, ())[TOKEN_IDS][0].tolist()
+            logits = self._model(torch.tensor([prompt + chosen])).logits[0, len(prompt) - 1 : -1]
+            largest = max(largest, float((logits.amax(1) - logits[range(len(chosen)), chosen]).max()))
         return largest
+
+    def _check_listening(self) -> float:
+        """Gives the decoder its tokens in two parts, so that it must remember the first."""
+        config, core = self._model.config, ov.Core()
+        features, ids = torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions), torch.arange(1, 5)[None]
+        encoder, decoder = (
+            core.compile_model(self._target / name, "CPU", engine.EXACTLY) for name in (ENCODER, DECODER)
+        )
+        given = {"encoder_hidden_states": encoder(features.numpy())[0], "beam_idx": np.zeros(1, np.int32)}
+        request = decoder.create_infer_request()
+        _, last = (request.infer(given | {IDS: part.numpy()})[0] for part in (ids[:, :3], ids[:, 3:]))
+        expected = self._model(input_features=features, decoder_input_ids=ids).logits[0, -1].numpy()
+        return float(np.abs(last[0, -1] - expected).max() / max(1, np.abs(expected).max()))
 
     def _continue(self, ids: Any, _mask: Any, positions: Any) -> Any:
         self._attention.positions = positions
