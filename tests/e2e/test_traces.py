@@ -52,9 +52,8 @@ def test_sampling_and_the_stores_bound(zoo):
     with serving(zoo / "lookup.onnx", "--trace-sample", 1, "--max-traces", 3) as server:
         for count in range(1, 6):
             assert set(server.predict("lookup", [0] * count).json()) == {"model", "version", "outputs"}
-        kept = [
-            server.get(f"/traces/{row['id']}").json() for row in server.get("/models/lookup/traces").json()["traces"]
-        ]
+            listed = server.get("/models/lookup/traces").json()["traces"]  # which waits for this request's trace
+        kept = [server.get(f"/traces/{row['id']}").json() for row in listed]
     assert [trace["operators"][0]["metadata"]["output_shapes"] for trace in kept] == [[[5, 4]], [[4, 4]], [[3, 4]]]
 
 

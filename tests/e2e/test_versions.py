@@ -49,6 +49,8 @@ def test_fifty_swaps_under_traffic_fail_no_request(folder):
                 hidden.rename(folder)
             target.write_bytes(content)
             eventually(lambda version=version: served_version(server) == version)
+            if version > 3:  # polls grow rarer as the folder grows
+                shutil.rmtree(folder / f"m/{version - 3}")
         eventually(lambda: server.states("m") == {"51": "ready"})
     assert len(set(seen)) > 25
 

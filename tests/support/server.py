@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,8 @@ COMMAND = [os.environ.get("SERVER_PYTHON", sys.executable), "-m", "modelpool.ser
 ADMIN = re.compile(
     r"/models/[^/]+/(versions.*|rollback|candidates/.*)|.*/(load|unload|train|candidates|promote)|/jobs.*"
 )
-
+# httpx would read its whole bundle of certificates for each client.
+_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 # Below the ports that connections take for themselves, and none twice, or one could be taken before it is used.
 _PORTS = iter(random.SystemRandom().sample(range(12_000, 32_000), 20_000))
@@ -71,6 +73,7 @@ class Server(httpx.Client):
         self.url = str(httpx.URL(scheme=scheme, host=host, port=port))
         # httpx may close a spare or an old connection just as another thread takes it.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=None)
+        options.setdefault("verify", _NO_AUTHORITIES)
         super().__init__(base_url=self.url, timeout=60, trust_env=False, limits=limits, auth=self._as_admin, **options)
 
     def _as_admin(self, request):

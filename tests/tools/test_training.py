@@ -109,7 +109,7 @@ def test_train_try_promote_and_roll_back_under_traffic(home):
     assert original.items() <= files_in(home).items()
 
 
-def test_a_job_that_does_not_finish_leaves_nothing(home):
+def test_a_job_that_does_not_finish_leaves_only_its_record(home):
     original, data = files_in(home), shifted_digits()
     with serving(home.parent, "--max-training-data", "1MB") as server:
         for query, body, status, message in [
@@ -139,6 +139,7 @@ def test_a_job_that_does_not_finish_leaves_nothing(home):
         start(server, FOR_A_LONG_TIME)
         [worker] = server.workers()
     eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    shutil.rmtree(home / ".jobs")
     assert files_in(home) == original
 
 

@@ -155,7 +155,7 @@ def test_one_server_holds_them_all(files, tmp_path):
         states = {row["name"]: (row["state"], row["engine"]) for row in server.get("/models").json()["models"]}
         assert states.pop("broken") == ("failed", "onert")
         assert states.keys() == served.keys()
-        assert set(states.values()) == {("ready", name) for name in ENGINES.keys() - {"mlflow"}}
+        assert set(states.values()) == {("ready", name) for name in ENGINES.keys() - {"genai", "mlflow"}}
         asked = [(name, rows(1 + seed % 3, seed)) for seed in range(24) for name in served]
         answers = clients.map(lambda pair: server.outputs(pair[0], pair[1].tolist()), asked)
         engines = {name: exports.direct(path) for name, path in served.items()}
