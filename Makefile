@@ -9,13 +9,16 @@ unexport PYTHONDONTWRITEBYTECODE
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: serve test test-tools test-install test-api test-engines test-tasks test-tables test-environments test-examples test-clients test-console test-image test-chart test-deploy test-buckets test-platform proto lint format bench bench-engines constraints
+.PHONY: serve test test-slow test-tools test-install test-api test-engines test-tasks test-tables test-environments test-examples test-clients test-console test-image test-chart test-deploy test-buckets test-platform proto lint format bench bench-engines constraints
 
 serve: .venv/base  ## Serve the demo model, or: make serve ARGS="model.onnx --port 9000"
 	$(BIN)/modelpool serve $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/dev  ## The longest of the tests that need only the base install
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-tools: .venv/dev  ## Tuning and training, from the command line
 	$(BIN)/pytest tests/tools $(ARGS)

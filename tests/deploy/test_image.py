@@ -131,17 +131,12 @@ def test_the_gpu_target_has_the_gpu_build(image, start):
         assert "CUDAExecutionProvider" in image.python("import onnxruntime as o; print(o.get_available_providers())")
 
 
-def test_paddle_finds_its_system_libraries(image, start):
-    image.build("--build-arg=EXTRAS=paddle")
-    with start():
-        assert "Config" in image.python("from paddle import inference; print(inference.Config)")
-
-
-def test_lightgbm_and_the_tutorials_container(image, start, tmp_path):
+def test_the_tutorials_container_with_engines_that_need_system_libraries(image, start, tmp_path):
     training = next(text for language, text in blocks() if language == "python")
     build, run = next(text for _, text in blocks() if text.startswith("docker")).splitlines()
-    image.build(f"--build-arg={build.split()[3]},lightgbm")
+    image.build(f"--build-arg={build.split()[3]},lightgbm,paddle")
     with start():
+        assert "Config" in image.python("from paddle import inference; print(inference.Config)")
         script = f"import sys; sys.argv[1:] = '/cache/m', 200\n{training}print(open(path, 'rb').read().hex())"
         (folder := tmp_path / "models/churn/1").mkdir(parents=True)
         (folder / "model.joblib").write_bytes(bytes.fromhex(image.python(script)))

@@ -59,6 +59,7 @@ def test_a_mounted_app_with_no_admin_key_has_its_admin_routes_closed():
         assert_error(client.post("/models/digits/unload"), 403, "MODELPOOL_ADMIN_KEY")
 
 
+@pytest.mark.slow
 def test_a_server_with_no_admin_key_makes_one_that_only_its_user_can_read(monkeypatch):
     with serving("--api-key", "api", "--access-log", "--shutdown-grace", 0) as server:
         key = run_cli("key", "--url", server.url).stdout.strip()

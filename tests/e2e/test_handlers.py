@@ -281,6 +281,7 @@ def test_code_runs_only_by_consent(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_edits_are_swapped_in_and_broken_ones_leave_the_last_good_one(tmp_path):
     home = around(tmp_path / "one", 1)
     broken = {
@@ -354,6 +355,7 @@ def after(y):
         eventually(lambda: server.outputs("m", [[1]]) == {"y": [[22]]})
 
 
+@pytest.mark.slow
 def test_writes_that_would_be_lost_or_would_never_settle_are_refused(tmp_path):
     database = "import sqlite3\ndef load(folder): sqlite3.connect(folder / 's.db')\ndef predict(x: int): ..."
     write(tmp_path / "database/handler.py", database)

@@ -564,6 +564,7 @@ class Copier:
 
 
 @pytest.mark.parametrize(("kind", "seed"), [(Handled, 0), (Text, 0)])
+@pytest.mark.slow
 def test_every_answer_is_that_of_a_complete_version_whatever_happens_to_the_files(server, place, kind, seed):
     copier, done = Copier(server, place, kind, seed), []
 

@@ -42,6 +42,7 @@ def test_shrinking_under_load_changes_no_answer(server):
 
 
 @pytest.mark.parametrize("cache_size", ["1GB", "0"])
+@pytest.mark.slow
 def test_only_a_run_that_can_never_fit_the_cap_is_refused(hungry, cache_size):
     models.save(models.dense(4096), hungry.with_name("larger than the cap.onnx"))
     with serving(hungry.parent, "--max-scratch", "60MB", "--cache-size", cache_size) as server:

@@ -59,6 +59,7 @@ def test_compressed_bodies(server, coding, pack):
     assert_error(post(BODY), 400, f"not valid {coding}")
 
 
+@pytest.mark.slow
 def test_sigterm_loses_no_accepted_request(zoo):
     def ask():
         try:

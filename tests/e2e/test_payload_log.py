@@ -4,6 +4,7 @@ import json
 import resource
 
 import psutil
+import pytest
 
 from support import models
 from support.server import eventually, run_cli, serving
@@ -13,6 +14,7 @@ def lines_in(folder):
     return [json.loads(line) for file in sorted(folder.iterdir()) for line in file.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_requests_are_logged_privately_and_can_be_replayed(tmp_path):
     for place, factor in (("1", 2), ("candidates/2", 3)):
         models.save(models.scale(factor), tmp_path / "m" / place / "model.onnx")

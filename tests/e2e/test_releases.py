@@ -62,6 +62,7 @@ def client(server):
         yield client
 
 
+@pytest.mark.slow
 def test_the_whole_loop_fails_no_request_and_outlasts_restarts(tmp_path):
     models.save(models.scale(1), (home := tmp_path / "models") / "m/1/model.onnx")
     (home / "m/model.toml").write_bytes(USERS_LINES.encode())
@@ -94,6 +95,7 @@ def test_the_whole_loop_fails_no_request_and_outlasts_restarts(tmp_path):
     assert (home / "m/model.toml").read_bytes() == USERS_LINES.encode()
 
 
+@pytest.mark.slow
 def test_the_shadows_figures_are_those_computed_offline(server, client, tmp_path):
     weights, rows = np.float32([[1, 1, 1], [1, 1.5, 1]]), np.random.default_rng(0).random((30, 3), np.float32)
     rows[:10, 1] = 0

@@ -108,6 +108,7 @@ def test_metrics_and_traces_time_the_results(server):
     assert [operator["node_name"] for operator in trace["operators"]] == [f"result {at}" for at in range(1, 5)]
 
 
+@pytest.mark.slow
 def test_a_swap_and_a_shutdown_let_a_stream_finish(tmp_path):
     yielding.counting(tmp_path / "plain/1")
     with serving(tmp_path, "--trust-models", "--poll-interval", 0.05, "--shutdown-grace", 0) as server:

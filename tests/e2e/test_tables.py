@@ -187,6 +187,7 @@ def test_a_file_is_scored_on_the_base_install(server, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_long_files_decimal_mark_is_found_from_all_of_it(server, tmp_path):
     def scored(first, last, *options):
         (path := tmp_path / "a.csv").write_text(f"left;right side\n{first};1\n" + "1;1\n" * 17_000 + f"{last};1\n")

@@ -33,6 +33,7 @@ def folder(tmp_path):
     return tmp_path / "models"
 
 
+@pytest.mark.slow
 def test_fifty_swaps_under_traffic_fail_no_request(folder):
     with serving(folder, *FAST) as server, traffic(lambda: served_version(server), clients=2) as seen:
         for version in range(2, 52):
