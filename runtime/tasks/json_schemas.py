@@ -6,6 +6,7 @@ from typing import Any
 from modelpool.runtime.core.errors import InvalidInputError, TooLargeError, quote
 
 MAX_BYTES, _DEEPEST, _LARGEST_COUNT = 32 * 1024, 32, 4096
+_STRING_RULES, _MOST_STRING_RULES = ("minLength", "maxLength", "pattern"), 32  # each takes seconds to compile
 _FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _NAMED, _LISTED = ("properties", "$defs", "definitions"), ("anyOf", "prefixItems")
 _SINGLE = ("items", "additionalProperties")
@@ -31,13 +32,15 @@ def checked_schema(schema: Any) -> Any:
         raise InvalidInputError("the JSON Schema must be an object")
     if schema.get("$ref") == "#":
         raise InvalidInputError("the JSON Schema is only a reference to itself")
-    _check(schema, _DEEPEST)
+    _check(schema, _DEEPEST, rules := set[str]())
+    if len(rules) > _MOST_STRING_RULES:
+        raise TooLargeError(f"the JSON Schema is over the limit of {_MOST_STRING_RULES} different lengths and patterns")
     if len(json.dumps(schema)) > MAX_BYTES:
         raise TooLargeError(f"the JSON Schema is over the limit of {MAX_BYTES} bytes")
     return schema
 
 
-def _check(schema: Any, depth: int) -> None:
+def _check(schema: Any, depth: int, string_rules: set[str]) -> None:
     if not depth:
         raise TooLargeError(f"the JSON Schema is nested over {_DEEPEST} deep")
     if not isinstance(schema, dict):
@@ -48,6 +51,8 @@ def _check(schema: Any, depth: int) -> None:
         )
     if schema.get("format", _FORMATS[0]) not in _FORMATS:
         raise InvalidInputError(f"the engine can't enforce the format {quote(schema['format'])} in a JSON Schema")
+    if schema.keys() & _STRING_RULES:
+        string_rules.add(repr([*map(schema.get, _STRING_RULES)]))
     required, named = schema.get("required", []), schema.get("properties")
     if not isinstance(required, list) or any(
         name not in ([*named] if type(named) is dict else []) for name in required
@@ -59,7 +64,7 @@ def _check(schema: Any, depth: int) -> None:
         if keyword in (*_NAMED, *_LISTED, *_SINGLE):
             is_named = keyword in _NAMED and isinstance(value, dict)
             for inner in value.values() if is_named else value if isinstance(value, list) else [value]:
-                _check(inner, depth - 1)
+                _check(inner, depth - 1, string_rules)
 
 
 def _enforced_in(schema: dict[str, Any]) -> set[str]:

@@ -17,15 +17,16 @@ from modelpool.runtime.core.tracing import Operator, Profile
 from modelpool.runtime.engines.contract import Batching, LoadOptions, Model, WorkerModel
 from modelpool.runtime.engines.faults import loading, plain, running
 from modelpool.runtime.engines.genai.protocol import DECODER, JOINING, LEAVING, SAMPLES, SAMPLING, STEPPED, TOKEN_IDS
-from modelpool.runtime.engines.genai.schemas import SchemaCompiler
+from modelpool.runtime.engines.genai.schemas import SchemaQueue, constraint
 from modelpool.runtime.system.allocator import drop_mapped_pages
 
 # Left to itself it picks bfloat16 where the CPU has it, and keeps the attention cache in 8 bits.
 EXACTLY = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 _MOST_TOKENS_IN_A_STEP = 128  # a longer prompt takes several steps, so that it holds up no other stream for long
 _SAMPLING_SPEC = TensorSpec(SAMPLING, "string", (), kind="json")
-_MOST_CACHE, _CACHE_WORTH_A_RELOAD = 2 * 10**9, 128 * 2**20
+_MOST_CACHE, _CACHE_WORTH_A_RELOAD, _SCHEMAS_WORTH_A_RELOAD = 2 * 10**9, 128 * 2**20, 256
 _LONE = -1
+_WAIT_FOR_SCHEMAS = 0.02  # in a step that has nothing else to do
 
 
 def load(source: Path, options: LoadOptions, phases: Phases) -> Model:
@@ -57,7 +58,6 @@ class Generator(_Pipeline):
     batching = Batching(False, "the engine joins streams in each step", can_be_forced=False)
     has_one_worker = True
     _pipeline: Any
-    _schemas: SchemaCompiler | None
 
     def __init__(self, folder: Path, properties: dict[str, Any], most_cache: int) -> None:
         self._folder, self._properties, self._most_cache = folder, properties, most_cache
@@ -81,32 +81,29 @@ class Generator(_Pipeline):
         return {TOKEN_IDS: np.array([ids], np.int64)}
 
     def shrink(self) -> None:
-        """The attention cache goes only with its pipeline."""
-        if not self._streams and self._pipeline.get_metrics().kv_cache_size_in_bytes > _CACHE_WORTH_A_RELOAD:
+        """The attention cache and the compiled schemas go only with their pipeline."""
+        is_idle = not self._streams and not self._schemas.held
+        cache, schemas = self._pipeline.get_metrics().kv_cache_size_in_bytes, len(self._schemas.seen)
+        if is_idle and (cache > _CACHE_WORTH_A_RELOAD or schemas > _SCHEMAS_WORTH_A_RELOAD):
             self._open()
             self.run(DEFAULT_METHOD, self.example or {}, ())
         super().shrink()
 
     def _open(self) -> None:
         self._streams: dict[int, Any] = {}
-        self._pipeline = self._schemas = None  # first, so that there are never two
+        self._beginning: set[int] = set()  # those with a schema, and no token yet
+        self._pipeline = None  # first, so that there are never two
         (scheduling := genai.SchedulerConfig()).max_num_batched_tokens = _MOST_TOKENS_IN_A_STEP
         self._pipeline = genai.ContinuousBatchingPipeline(self._folder, scheduling, "CPU", self._properties)
+        self._schemas = SchemaQueue(self._pipeline.get_tokenizer())
 
     def _step(self, joining: dict[int, Values], leaving: Sequence[int]) -> dict[int, Any]:
         """For each stream, its new tokens and whether it has ended, or else its error."""
-        stepped: dict[int, Any] = {}
         for number in leaving:
+            self._schemas.discard(number)
             if handle := self._streams.pop(number, None):
                 handle.cancel()
-        for number, inputs in joining.items():
-            try:
-                prompt, config = ov.Tensor(np.array(inputs["input_ids"], np.int64)), self._config(inputs[SAMPLING])
-                self._streams[number] = self._pipeline.add_request(next(self._requests), prompt, config)
-            except InvalidInputError as error:
-                stepped[number] = error
-            except (RuntimeError, TypeError) as error:
-                stepped[number] = InvalidInputError(f"the engine refuses the request: {plain(error)}")
+        stepped = self._admit(joining)
         try:
             if self._pipeline.has_non_finished_requests():
                 self._pipeline.step()
@@ -118,11 +115,35 @@ class Generator(_Pipeline):
             while handle.can_read():
                 ids += [token for output in handle.read().values() for token in output.generated_ids]
             stepped[number] = ids, status == genai.GenerationStatus.FINISHED
+            if ids:
+                self._beginning.discard(number)
             if status == genai.GenerationStatus.IGNORED:
                 stepped[number] = EngineError("there is too little memory for the attention cache")
             if status != genai.GenerationStatus.RUNNING:
                 del self._streams[number]
         return stepped | self._make_room()
+
+    def _admit(self, joining: dict[int, Values]) -> dict[int, Any]:
+        """Gives the outcomes of the streams that can't take this step."""
+        self._schemas.held |= {number: one for number, one in joining.items() if "json_schema" in one[SAMPLING]}
+        free = {number: one for number, one in joining.items() if number not in self._schemas.held}
+        self._beginning &= self._streams.keys()
+        if not self._beginning:
+            self._schemas.start_round()
+        compiled = self._schemas.take(0 if self._streams or free else _WAIT_FOR_SCHEMAS)
+        self._beginning |= compiled.keys()
+        outcomes: dict[int, Any] = {number: ([], False) for number in self._schemas.held}
+        for number, inputs in (free | compiled).items():
+            try:
+                if isinstance(inputs, BaseException):
+                    raise inputs
+                prompt, config = ov.Tensor(np.array(inputs["input_ids"], np.int64)), _config(inputs[SAMPLING])
+                self._streams[number] = self._pipeline.add_request(next(self._requests), prompt, config)
+            except InvalidInputError as error:
+                outcomes[number] = error
+            except (RuntimeError, TypeError) as error:
+                outcomes[number] = InvalidInputError(f"the engine refuses the request: {plain(error)}")
+        return outcomes
 
     def _make_room(self) -> dict[int, Exception]:
         """Ends the newest stream if the cache is over its bound. A cache of a fixed size would soon all be resident."""
@@ -134,13 +155,13 @@ class Generator(_Pipeline):
         kind = OverloadedError if self._streams else TooLargeError
         return {number: kind(f"the attention cache is over {self._most_cache} bytes (--max-scratch)")}
 
-    def _config(self, sampling: dict[str, Any]) -> Any:
-        own = {name: value for name, value in sampling.items() if name not in ("json_schema", "stop_token_ids")}
-        (config := genai.GenerationConfig(**own)).stop_token_ids = set(sampling.get("stop_token_ids", ()))
-        if "json_schema" in sampling:
-            self._schemas = self._schemas or SchemaCompiler(self._pipeline.get_tokenizer())
-            config.structured_output_config = self._schemas.compiled(sampling["json_schema"])
-        return config
+
+def _config(sampling: dict[str, Any]) -> Any:
+    own = {name: value for name, value in sampling.items() if name not in ("json_schema", "stop_token_ids")}
+    (config := genai.GenerationConfig(**own)).stop_token_ids = set(sampling.get("stop_token_ids", ()))
+    if "json_schema" in sampling:
+        config.structured_output_config = constraint(sampling["json_schema"])
+    return config
 
 
 class Whisper(_Pipeline):

@@ -171,6 +171,29 @@ def test_an_answer_follows_its_schema_and_a_bad_schema_harms_no_other(server, cl
     )
 
 
+def following(**properties):
+    schema = {"type": "object", "properties": properties, "required": [*properties]}
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def bounded_strings(count):
+    return following(**{f"p{n}": {"type": "string", "maxLength": 300 + n} for n in range(count)})
+
+
+def test_other_streams_go_on_while_a_schema_compiles(server, client):
+    steps = server.metric("modelpool_batch_size_count", model="chat")
+    with ThreadPoolExecutor(9) as threads:
+        slow = threads.submit(chat, client, "Hello", max_tokens=1, **bounded_strings(2))
+        eventually(lambda: server.metric("modelpool_batch_size_count", model="chat") > steps)
+        behind = [threads.submit(chat, client, "Hello", max_tokens=60, **following(n={"const": n})) for n in range(8)]
+        assert chat(client, "Hello", max_tokens=2)
+        assert not slow.done()
+    assert slow.result().startswith("{")
+    assert [json.loads(one.result()) for one in behind] == [{"n": n} for n in range(8)]
+    with pytest.raises(openai.APIStatusError, match="32 different lengths"):
+        chat(client, "Hello", **bounded_strings(33))
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
