@@ -78,10 +78,13 @@ class Buildah:
         self._base = self._make_base()
 
     def build(self, *options, context=ROOT):
-        mounts = []
+        # Bytecode takes a quarter of a build's time, so only the plain image, whose size is checked, gets it.
+        settings = ["[global]", f"compile = {not options and context == ROOT}"]
+        mounts = [f"--volume={self._scratch}/pip.conf:/etc/pip.conf:ro"]
         if certificates := os.environ.get("PIP_CERT"):
-            (self._scratch / "pip.conf").write_text("[global]\ncert = /run/ca.crt\n")
-            mounts = [f"--volume={self._scratch}/pip.conf:/etc/pip.conf:ro", f"--volume={certificates}:/run/ca.crt:ro"]
+            settings.append("cert = /run/ca.crt")
+            mounts.append(f"--volume={certificates}:/run/ca.crt:ro")
+        (self._scratch / "pip.conf").write_text("\n".join(settings))
         arguments = [f"--build-arg=BASE_IMAGE={self._base}", "--layers", *options, f"--tag={IMAGE}"]
         self._call("build", "--pull-never", "--format=docker", "--isolation=chroot", *mounts, *arguments, context)
         self._config = json.loads(self._call("inspect", "--type=image", IMAGE))["Docker"]["config"]
