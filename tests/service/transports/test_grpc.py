@@ -217,7 +217,8 @@ def test_grpc_and_http_share_batches(tmp_path):
         grpc.insecure_channel(server.grpc) as channel,
         ThreadPoolExecutor() as threads,
     ):
-        with server.hanging("slow"):
+        with server.hanging("slow"), server.hanging("slow"):
+            eventually(lambda: server.meta("slow")["pool"]["queued"])  # so the other has the only CPU
             first = method(channel, "ModelInfer").future(
                 request("embed", "BYTES", "bytes_contents", [b"cat"], "text", [1])
             )
