@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from modelpool.runtime.batching.mailbox import Mailbox
+
 Result = TypeVar("Result")
 _LOOP_WINDOW, _BUSY_LOOP = 0.05, 0.7
 _SECONDS_BETWEEN_LOOKS, _MOST_THAT_WAIT = 0.002, 4096
@@ -55,7 +57,7 @@ class Scheduler:
         self._least_usage, self._crowded_until = 0.0, -math.inf
         self._giving_way: set[Callable[[], None]] = set()
         self._loop_watch, self._is_loop_busy = (clock(), time.thread_time()), False
-        self._chores = _Chores()
+        self._chores, self._mailbox = _Chores(), Mailbox()
         self._threads = ThreadPoolExecutor(cpus, "modelpool-run")
         self._may_wait: dict[Work, int] = {}
         """The CPUs that such work still holds."""
@@ -128,6 +130,7 @@ class Scheduler:
 
     def _submit(self, claimant: Claimant, work: Work, cpus: int) -> None:
         threads = self._waiting_threads if work.is_waiting else self._threads
+        self._mailbox.listen()
         threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
 
     def _release(self, work: Work, cpus: int) -> None:
@@ -144,13 +147,12 @@ class Scheduler:
     def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int) -> None:
         started = self._clock()
         work.run()
-        ended = claimant, work, cpus, self._clock() - started
-        try:
-            loop.call_soon_threadsafe(self._finish, *ended)
-        except RuntimeError:  # the loop has closed, as a test client's does after each request
+        if loop.is_closed():  # as a test client's is after each request
             self._release(work, cpus)
             with suppress(RuntimeError):
                 work.finish()
+        else:
+            self._mailbox.post(partial(self._finish, claimant, work, cpus, self._clock() - started))
 
     def _finish(self, claimant: Claimant, work: Work, cpus: int, seconds: float) -> None:
         self._release(work, cpus)

@@ -17,7 +17,8 @@ _NON_FINITE = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 
 def dumps(document: Any) -> bytes:
     text = orjson.dumps(document, _writable, _OPTIONS)
-    if b"null" in text:  # which is how orjson writes a float that is not finite
+    # orjson writes null for a float that is not finite. The numbers after the last l are slow to search.
+    if text.find(b"null", 0, text.rfind(b"l") + 1) >= 0:
         return orjson.dumps(_spell_out(document), _writable, _OPTIONS)
     return text
 

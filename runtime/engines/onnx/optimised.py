@@ -15,7 +15,7 @@ from modelpool.runtime.system.cache import Cache, Entry
 from modelpool.runtime.system.fingerprint import cpu_identity, digest
 
 _GRAPH = "model.onnx"
-_FORMAT = 3
+_FORMAT = 4
 
 
 class OptimisedCopy:

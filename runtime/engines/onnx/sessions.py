@@ -10,8 +10,8 @@ from modelpool.runtime.engines.contract import LoadOptions
 from modelpool.runtime.engines.onnx import providers
 
 _FATAL_ONLY = 4  # failures reach the caller as exceptions; logging them too would let bad requests flood the log
-# On a CPU the fused operator is slower than its two parts, by 7% of a MiniLM's run.
-_SLOW_FUSIONS = ["SkipLayerNormFusion"]
+# On a CPU these fused operators are slower than their parts, by 7% and 2% of a MiniLM's run.
+_SLOW_FUSIONS = ["SkipLayerNormFusion", "BiasGeluFusion"]
 
 
 def open_session(
