@@ -147,12 +147,15 @@ class Scheduler:
     def _run(self, loop: asyncio.AbstractEventLoop, claimant: Claimant, work: Work, cpus: int) -> None:
         started = self._clock()
         work.run()
+        finish = partial(self._finish, claimant, work, cpus, self._clock() - started)
         if loop.is_closed():  # as a test client's is after each request
             self._release(work, cpus)
             with suppress(RuntimeError):
                 work.finish()
-        else:
-            self._mailbox.post(partial(self._finish, claimant, work, cpus, self._clock() - started))
+        elif self._free + cpus < self.cpus:
+            self._mailbox.post(finish)
+        else:  # there is no other run to wait behind, and the mailbox would add to a lone request's p99
+            loop.call_soon_threadsafe(finish)
 
     def _finish(self, claimant: Claimant, work: Work, cpus: int, seconds: float) -> None:
         self._release(work, cpus)
