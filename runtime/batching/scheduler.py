@@ -51,13 +51,14 @@ class Scheduler:
         self.cpus = cpus
         self.max_queue_bytes = max_queue_bytes
         """For each pool."""
+        self.mailbox: Mailbox | None = None
         self._free = cpus
         self._clock = clock
         self._waiting: dict[Claimant, None] = {}
         self._least_usage, self._crowded_until = 0.0, -math.inf
         self._giving_way: set[Callable[[], None]] = set()
         self._loop_watch, self._is_loop_busy = (clock(), time.thread_time()), False
-        self._chores, self._mailbox = _Chores(), Mailbox()
+        self._chores = _Chores()
         self._threads = ThreadPoolExecutor(cpus, "modelpool-run")
         self._may_wait: dict[Work, int] = {}
         """The CPUs that such work still holds."""
@@ -130,7 +131,6 @@ class Scheduler:
 
     def _submit(self, claimant: Claimant, work: Work, cpus: int) -> None:
         threads = self._waiting_threads if work.is_waiting else self._threads
-        self._mailbox.listen()
         threads.submit(self._run, asyncio.get_running_loop(), claimant, work, cpus)
 
     def _release(self, work: Work, cpus: int) -> None:
@@ -148,14 +148,16 @@ class Scheduler:
         started = self._clock()
         work.run()
         finish = partial(self._finish, claimant, work, cpus, self._clock() - started)
-        if loop.is_closed():  # as a test client's is after each request
+        try:
+            # With no other run to wait behind, the mailbox would only add to a lone request's p99.
+            if self.mailbox and self._free + cpus < self.cpus:
+                self.mailbox.post(finish)
+            else:
+                loop.call_soon_threadsafe(finish)
+        except RuntimeError:  # the loop has closed, as a test client's does after each request
             self._release(work, cpus)
             with suppress(RuntimeError):
                 work.finish()
-        elif self._free + cpus < self.cpus:
-            self._mailbox.post(finish)
-        else:  # there is no other run to wait behind, and the mailbox would add to a lone request's p99
-            loop.call_soon_threadsafe(finish)
 
     def _finish(self, claimant: Claimant, work: Work, cpus: int, seconds: float) -> None:
         self._release(work, cpus)

@@ -19,6 +19,7 @@ import uvicorn
 import uvloop
 from pydantic import SecretStr
 
+from modelpool.runtime.batching.mailbox import Mailbox
 from modelpool.runtime.core.errors import LoadError, missing_extra
 from modelpool.runtime.system.allocator import keep_freed_pages, use_one_heap
 from modelpool.service.access.key_file import publishing_admin_key
@@ -84,6 +85,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
 
     async def run_on(self, listener: socket.socket) -> None:
+        self._service.scheduler.mailbox = Mailbox()
         if self._service.settings.grpc_port is not None:
             logger.info("gRPC is served on port %d", await _start_grpc(self._service))
         loading, url = self._service.start(strict=True), _url(listener, self.config.is_ssl)
