@@ -213,7 +213,11 @@ def test_a_model_that_keeps_state_is_tried_in_a_session(phone, kinds):
         press(phone, button)
         expect(phone.locator(".output pre")).to_have_text([total] if total else [])
     phone.expected = ["status of 404"]
+    # From another view, since this one would follow the reload, and could be drawn anew in the middle of a click.
+    phone.goto(f"{kinds.url}/#/")
+    expect(phone.get_by_label("Request body")).to_be_hidden()
     assert all(kinds.post(f"/models/tally/{order}").is_success for order in ("unload", "load"))
+    phone.go_back()
     press(phone, "Run")
     shows(phone, "The session has ended. The next run starts with no state.")
     press(phone, "Run")
