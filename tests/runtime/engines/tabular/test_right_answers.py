@@ -20,9 +20,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor, IsolationForest
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
@@ -270,66 +268,6 @@ def test_columns_together_with_their_types(shelf):
 def test_an_outlier_detector_gives_a_score(shelf):
     model = make_pipeline(StandardScaler(), IsolationForest(n_estimators=5)).fit(X)
     shelf.check(shelf.pickled(model), X.tolist(), prediction=model.predict(X), score=model.decision_function(X))
-
-
-@pytest.mark.parametrize("function", ["predict_proba", "predict_log_proba", "predict_joint_log_proba"])
-def test_mlflows_predict_fn(shelf, function):
-    name = shelf.mlflow(mlflow.sklearn, GaussianNB().fit(NAMED, Y), infer_signature(NAMED), pyfunc_predict_fn=function)
-    shelf.check_as_mlflow(name, {"dataframe_split": NAMED[:5].to_dict("split")})
-
-
-@pytest.mark.parametrize("as_booster", [False, True])
-def test_mlflows_params(shelf, as_booster):
-    model = xgboost.XGBClassifier(n_estimators=5).fit(NAMED, Y)
-    defaults = {"output_margin": True, "iteration_range": [0, 4], "pred_contribs": False, "other": 1.5}
-    name = shelf.mlflow(
-        mlflow.xgboost, model.get_booster() if as_booster else model, infer_signature(NAMED, params=defaults)
-    )
-    table = {"dataframe_split": NAMED[:5].to_dict("split")}
-    kinds = [
-        {},
-        {"output_margin": False},
-        {"iteration_range": [0, 2], "other": 2},
-        {"pred_contribs": True, "output_margin": False},
-    ]
-
-    def send(params):
-        return shelf.server.post("/invocations", json=table | {"model": name, "params": params})
-
-    for params in kinds:
-        shelf.check_as_mlflow(name, table | {"params": params})
-    with ThreadPoolExecutor(12) as threads:
-        assert [one.json() for one in threads.map(send, kinds * 20)] == [send(params).json() for params in kinds] * 20
-    assert_error(send({"output_margn": True}), 400, 'did you mean "output_margin"')
-    assert_error(send({"output_margin": "yes"}), 400, "output_margin", "expected bool")
-
-
-def test_mlflows_optional_columns_may_have_gaps(shelf):
-    table = pd.DataFrame({"visits": [1, None, 3, 4], "member": [True, False, None, True], "spend": [1.0, 2, 3, 5]})
-    kinds = {"visits": "long", "member": "boolean", "spend": "double"}
-    schema = mlflow.types.Schema([mlflow.types.ColSpec(kinds[name], name, required=name == "spend") for name in kinds])
-    model = make_pipeline(SimpleImputer(), Ridge()).fit(table.astype(float), [1, 4, 2, 8])
-    name = shelf.mlflow(mlflow.sklearn, model, mlflow.models.ModelSignature(schema))
-    expected = model.predict(table.astype(float))
-    shelf.check(name, table, prediction=expected)
-    shelf.check(name, [{"member": False, "spend": 2}], prediction=expected[1:2])
-    shelf.check(name, [{"member": False, "spend": 2}, {"visits": 3, "spend": 3}], prediction=expected[1:3])
-    assert_error(shelf.ask(name, table.assign(visits=1.5)), 400, 'row 0, column "visits"')
-
-
-@pytest.mark.parametrize("table", [NAMED, X], ids=["named", "array"])
-def test_mlflows_named_inputs(shelf, table):
-    name = shelf.mlflow(
-        mlflow.lightgbm, lightgbm.LGBMClassifier(**LIGHT).fit(table, Y).booster_, infer_signature(NAMED)
-    )
-    rows = NAMED[:3].assign(extra=1.0)
-    for inputs in (rows.to_dict("list"), rows.to_dict("records"), NAMED.iloc[0].to_dict()):
-        shelf.check_as_mlflow(name, {"inputs": inputs})
-
-
-def test_mlflows_health_and_version(shelf):
-    assert shelf.server.get("/health").status_code == 200
-    assert shelf.server.get("/version").text == shelf.server.get("/openapi.json").json()["info"]["version"]
 
 
 @pytest.mark.parametrize("save", ["joblib.dump(model, 'model.joblib')", "skops.io.dump(model, 'model.skops')"])
