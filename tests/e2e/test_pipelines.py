@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support import models, tasks
+from support.files import put
 from support.server import assert_error, eventually, serving
 from support.traffic import traffic
 
@@ -52,7 +53,7 @@ BROKEN = {
 
 def arithmetic(path, operator, by, width=1):
     graph = f"(float[N, {width}] x) => (float[N, {width}] y) {{ y = {operator}(x, by) }}"
-    models.save(models.build(graph, by=np.float32([by])), path.with_name(".part.onnx")).replace(path)
+    put(path, models.build(graph, by=np.float32([by])).SerializeToString())
 
 
 def pipeline(folder, text):

@@ -2,9 +2,7 @@ import itertools
 
 import pytest
 
-from support.editions import (
-    QUICK,
-)
+from support.editions import QUICK
 from support.server import serving
 
 NUMBERS = itertools.count()

@@ -6,14 +6,15 @@ from playwright.sync_api import expect
 
 from support import models
 from support.browser import follow, open_as_admin, press, shows
+from support.files import publish
 from support.server import eventually, serving
 from support.traffic import traffic
 
 OUTAGE = ["net::ERR_", "status of 401"]
 
 
-def publish(folder, factor):
-    models.save(models.scale(factor), folder.with_name(".new") / "model.onnx").parent.rename(folder)
+def publish_scale(folder, factor):
+    publish(folder, {"model.onnx": models.scale(factor).SerializeToString()})
 
 
 def give_key(page, key):
@@ -23,11 +24,11 @@ def give_key(page, key):
 
 def test_a_new_version_takes_over_the_page(phone, kinds, home):
     phone.expected = ["status of 404"]  # for a request that was on its way
-    publish(home / "moving/1", 1)
+    publish_scale(home / "moving/1", 1)
     eventually(lambda: kinds.states("moving") == {"1": "ready"})
     phone.goto(f"{kinds.url}/#/models/moving/try?version=1")
     phone.get_by_label("Request body").fill('{"inputs": [[1, 2]]}')
-    publish(home / "moving/2", 5)
+    publish_scale(home / "moving/2", 5)
     shows(phone, "Version 1 is no longer served.")
     expect(phone.get_by_label("Version").locator(":checked")).to_have_text("default: 2")
     follow(phone, "Overview")
@@ -147,7 +148,7 @@ def test_a_version_is_pushed_compared_promoted_and_rolled_back(phone, kinds, hom
 
     phone.expected = ["status of 409"]
     phone.on("dialog", lambda dialog: dialog.accept())
-    publish(home / "fraud/1", 1)
+    publish_scale(home / "fraud/1", 1)
     eventually(lambda: kinds.states("fraud") == {"1": "ready"})
     open_as_admin(phone.goto, kinds, "models/fraud/releases")
     (junk := tmp_path / "junk.onnx").write_text("not a model")
